@@ -1,0 +1,67 @@
+// One block, as a CPU thread sees it: dense memory, a register at a time.
+#pragma once
+
+#include "cpu/memory.h"
+#include "step.h"
+
+namespace sq {
+
+struct CpuBlock {
+  static constexpr int kValues = Codec::kBlock / kLanes;
+
+  template <class T>
+  struct Column {
+    T* data;
+    I pending[4];
+
+    SQ_FN auto get(int j) const { return load(data + j * kLanes); }
+    SQ_FN void set(int j, F value) { store(data + j * kLanes, value); }
+    SQ_FN void set(int j, I code) {
+      pending[j % 4] = code;
+      if (j % 4 == 3) store_codes(data + (j - 3) * kLanes, pending);
+    }
+    SQ_FN void flush() {}
+  };
+
+  Weight* weights;
+  Grad* grads;
+  Codec::Value* values[Rule::kSlots];
+  Codec::Scale* scales[Rule::kSlots];
+  u32 first;  // noise wraps at 2^32, so the low bits of the index are enough
+
+  SQ_FN void open_weights(Column<Weight>& column) const { column.data = weights; }
+  SQ_FN void open_grads(Column<Grad>& column) const { column.data = grads; }
+  template <class T>
+  SQ_FN void open(int slot, Column<T>& column) const {
+    column.data = reinterpret_cast<T*>(values[slot]);
+  }
+
+  SQ_FN Codec::Scale scale(int slot) const { return *scales[slot]; }
+  SQ_FN void set_scale(int slot, Codec::Scale scale) const { *scales[slot] = scale; }
+
+  // index * stride + phase, for the elements of value j
+  SQ_FN U noise(int j, u32 stride, u32 phase) const {
+    const U lanes = each_lane<U>([&](int lane) { return u32(lane) * stride; });
+    return (lanes + (first * stride + phase)) + splat(u32(j) * (kLanes * stride));
+  }
+
+  SQ_FN u32 largest(U x) const {
+    return fold(x, [](auto a, auto b) { return max(a, b); });
+  }
+  SQ_FN u32 least(U x) const {
+    return fold(x, [](auto a, auto b) { return min(a, b); });
+  }
+
+  SQ_FN void advance() {
+    weights += Codec::kBlock;
+    grads += Codec::kBlock;
+    first += Codec::kBlock;
+    SQ_UNROLL
+    for (int slot = 0; slot < Rule::kSlots; ++slot) {
+      values[slot] += Codec::kBlock;
+      if (Codec::kScaled) ++scales[slot];
+    }
+  }
+};
+
+}  // namespace sq

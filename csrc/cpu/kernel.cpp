@@ -1,0 +1,126 @@
+// The CPU kernel's entry point. Threads take chunks from a shared counter, and a block's result
+// never depends on who computes it.
+#include "cpu/block.h"
+#include "cpu/threads.h"
+
+namespace sq {
+namespace {
+
+constexpr i64 kChunk = SQ_CHUNK;
+constexpr int kBlock = Codec::kBlock;
+static_assert(kChunk % kBlock == 0, "chunks hold whole blocks");
+
+// The only copy of the arithmetic, so tails and strided tensors get the same bits as the rest.
+__attribute__((noinline)) void step_blocks(const CpuBlock& start, i64 blocks,
+                                           const Prepared<Rule>& shared) {
+  // Local copies, which the compiler knows that no store can change.
+  const Prepared<Rule> prepared = shared;
+  CpuBlock block = start;
+  for (; blocks > 0; --blocks, block.advance()) step_block(block, prepared);
+}
+
+// Calls visit(i, offset in memory) for `count` elements of a segment, from its element `begin`.
+template <class Visit>
+void walk(const Segment& segment, const Strides* strides, i64 begin, int count, Visit visit) {
+  if (!strides) {
+    for (int i = 0; i < count; ++i) visit(i, begin + i);
+    return;
+  }
+  // An odometer: one division per dimension and block, not per element.
+  i64 digits[64], index = segment.first + begin, offset = strides->offset(index);
+  for (int dim = 0; dim < strides->dims; index /= strides->size(dim++))
+    digits[dim] = index % strides->size(dim);
+  for (int i = 0; i < count; ++i) {
+    visit(i, offset);
+    for (int dim = 0; dim < strides->dims; ++dim) {
+      offset += strides->stride(dim);
+      if (++digits[dim] < strides->size(dim)) break;
+      offset -= strides->stride(dim) * strides->size(dim);
+      digits[dim] = 0;
+    }
+  }
+}
+
+// Finds the state of the block at `begin`. The caller finds the weights and gradients.
+CpuBlock block_at(const Segment& segment, i64 begin) {
+  CpuBlock block{};
+  block.first = u32(segment.first + begin);
+  for (int slot = 0; slot < Rule::kSlots; ++slot) {
+    block.values[slot] = static_cast<Codec::Value*>(segment.state[slot].values) + begin;
+    if (Codec::kScaled)
+      block.scales[slot] = static_cast<Codec::Scale*>(segment.state[slot].scales) + begin / kBlock;
+  }
+  return block;
+}
+
+// A short or strided block goes through dense buffers, padded with zero state.
+void step_staged(const Table& table, i64 row, i64 begin, int count) {
+  const Segment& segment = table.segment(row);
+  const Strides* weight_strides = table.strides(segment.weight_strides);
+  Weight *weight = static_cast<Weight*>(segment.weight), weights[kBlock] = {};
+  Grad *grad = static_cast<Grad*>(segment.grad), grads[kBlock] = {};
+  Codec::Value values[Rule::kSlots][kBlock];
+  const int bytes = count * sizeof(Codec::Value);
+
+  const CpuBlock real = block_at(segment, begin);
+  CpuBlock staged = real;
+  staged.weights = weights;
+  staged.grads = grads;
+  walk(segment, weight_strides, begin, count, [&](int i, i64 at) { weights[i] = weight[at]; });
+  walk(segment, table.strides(segment.grad_strides), begin, count,
+       [&](int i, i64 at) { grads[i] = grad[at]; });
+  for (int slot = 0; slot < Rule::kSlots; ++slot) {
+    staged.values[slot] = values[slot];
+    __builtin_memcpy(values[slot], real.values[slot], bytes);
+    for (int i = count; i < kBlock; ++i) values[slot][i] = Codec::zero(Rule::is_signed(slot));
+  }
+
+  step_blocks(staged, 1, table.prepared<Rule>(row));
+
+  walk(segment, weight_strides, begin, count, [&](int i, i64 at) { weight[at] = weights[i]; });
+  for (int slot = 0; slot < Rule::kSlots; ++slot)
+    __builtin_memcpy(real.values[slot], values[slot], bytes);
+}
+
+void step_chunk(const Table& table, i64 chunk) {
+  const i64 row = table.row_of(chunk);
+  const Segment& segment = table.segment(row);
+  i64 begin = (chunk - segment.chunks_before) * kChunk;
+  const i64 end = min(begin + kChunk, segment.count);
+
+  if (!segment.weight_strides && !segment.grad_strides) {
+    CpuBlock block = block_at(segment, begin);
+    block.weights = static_cast<Weight*>(segment.weight) + begin;
+    block.grads = static_cast<Grad*>(segment.grad) + begin;
+    const i64 blocks = (end - begin) / kBlock;
+    step_blocks(block, blocks, table.prepared<Rule>(row));
+    begin += blocks * kBlock;
+  }
+  for (; begin < end; begin += kBlock)
+    step_staged(table, row, begin, int(min<i64>(kBlock, end - begin)));
+}
+
+struct Job {
+  Table table;
+  i64 chunks;
+  alignas(64) i64 next_chunk;
+};
+
+void work(void* shared) {
+  Job& job = *static_cast<Job*>(shared);
+  const FlushDenormals flush;
+  for (i64 chunk; (chunk = __atomic_fetch_add(&job.next_chunk, 1, __ATOMIC_RELAXED)) < job.chunks;)
+    step_chunk(job.table, chunk);
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) void shardq8_step(i64* words, i64 segments,
+                                                                    i64 scratch, i64 chunks,
+                                                                    int threads, ThreadPool pool) {
+  Job job{{words, segments, scratch}, chunks, 0};
+  for (i64 row = 0; row < segments; ++row) prepare_segment(job.table, row);
+  run_on_threads<work>(&job, threads, pool);
+}
+
+}  // namespace sq

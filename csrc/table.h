@@ -1,0 +1,94 @@
+// The table that describes one call to a kernel. shardq8/backends/table.py writes it.
+//
+// It is an array of 64-bit words: a row per segment, then the hyperparameters and strides that
+// the rows refer to by word offset, then scratch space for one `Prepared` per segment.
+#pragma once
+
+namespace sq {
+
+constexpr int kMaxSlots = 3;
+
+// A run of whole blocks of one parameter, in row-major order. It may be empty.
+struct Segment {
+  // Dense tensors point at the run's first element, strided ones at the parameter's.
+  void* weight;
+  void* grad;
+  i64 weight_strides;  // offset of a Strides, or 0 if dense
+  i64 grad_strides;
+  i64 hyper;          // offset of a Hyper
+  i64 chunks_before;  // units of work in all earlier segments
+  i64 first;          // index of the run's first element in the whole parameter
+  i64 count;
+  i64 seed;  // tells the parameters' rounding noise apart
+  i64* step;
+  struct {
+    void* values;  // codes, or fp32 values
+    void* scales;
+  } state[kMaxSlots];
+};
+static_assert(sizeof(Segment) == 16 * 8, "keep in step with table.py");
+
+struct Hyper {
+  const float* device_lr;  // if set, replaces `lr`, so that the host need not read it back
+  double lr;
+  // The rule's own hyperparameters follow.
+  SQ_FN const double* rest() const { return &lr + 1; }
+};
+
+// Maps a row-major index to an offset in memory.
+struct Strides {
+  i64 dims;
+  // (size, stride) pairs follow, innermost dimension first.
+  SQ_FN i64 size(int dim) const { return (&dims)[1 + 2 * dim]; }
+  SQ_FN i64 stride(int dim) const { return (&dims)[2 + 2 * dim]; }
+
+  SQ_FN i64 offset(i64 index) const {
+    i64 offset = 0;
+    for (int dim = 0; dim < dims; ++dim) {
+      offset += index % size(dim) * stride(dim);
+      index /= size(dim);
+    }
+    return offset;
+  }
+};
+
+// What is the same for every element of a segment during one step.
+template <class Rule>
+struct Prepared {
+  typename Rule::Scalars scalars;
+  u32 state_phase;
+  u32 weight_phase;
+};
+constexpr int kPreparedBytes = 64;
+
+struct Table {
+  i64* words;
+  i64 segments;
+  i64 scratch;  // offset of the Prepared array
+
+  SQ_FN const Segment& segment(i64 row) const { return at<Segment>(0)[row]; }
+  SQ_FN const Strides* strides(i64 offset) const { return offset ? at<Strides>(offset) : nullptr; }
+
+  template <class Rule>
+  SQ_FN Prepared<Rule>& prepared(i64 row) const {
+    static_assert(sizeof(Prepared<Rule>) <= kPreparedBytes, "keep in step with table.py");
+    return at<Prepared<Rule>>(scratch)[row];
+  }
+
+  // The last row that starts at or before `chunk`, which passes over empty segments.
+  SQ_FN i64 row_of(i64 chunk) const {
+    i64 low = 0, high = segments;
+    while (high - low > 1) {
+      const i64 middle = (low + high) >> 1;
+      (segment(middle).chunks_before <= chunk ? low : high) = middle;
+    }
+    return low;
+  }
+
+  template <class T>
+  SQ_FN T* at(i64 offset) const {
+    return reinterpret_cast<T*>(words + offset);
+  }
+};
+
+}  // namespace sq

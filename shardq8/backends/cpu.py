@@ -1,0 +1,46 @@
+"""Loads and calls the CPU kernel."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import torch
+
+from shardq8.backends import compiler, table
+from shardq8.backends.work import BackendError, Kernel, Variant, Work
+
+CHUNK = 1 << 16
+# Below this many weights each, waking another thread costs more than it saves.
+_WEIGHTS_PER_THREAD = 1 << 15
+
+
+def describe(device: torch.device) -> str:
+    return f"{compiler.instruction_set()}, built by {compiler.find_compiler().version}"
+
+
+def load(variant: Variant, device: torch.device) -> Kernel:
+    try:
+        library = compiler.build_library([*variant.defines(), f"-DSQ_CHUNK={CHUNK}"])
+        entry = ctypes.CDLL(str(library)).shardq8_step
+    except OSError as error:
+        raise BackendError(f"the CPU kernel cannot be built or loaded: {error}") from error
+    entry.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_int, ctypes.c_void_p]
+    entry.restype = None
+
+    def kernel(work: Work) -> None:
+        packed = table.pack(work, variant, device, CHUNK)
+        threads = min(torch.get_num_threads(), packed.chunks, packed.weights // _WEIGHTS_PER_THREAD)
+        words = ctypes.byref(ctypes.c_char.from_buffer(packed.words))
+        entry(words, packed.segments, packed.scratch, packed.chunks, threads, _torch_thread_pool())
+
+    return kernel
+
+
+@functools.cache
+def _torch_thread_pool() -> int | None:
+    """The entry to torch's OpenMP runtime. Without it the kernel starts threads of its own."""
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+        return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return None

@@ -1,0 +1,73 @@
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardq8.rules import Rule, Slot
+
+LARGEST_STATE = 2.0**126
+
+
+class Field(NamedTuple):
+    """One flat tensor of a parameter's state."""
+
+    name: str
+    dtype: torch.dtype
+    kind: Literal["codes", "scales", "fp32"]
+    covers: int = 1
+    """How many weights share an entry."""
+
+    def length(self, weights: int) -> int:
+        return -(-weights // self.covers)
+
+    def entries(self, start: int, stop: int) -> slice:
+        """The entries for a range of weights that starts on a block edge, or is empty."""
+        return slice(self.length(start), self.length(stop))
+
+
+@dataclass(frozen=True)
+class Codec(ABC):
+    """Stores a rule's slots for a run of whole blocks. The last block may be short."""
+
+    name: ClassVar[str]
+    native: ClassVar[str]
+    """The C++ type in csrc/codecs that does the same."""
+    block: ClassVar[int]
+    """A run starts at a multiple of this."""
+
+    @abstractmethod
+    def slot_fields(self, slot: Slot) -> tuple[Field, ...]:
+        """The slot's values, then its scales if it has any."""
+
+    @abstractmethod
+    def decode(self, rule: Rule, stored: Mapping[str, Tensor]) -> list[Tensor]:
+        """One flat fp32 tensor per slot."""
+
+    @abstractmethod
+    def encode(
+        self, rule: Rule, state: Sequence[Tensor], first: int, step: int
+    ) -> dict[str, Tensor]:
+        """The fields for a run whose first element has index `first` in the whole parameter."""
+
+    def fields(self, rule: Rule) -> list[Field]:
+        return [field for slot in rule.slots for field in self.slot_fields(slot)]
+
+    def zeros(self, rule: Rule, weights: int, device: torch.device) -> dict[str, Tensor]:
+        """In every codec, zeroed memory is zero state."""
+        return {
+            field.name: torch.zeros(field.length(weights), dtype=field.dtype, device=device)
+            for field in self.fields(rule)
+        }
+
+    def blocks(self, flat: Tensor) -> Tensor:
+        """One block per row, padded with zeros."""
+        return torch.nn.functional.pad(flat, (0, -flat.numel() % self.block)).view(-1, self.block)
+
+
+def reset_unsound(rule: Rule, state: Sequence[Tensor]) -> list[Tensor]:
+    """Zeroes the state of weights where it has overflowed, before it can spoil a block's scale."""
+    sound = state[rule.witness].abs() <= LARGEST_STATE
+    return [torch.where(sound, values, 0.0) for values in state]
