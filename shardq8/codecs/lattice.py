@@ -41,7 +41,9 @@ class Lattice(Codec):
             if not slot.signed:
                 state.append(values * values)
             else:
-                state.append(values if slot.relative_to is None else values * plain[slot.relative_to])
+                state.append(
+                    values if slot.relative_to is None else values * plain[slot.relative_to]
+                )
         return state
 
     def encode(
@@ -50,7 +52,7 @@ class Lattice(Codec):
         count = state[0].numel()
         noise = self.blocks(state_noise(first, count, step, state[0].device))
         plain = [
-            self.blocks(values) if slot.signed else self.blocks(values).sqrt().clamp(min=FLOOR)
+            self.blocks(values) if slot.signed else _root(self.blocks(values)).clamp(min=FLOOR)
             for slot, values in zip(rule.slots, reset_unsound(rule, state), strict=True)
         ]
         stored = {}
@@ -62,6 +64,11 @@ class Lattice(Codec):
             stored[codes_field.name] = codes.view(-1)[:count].to(codes_field.dtype)
             stored[scales_field.name] = scales.view(-1).to(scales_field.dtype)
         return stored
+
+
+def _root(values: Tensor) -> Tensor:
+    """Correctly rounded. On some processors torch's fp32 root is not, which would change codes."""
+    return values.double().sqrt().float() if values.is_cpu else values.sqrt()
 
 
 def _decode_roots(codes: Tensor, headers: Tensor) -> Tensor:
