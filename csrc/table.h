@@ -38,15 +38,23 @@ struct Hyper {
 // Maps a row-major index to an offset in memory.
 struct Strides {
   i64 dims;
-  // (size, stride) pairs follow, innermost dimension first.
-  SQ_FN i64 size(int dim) const { return (&dims)[1 + 2 * dim]; }
-  SQ_FN i64 stride(int dim) const { return (&dims)[2 + 2 * dim]; }
+  // The dimensions follow, innermost first.
+  struct Dim {
+    i64 size, stride;
+    u64 multiplier, shift;  // divide by `size`, for which a GPU has no instruction
+  };
+  SQ_FN const Dim& dim(int which) const { return reinterpret_cast<const Dim*>(&dims + 1)[which]; }
+  SQ_FN i64 size(int which) const { return dim(which).size; }
+  SQ_FN i64 stride(int which) const { return dim(which).stride; }
 
   SQ_FN i64 offset(i64 index) const {
     i64 offset = 0;
-    for (int dim = 0; dim < dims; ++dim) {
-      offset += index % size(dim) * stride(dim);
-      index /= size(dim);
+    SQ_ROLLED
+    for (int which = 0; which < int(dims); ++which) {
+      const Dim& inner = dim(which);
+      const i64 outer = (multiply_high(index, inner.multiplier) + index) >> inner.shift;
+      offset += (index - outer * inner.size) * inner.stride;
+      index = outer;
     }
     return offset;
   }

@@ -78,7 +78,8 @@ struct Lattice {
 
     SQ_FN void keep(int j, const F (&state)[kSlots]) {
       const F witness = state[Rule::kWitness];
-      const auto sound = (Rule::is_signed(Rule::kWitness) ? abs(witness) : witness) <= kLargestState;
+      const auto sound =
+          (Rule::is_signed(Rule::kWitness) ? abs(witness) : witness) <= kLargestState;
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         if (Rule::is_signed(slot)) continue;

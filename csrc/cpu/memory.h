@@ -20,7 +20,8 @@ SQ_FN void write(void* to, Value value) {
 // fp16 by arithmetic, for processors without conversion instructions.
 SQ_FN F widen_fp16(U half) {
   const U magnitude = half & 0x7FFFu;
-  const U normal = (magnitude << 13) + (magnitude >= 0x7C00u ? splat(224u << 23) : splat(112u << 23));
+  const U normal =
+      (magnitude << 13) + (magnitude >= 0x7C00u ? splat(224u << 23) : splat(112u << 23));
   const U subnormal = bits(to_float(as_signed(magnitude)) * 0x1p-24f);
   return from_bits((magnitude < 0x400u ? subnormal : normal) | (half & 0x8000u) << 16);
 }
@@ -51,10 +52,9 @@ SQ_FN I load(const i8* from) {
 }
 
 SQ_FN F load(const bf16* from) {
-  const U half = (U)SQ_BY_ISA(_mm512_cvtepu16_epi32(read<__m256i>(from)),
-                              _mm256_cvtepu16_epi32(read<__m128i>(from)),
-                              vmovl_u16(read<uint16x4_t>(from)),
-                              __builtin_convertvector(read<Vector<u16>>(from), U));
+  const U half = (U)SQ_BY_ISA(
+      _mm512_cvtepu16_epi32(read<__m256i>(from)), _mm256_cvtepu16_epi32(read<__m128i>(from)),
+      vmovl_u16(read<uint16x4_t>(from)), __builtin_convertvector(read<Vector<u16>>(from), U));
   return from_bits(half << 16);
 }
 
@@ -67,9 +67,9 @@ SQ_FN F load(const fp16* from) {
 SQ_FN void store(float* to, F x) { write(to, x); }
 
 SQ_FN void store(fp16* to, F x) {
-  write(to, SQ_BY_ISA(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT),
-                      _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT), vcvt_f16_f32(x),
-                      narrow_fp16(x)));
+  write(to,
+        SQ_BY_ISA(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT),
+                  _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT), vcvt_f16_f32(x), narrow_fp16(x)));
 }
 
 SQ_FN void store(bf16* to, F x) {

@@ -17,6 +17,7 @@
 #define SQ_TABLE alignas(32) constexpr float
 #define SQ_UNROLL _Pragma("GCC unroll 16")
 #define SQ_UNROLL_VALUES _Pragma("GCC unroll 4")
+#define SQ_ROLLED _Pragma("GCC unroll 1")
 
 // Picks the expression for the instruction set at hand; the others are never parsed.
 #if defined(__AVX512F__)
@@ -101,6 +102,7 @@ SQ_FN F min(F a, F b) {
 SQ_FN F abs(F x) { return from_bits(bits(x) & ~kSignBit); }
 SQ_FN F divide(F a, F b) { return a / b; }
 SQ_FN float divide(float a, float b) { return a / b; }
+SQ_FN u64 multiply_high(u64 a, u64 b) { return u64(__uint128_t(a) * b >> 64); }
 SQ_FN u32 bit_length(u32 nonzero) { return 32 - __builtin_clz(nonzero); }
 
 SQ_FN F root(F x) {

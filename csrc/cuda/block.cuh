@@ -129,50 +129,73 @@ struct DenseBlock : LaneView {
 // A short, strided or misaligned tile, an element at a time. Past the end it reads zero state.
 struct GuardedBlock : LaneView {
   const Table& table;
+  int remaining;  // elements of the chunk from this lane's first on
 
   template <class T>
   struct Column {
     const GuardedBlock* block;
-    T* data;
-    const Strides* strides;
-    T padding;
+    void* const* base;   // read again at each use, which saves registers
+    const i64* strides;  // a word of the segment, or null for state, which is always dense
+    T values[kPerLane];
 
-    SQ_FN auto get(int j) const { return widen(block->holds(j) ? element(j) : padding); }
+    SQ_FN void load(T padding) {
+      SQ_UNROLL
+      for (T& value : values) value = padding;
+      each_element([](T& value, const T& element) { value = element; });
+    }
+    SQ_FN auto get(int j) const { return widen(values[j]); }
     template <class Value>
     SQ_FN void set(int j, Value value) {
-      if (block->holds(j)) narrow(element(j), value);
+      narrow(values[j], value);
     }
-    SQ_FN void flush() {}
+    SQ_FN void flush() {
+      each_element([](T& value, T& element) { element = value; });
+    }
 
-    SQ_FN T& element(int j) const {
-      const i64 index = block->begin + spread(j);
-      return data[strides ? offset_of(*strides, block->segment.first + index) : index];
+    // Calls visit(value, its place in memory) for the elements that exist.
+    template <class Visit>
+    SQ_FN void each_element(Visit visit) {
+      T* data = in_global(static_cast<T*>(*base));
+      if (!strides || !*strides) {
+        SQ_UNROLL
+        for (int j = 0; j < kPerLane; ++j)
+          if (block->holds(j)) visit(values[j], (data + block->begin)[spread(j)]);
+        return;
+      }
+      // Unrolled, the 64-bit index arithmetic would spill registers. Registers cannot be indexed by
+      // j, so the values rotate past the first.
+      SQ_ROLLED
+      for (int j = 0; j < kPerLane; ++j) {
+        const i64 index = block->segment.first + block->begin + spread(j);
+        T value = values[0];
+        if (block->holds(j)) visit(value, data[block->table.strides(*strides)->offset(index)]);
+        SQ_UNROLL
+        for (int i = 1; i < kPerLane; ++i) values[i - 1] = values[i];
+        values[kPerLane - 1] = value;
+      }
     }
   };
 
-  SQ_FN bool holds(int j) const { return begin + spread(j) < segment.count; }
+  SQ_FN bool holds(int j) const { return spread(j) < remaining; }
 
   SQ_FN void open_weights(Column<Weight>& column) const {
-    column = {this, static_cast<Weight*>(segment.weight), table.strides(segment.weight_strides), {}};
+    column = {this, &segment.weight, &segment.weight_strides, {}};
+    column.load({});
   }
   SQ_FN void open_grads(Column<Grad>& column) const {
-    column = {this, static_cast<Grad*>(segment.grad), table.strides(segment.grad_strides), {}};
+    column = {this, &segment.grad, &segment.grad_strides, {}};
+    column.load({});
   }
   template <class T>
   SQ_FN void open(int slot, Column<T>& column) const {
-    column = {this, static_cast<T*>(segment.state[slot].values), nullptr,
-              T(Codec::zero(Rule::is_signed(slot)))};
+    column = {this, &segment.state[slot].values, nullptr, {}};
+    column.load(T(Codec::zero(Rule::is_signed(slot))));
   }
 
   // A lane past the end has only zero codes to decode, which any scale will do for.
   SQ_FN Codec::Scale scale(int slot) const { return holds(0) ? LaneView::scale(slot) : 0; }
   SQ_FN void set_scale(int slot, Codec::Scale scale) const {
     if (holds(0)) LaneView::set_scale(slot, scale);
-  }
-
-  // One copy of the 64-bit divisions, in place of 24.
-  static __device__ __noinline__ i64 offset_of(const Strides& strides, i64 index) {
-    return strides.offset(index);
   }
 };
 

@@ -1,8 +1,8 @@
 // The CUDA kernels. A step is two launches, however many tensors the table holds.
 //
 // A thread block takes one chunk of one segment, and its warps take turns at the tiles, with no
-// shared memory and no barrier. Everything that changes from step to step is read from device memory, so the host
-// never waits.
+// shared memory and no barrier. Everything that changes from step to step is read from device
+// memory, so the host never waits.
 #include "cuda/block.cuh"
 
 namespace sq {
@@ -18,14 +18,6 @@ extern "C" __global__ void shardq8_prepare(i64* words, i64 segments, i64 scratch
   if (row < segments) prepare_segment({words, segments, scratch}, row);
 }
 
-// Out of line, so that its registers do not count against the main loop.
-__device__ __noinline__ void step_guarded(Table table, i64 row, i64 begin, i64 end) {
-  for (; begin < end; begin += kSweep) {
-    const GuardedBlock block{{table.segment(row), begin + lane_start()}, table};
-    step_block(block, table.prepared<Rule>(row));
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     shardq8_step(i64* words, i64 segments, i64 scratch) {
   const Table table{words, segments, scratch};
@@ -38,10 +30,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 
   if (DenseBlock::suits(segment)) {
     const Prepared<Rule> prepared = table.prepared<Rule>(row);
-    _Pragma("unroll 1") for (; tile + kTile <= length; tile += kSweep)
-        step_block(DenseBlock{{segment, chunk_begin + (tile + lane_start())}}, prepared);
+    SQ_ROLLED
+    for (; tile + kTile <= length; tile += kSweep)
+      step_block(DenseBlock{{segment, chunk_begin + (tile + lane_start())}}, prepared);
   }
-  if (tile < length) step_guarded(table, row, chunk_begin + tile, chunk_begin + length);
+  SQ_ROLLED
+  for (; tile < length; tile += kSweep) {
+    const int start = tile + lane_start();
+    const GuardedBlock block{{segment, chunk_begin + start}, table, length - start};
+    step_block(block, table.prepared<Rule>(row));
+  }
 }
 
 }  // namespace sq

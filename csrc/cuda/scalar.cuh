@@ -8,6 +8,7 @@
 #define SQ_TABLE __device__ constexpr float
 #define SQ_UNROLL _Pragma("unroll")
 #define SQ_UNROLL_VALUES SQ_UNROLL
+#define SQ_ROLLED _Pragma("unroll 1")
 
 // From libdevice, which NVRTC links. cuda_fp16.h would need the toolkit's headers.
 extern "C" __device__ float __nv_half2float(unsigned short);
@@ -49,6 +50,7 @@ SQ_FN F fma(F a, F b, F c) { return fmaf(a, b, c); }
 SQ_FN F root(F x) { return sqrtf(x); }
 SQ_FN F divide(F a, F b) { return __fdividef(a, b); }
 
+SQ_FN u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 SQ_FN u32 bit_length(u32 nonzero) { return 32 - __clz(int(nonzero)); }
 SQ_FN U shift_left(U x, u32 count) { return x << count; }
 SQ_FN U shift_right(U x, u32 count) { return x >> count; }

@@ -1,6 +1,8 @@
 """Packs a step's work into the table that csrc/table.h describes."""
 
+import functools
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,7 +31,7 @@ def pack(work: Work, variant: Variant, device: torch.device, chunk: int) -> Tabl
     chunks = weights = hyper_at = 0
     last_hyper = None
 
-    def append(words: list[int]) -> int:
+    def append(words: Sequence[int]) -> int:
         extras.extend(words)
         return extras_start + len(extras) - len(words)
 
@@ -42,11 +44,17 @@ def pack(work: Work, variant: Variant, device: torch.device, chunk: int) -> Tabl
         if weight.is_contiguous():
             weight_address += start * weight_size
         else:
-            weight_strides = append(_stride_words(weight))
-        if not grad.is_contiguous():
-            grad_strides = append(_stride_words(grad))
-        elif start and grad.numel() != segment.count:
-            grad_address += start * grad_size
+            weight_strides = append(_stride_words(weight.shape, weight.stride()))
+        if grad.is_contiguous():
+            if start and grad.numel() != segment.count:
+                grad_address += start * grad_size
+        elif start and grad.numel() == segment.count:
+            # Strides take an index in the whole parameter, so this poses as the end of one.
+            (stride,) = grad.stride()
+            grad_address -= start * stride * grad_size
+            grad_strides = append(_stride_words((start + segment.count,), (stride,)))
+        else:
+            grad_strides = append(_stride_words(grad.shape, grad.stride()))
         rows += (weight_address, grad_address, weight_strides, grad_strides, hyper_at, chunks)
         rows += segment.fixed_words
         chunks -= -segment.count // chunk
@@ -61,12 +69,26 @@ def pack(work: Work, variant: Variant, device: torch.device, chunk: int) -> Tabl
 def _hyper_words(hyper: Hyper, device: torch.device) -> list[int]:
     lr, lr_address = hyper.lr, 0
     if isinstance(lr, Tensor) and lr.device == device and lr.dtype == torch.float32:
-        lr, lr_address = 0.0, lr.data_ptr()
+        lr_address, lr = lr.data_ptr(), 0.0
     doubles = struct.pack(f"{1 + len(hyper.rest)}d", float(lr), *hyper.rest)
     return [lr_address, *memoryview(doubles).cast("q")]
 
 
-def _stride_words(tensor: Tensor) -> list[int]:
+@functools.lru_cache(maxsize=4096)
+def _stride_words(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     # Without dimensions of size 1 there are fewer than 64, which the CPU kernel relies on.
-    dims = [dim for dim in zip(tensor.shape, tensor.stride(), strict=True) if dim[0] != 1]
-    return [len(dims), *(number for dim in reversed(dims) for number in dim)]
+    dims = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
+    words = [len(dims)]
+    for size, stride in reversed(dims):
+        words += (size, stride, *_divider(size))
+    return tuple(words)
+
+
+def _divider(size: int) -> tuple[int, int]:
+    """For 0 <= n < 2^63, n // size is ((n * multiplier >> 64) + n) >> shift.
+
+    The multiplier is unsigned, and is returned as the signed word with the same bits.
+    """
+    shift = (size - 1).bit_length()
+    multiplier = (((1 << shift) - size) << 64) // size + 1
+    return multiplier - (multiplier >> 63 << 64), shift
