@@ -28,6 +28,12 @@ def sources() -> dict[str, bytes]:
     }
 
 
+def write_sources(folder: Path) -> None:
+    for name, content in sources().items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 def directory() -> Path:
     if chosen := os.environ.get("SHARDQ8_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()

@@ -19,8 +19,6 @@ from shardq8.backends.work import BackendError
 _FLAGS = (
     "-std=c++17",
     "-O2",
-    "-shared",
-    "-fPIC",
     "-pthread",
     "-fvisibility=hidden",
     "-fno-exceptions",
@@ -62,30 +60,44 @@ def find_compiler() -> Compiler:
 @functools.cache
 def _identify(command_line: str) -> Compiler:
     try:
-        program, *arguments = [command_line] if shutil.which(command_line) else shlex.split(command_line)
+        program, *arguments = (
+            [command_line] if shutil.which(command_line) else shlex.split(command_line)
+        )
         command = (os.path.abspath(shutil.which(program) or program), *arguments)
-        result = subprocess.run([*command, "--version"], capture_output=True, check=True, timeout=60)
+        result = subprocess.run(
+            [*command, "--version"], capture_output=True, check=True, timeout=60
+        )
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         raise BackendError(f"the C++ compiler {command_line!r} does not run: {error}") from error
     return Compiler(command, result.stdout.decode(errors="replace").partition("\n")[0])
 
 
+def code_flags(instruction_set: str) -> list[str]:
+    return [*_FLAGS, *ISA_FLAGS.get(instruction_set, ())]
+
+
 def build_library(defines: Sequence[str]) -> Path:
     compiler = find_compiler()
-    command = [*compiler.command, *_FLAGS, *ISA_FLAGS.get(instruction_set(), ()), *defines]
-    recipe = [*command, compiler.version, platform.system(), platform.machine(), *platform.libc_ver()]
+    command = [*compiler.command, *code_flags(instruction_set()), "-shared", "-fPIC", *defines]
+    recipe = [
+        *command,
+        compiler.version,
+        platform.system(),
+        platform.machine(),
+        *platform.libc_ver(),
+    ]
     return cache.cached(recipe, ".so", functools.partial(_run_ninja, command))
 
 
 def _run_ninja(command: Sequence[str], folder: Path) -> bytes:
     # With the sources copied in, no path of the user's has to be written into the build file.
-    for name, content in cache.sources().items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
+    cache.write_sources(folder)
     if any("\n" in word for word in command):
         raise BackendError(f"ninja cannot run a command with a line break: {command!r}")
     escaped = shlex.join(command).replace("$", "$$")
-    rules = f"rule cxx\n  command = {escaped} -I. $in -o $out\nbuild kernel.so: cxx cpu/kernel.cpp\n"
+    rules = (
+        f"rule cxx\n  command = {escaped} -I. $in -o $out\nbuild kernel.so: cxx cpu/kernel.cpp\n"
+    )
     (folder / "build.ninja").write_bytes(os.fsencode(rules))
 
     program = shutil.which("ninja", path=ninja.BIN_DIR or None) or shutil.which("ninja")

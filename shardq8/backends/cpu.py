@@ -14,13 +14,17 @@ CHUNK = 1 << 16
 _WEIGHTS_PER_THREAD = 1 << 15
 
 
+def defines(variant: Variant) -> list[str]:
+    return [*variant.defines(), f"-DSQ_CHUNK={CHUNK}"]
+
+
 def describe(device: torch.device) -> str:
     return f"{compiler.instruction_set()}, built by {compiler.find_compiler().version}"
 
 
 def load(variant: Variant, device: torch.device) -> Kernel:
     try:
-        library = compiler.build_library([*variant.defines(), f"-DSQ_CHUNK={CHUNK}"])
+        library = compiler.build_library(defines(variant))
         entry = ctypes.CDLL(str(library)).shardq8_step
     except OSError as error:
         raise BackendError(f"the CPU kernel cannot be built or loaded: {error}") from error
@@ -28,6 +32,8 @@ def load(variant: Variant, device: torch.device) -> Kernel:
     entry.restype = None
 
     def kernel(work: Work) -> None:
+        if not work:
+            return
         packed = table.pack(work, variant, device, CHUNK)
         threads = min(torch.get_num_threads(), packed.chunks, packed.weights // _WEIGHTS_PER_THREAD)
         words = ctypes.byref(ctypes.c_char.from_buffer(packed.words))

@@ -30,7 +30,7 @@ def load(variant: Variant) -> Kernel:
                     hyper.rest,
                     step,
                 )
-                if variant.stochastic:
+                if variant.rounds_stochastically:
                     noise = weight_noise(first, end - begin, step, segment.seed, weight.device)
                     weight = round_stochastically(weight, variant.weight, noise)
                 _rowmajor.write(segment.weight, first, weight)

@@ -26,13 +26,18 @@ class Variant(NamedTuple):
     stochastic: bool = False
     """Whether 16-bit weights are rounded stochastically."""
 
+    @property
+    def rounds_stochastically(self) -> bool:
+        """fp32 weights have nothing to round."""
+        return self.stochastic and self.weight != torch.float32
+
     def defines(self) -> list[str]:
         return [
             f"-DSQ_RULE={self.rule.native}",
             f"-DSQ_CODEC={self.codec.native}",
             f"-DSQ_WEIGHT={NATIVE_DTYPES[self.weight]}",
             f"-DSQ_GRAD={NATIVE_DTYPES[self.grad]}",
-            f"-DSQ_STOCHASTIC={int(self.stochastic)}",
+            f"-DSQ_STOCHASTIC={int(self.rounds_stochastically)}",
         ]
 
 

@@ -27,6 +27,8 @@ def load(variant: Variant, device: torch.device) -> Kernel:
     prepare, step = module.function("shardq8_prepare"), module.function("shardq8_step")
 
     def kernel(work: Work) -> None:
+        if not work:
+            return
         packed = table.pack(work, variant, device, CHUNK)
         # Freeing it on return is safe: torch reuses memory only in this stream's order.
         words = runtime.upload(packed.words, device)
