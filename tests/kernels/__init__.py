@@ -1,0 +1,1 @@
+"""Tests of the codecs and kernels, below the level of the optimizer classes."""

@@ -1,0 +1,126 @@
+"""Runs the CUDA back end without a GPU.
+
+    with emulated_cuda() as gpu:
+        ...  # kernels for CPU tensors are now the CUDA ones
+        assert len(gpu.take_launches()) == 2
+
+The CUDA source, the table, the launch code and cuda-bindings are the real ones. The compiler and
+the driver are not, so this says nothing of speed or of NVIDIA's code generation.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+from shardq8 import backends
+from shardq8.backends import compiler, cuda
+from shardq8.backends.cuda import nvrtc, runtime
+from tests.kernels import native
+
+DRIVER = "libcuda.so.1"
+FLAGS = (
+    "-std=c++17",
+    "-O1",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-fsanitize=alignment",  # a GPU faults on a misaligned wide load, where a CPU would not
+)
+_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
+
+
+class Call(NamedTuple):
+    name: str
+    device: int
+    """That of the context that was current, or -1."""
+    stream: int
+
+
+class EmulatedGpu:
+    def __init__(self, double):
+        self._double = double
+        self.streams = {}
+        """torch's current stream by device. The default is 0."""
+        self.uploads = []
+        """The device that each table was sent to."""
+
+    def take_calls(self):
+        """The driver calls since the last look."""
+        lines = map(str.split, self._double.double_take_calls().decode().splitlines())
+        return [Call(name, int(device), int(stream)) for name, device, stream in lines]
+
+    def take_launches(self):
+        return [call for call in self.take_calls() if call.name == "cuLaunchKernel"]
+
+    def current_stream(self, device):
+        return self.streams.get(device, 0)
+
+    def upload(self, content, device):
+        self.uploads.append(device)
+        return torch.frombuffer(content, dtype=torch.uint8).clone()
+
+
+@contextlib.contextmanager
+def emulated_cuda():
+    """Sends CPU tensors to the CUDA back end. Skips the test where that cannot be done.
+
+    A kernel is bound when `kernel_for` returns it, so make and step an optimizer inside the block.
+    """
+    gpu = EmulatedGpu(load_driver_double())
+    real_ordinal = runtime.ordinal
+    with (
+        mock.patch.dict(backends.FUSED, cpu=cuda),
+        mock.patch.object(nvrtc, "build", _build_image),
+        mock.patch.multiple(
+            runtime,
+            ordinal=lambda device: real_ordinal(device) if device.type == "cuda" else 0,
+            name=lambda device: "emulated GPU",
+            capability=lambda device: 90,
+            current_stream=gpu.current_stream,
+            upload=gpu.upload,
+        ),
+    ):
+        backends.kernel_for.cache_clear()
+        gpu.take_calls()
+        try:
+            yield gpu
+        finally:
+            backends.kernel_for.cache_clear()
+
+
+@functools.cache
+def load_driver_double():
+    """Once it is loaded, the double answers to the driver's name for the rest of the process."""
+    if sys.platform != "linux":
+        pytest.skip("the CUDA emulator needs Linux")
+    pytest.importorskip("cuda.bindings")
+    # Asking torch first also settles its answer before it could mistake the double for a driver.
+    if torch.cuda.is_available() or _driver_is_installed():
+        pytest.skip("the driver double would shadow this machine's CUDA driver")
+    command = [*_compiler(), "-std=c++17", *_LIBRARY, f"-Wl,-soname,{DRIVER}"]
+    double = ctypes.CDLL(str(native.build(command, "emulator/driver_double.cpp", "-ldl")))
+    double.double_take_calls.restype = ctypes.c_char_p
+    return double
+
+
+def _driver_is_installed():
+    try:
+        ctypes.CDLL(DRIVER)
+    except OSError:
+        return False
+    return True
+
+
+def _build_image(defines, target):
+    command = [*_compiler(), *FLAGS, *_LIBRARY, "-Wl,-Bsymbolic", *defines]
+    return os.fsencode(native.build(command, "emulator/module.cpp"))
+
+
+def _compiler():
+    return compiler.find_compiler().command
