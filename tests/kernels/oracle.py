@@ -1,0 +1,82 @@
+"""Holds a kernel's step to torch.optim's in float64, from the same weights and state."""
+
+import torch
+
+from shardq8 import _rowmajor
+from tests.kernels.cases import LR
+
+
+def checked_step(kernel, case, segments, grads):
+    """The gradients are flat, or belong to segments that cover their whole parameter."""
+    exact = [_exact_step(case, *pair) for pair in zip(segments, grads, strict=True)]
+    hyper = case.hyper()
+    kernel([(segment, grad, hyper) for segment, grad in zip(segments, grads, strict=True)])
+    for segment, (weight, state, step) in zip(segments, exact, strict=True):
+        assert int(segment.state["step"]) == step
+        if segment.count:
+            _assert_rounded_from(_weights(segment), weight, case)
+            _assert_encoded_from(segment, state, step, case.variant)
+
+
+def spacing(values, dtype):
+    """The gap between the numbers of `dtype` on either side of each value."""
+    info = torch.finfo(dtype)
+    return info.eps * values.double().abs().clamp(min=info.tiny).log2().floor().exp2()
+
+
+def _weights(segment):
+    flat = _rowmajor.read(segment.weight, segment.start, segment.start + segment.count)
+    return flat.to("cpu", torch.float64, copy=True)
+
+
+def _stored(segment):
+    return {name: values.cpu() for name, values in segment.state.items()}
+
+
+def _exact_step(case, segment, grad):
+    rule, codec = case.variant.rule, case.variant.codec
+    step, weight = int(segment.state["step"]), _weights(segment)
+    weight.grad = grad.cpu().double().reshape(-1)
+    optimizer = case.oracle(weight)
+    state = optimizer.state[weight]
+    state["step"] = torch.tensor(float(step))
+    for slot, values in zip(rule.slots, codec.decode(rule, _stored(segment)), strict=True):
+        state[slot.name] = values.double()
+    optimizer.step()
+    return weight, [state[slot.name] for slot in rule.slots], step + 1
+
+
+def _assert_rounded_from(actual, exact, case):
+    limit = 3e-7 * exact.abs() + 1e-4 * LR
+    if case.weight != torch.float32:
+        limit += spacing(exact, case.weight) * (1 if case.stochastic else 0.5)
+    excess = ((actual - exact).abs() / limit).max()
+    assert excess <= 1, f"a weight of {len(exact)} is off by {excess:.3g} times the limit"
+
+
+def _assert_encoded_from(segment, exact, step, variant):
+    rule, codec = variant.rule, variant.codec
+
+    def encoded(factor):
+        return codec.encode(rule, [(slot * factor).float() for slot in exact], segment.start, step)
+
+    stored, expected, below, above = _stored(segment), *map(encoded, (1, 1 - 1e-5, 1 + 1e-5))
+    # Where fp32's rounding can tip a 16-bit scale either way, the codes cannot be predicted.
+    settled = torch.ones(-(-segment.count // codec.block), dtype=torch.bool)
+    for field in codec.fields(rule):
+        if field.kind == "scales" and field.dtype != torch.float32:
+            settled &= below[field.name] == above[field.name]
+    settled_weights = settled.repeat_interleave(codec.block)[: segment.count]
+
+    for field in codec.fields(rule):
+        ours, theirs = stored[field.name], expected[field.name]
+        where = f"{field.name} of {segment.count} weights"
+        if field.dtype == torch.float32:
+            floor = 1e-6 * float(theirs.abs().mean())  # for sums that cancel
+            assert torch.allclose(ours, theirs, rtol=1e-5, atol=floor), where
+        elif field.kind == "scales":
+            assert torch.equal(ours[settled], theirs[settled]), where
+        else:
+            gaps = (ours.int() - theirs.int()).abs() * settled_weights
+            assert gaps.max() <= 1, where
+            assert gaps.sum() <= 1 + segment.count // 2000, where
