@@ -1,0 +1,107 @@
+"""Measures the CUDA step's machine code: what can be known of its speed without a GPU.
+
+`python -m tests.kernels.machine_code` prints the figures for AdamW.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from shardq8.backends import cuda
+from shardq8.backends.cuda import nvrtc
+from shardq8.backends.work import Variant
+from shardq8.codecs import CODECS
+from shardq8.rules import Adam
+
+KERNEL = "shardq8_step"
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*)")
+_LABEL = re.compile(r"\.L_x_\d+")
+
+
+class Figures(NamedTuple):
+    registers: int
+    stack_bytes: int
+    spills: int
+    """Loads and stores of local memory, anywhere in the kernel."""
+    # The rest describe one pass of the main loop.
+    elements: int
+    instructions_per_element: float
+    wide_load_bytes: int
+    """Read by 16-byte loads."""
+    barriers: int
+
+
+def find_tool(name):
+    """NVIDIA's wheels keep their programs off the PATH."""
+    folders = [folder for root in sys.path for folder in Path(root).glob("nvidia/cu*/bin")]
+    found = (shutil.which(name, path=folder) for folder in folders)
+    return next(filter(None, found), None) or shutil.which(name)
+
+
+def measure(variant, target="sm_90"):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(nvrtc.build(cuda.defines(variant), target))
+        usage = _output("cuobjdump", "--dump-resource-usage", cubin.name)
+        listing = _output("nvdisasm", "--print-code", cubin.name)
+    return figures_from(usage, listing, variant)
+
+
+def figures_from(usage, listing, variant):
+    registers, stack = re.search(rf"Function {KERNEL}:\s+REG:(\d+) STACK:(\d+)", usage).groups()
+    opcodes, loops = _parse(listing.split(f".text.{KERNEL}:")[1].split(".section")[0])
+    # Only dense tiles are stored 16 bytes at a time. The stores also tell how many elements a
+    # pass takes, however far the compiler has unrolled it.
+    dense_loops = [loop for loop in loops if _count(loop, r"STG\..*128")]
+    if not dense_loops:
+        raise ValueError("no loop has 16-byte stores")
+    loop = min(dense_loops, key=len)
+    fp32_slots = sum(field.kind == "fp32" for field in variant.codec.fields(variant.rule))
+    elements = 16 * _count(loop, r"STG\..*128") // (variant.weight.itemsize + 4 * fp32_slots)
+    return Figures(
+        registers=int(registers),
+        stack_bytes=int(stack),
+        spills=_count(opcodes, r"(STL|LDL)\b"),
+        elements=elements,
+        instructions_per_element=len(loop) / elements,
+        wide_load_bytes=16 * _count(loop, r"LDG\..*128"),
+        barriers=_count(loop, r"(BAR|MEMBAR)\b"),
+    )
+
+
+def _parse(code):
+    """The opcodes in order, and those that each backward branch spans."""
+    opcodes, labels, loops = [], {}, []
+    last_exit = 0
+    for line in code.splitlines():
+        if label := _LABEL.match(line):
+            labels[label[0]] = len(opcodes)
+        elif instruction := _INSTRUCTION.search(line):
+            _, opcode, operands = instruction.groups()
+            opcodes.append(opcode)
+            target = _LABEL.search(operands) if opcode.startswith("BRA") else None
+            if target and labels.get(target[0], -1) >= last_exit:
+                loops.append(opcodes[labels[target[0]] :])
+            if opcode == "EXIT":  # what follows and jumps back is a detour, not a loop
+                last_exit = len(opcodes)
+    return opcodes, loops
+
+
+def _count(opcodes, pattern):
+    return sum(bool(re.match(pattern, opcode)) for opcode in opcodes)
+
+
+def _output(tool, *arguments):
+    command = [find_tool(tool) or tool, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+if __name__ == "__main__":
+    for codec in CODECS.values():
+        for dtype in (torch.float32, torch.bfloat16):
+            print(codec.name, dtype, measure(Variant(Adam(), codec, dtype, dtype, stochastic=True)))

@@ -1,0 +1,87 @@
+"""What NVRTC makes of the CUDA source. None of this needs a GPU."""
+
+import pytest
+
+from shardq8.backends import cuda
+from shardq8.backends.cuda import nvrtc
+from shardq8.backends.work import BackendError
+from tests.kernels import machine_code
+from tests.kernels.cases import ADAMW, ALL, EACH_DTYPE, over
+
+pytest.importorskip("cuda.bindings")
+ELF = b"\x7fELF"
+
+
+def test_it_compiles_for_every_target_from_sm_75_on():
+    targets = [number for number in nvrtc.architectures() if number >= 75]
+    assert {75, 80, 90, 100, 120} <= set(targets)
+    for number in targets:
+        assert nvrtc.target_for(number) == f"sm_{number}"
+        assert nvrtc.build(cuda.defines(ADAMW.variant), f"sm_{number}").startswith(ELF)
+
+
+@over(ALL)
+def test_every_variant_compiles(case):
+    assert nvrtc.build(cuda.defines(case.variant), "sm_90").startswith(ELF)
+
+
+def test_a_card_newer_than_nvrtc_gets_ptx():
+    newest = max(nvrtc.architectures())
+    target = nvrtc.target_for(newest + 10)
+    assert target == f"compute_{newest}"
+    ptx = nvrtc.build(cuda.defines(ADAMW.variant), target)
+    assert b".entry shardq8_step" in ptx
+    assert ptx.endswith(b"\0"), "the driver reads PTX as a C string"
+
+
+def test_a_card_older_than_nvrtc_is_refused():
+    with pytest.raises(BackendError, match="cannot compile for sm_30"):
+        nvrtc.target_for(30)
+
+
+def test_a_compile_error_carries_the_log():
+    variant = ADAMW.variant
+    defines = [
+        define.replace(variant.rule.native, "NoSuchRule") for define in cuda.defines(variant)
+    ]
+    with pytest.raises(BackendError, match="NVRTC failed(.|\n)*error"):
+        nvrtc.build(defines, "sm_90")
+
+
+@over([ADAMW, EACH_DTYPE[0]])
+def test_the_machine_code_is_lean(case):
+    if not all(map(machine_code.find_tool, ["cuobjdump", "nvdisasm"])):
+        pytest.skip("needs cuobjdump and nvdisasm")
+    figures = machine_code.measure(case.variant)
+    assert 20 < figures.instructions_per_element <= 90
+    assert figures.registers <= 64
+    assert figures.spills == figures.stack_bytes == 0
+    assert figures.barriers == 0
+    assert figures.wide_load_bytes == figures.elements * (case.weight.itemsize + case.grad.itemsize)
+
+
+def test_the_measurement_sees_what_would_be_wrong():
+    usage = " Function shardq8_step:\n  REG:72 STACK:8 SHARED:0"
+    listing = """
+.text.shardq8_step:
+        /*0000*/        STL [R1], R2 ;
+.L_x_0:
+        /*0010*/        LDG.E.128 R4, desc[UR6][R2.64] ;
+        /*0020*/        LDG.E.64 R8, desc[UR6][R2.64] ;
+        /*0030*/        BAR.SYNC.DEFER_BLOCKING 0x0 ;
+.L_x_1:
+        /*0040*/   @!P0 LDL.LU R2, [R1] ;
+        /*0050*/        STG.E.128 desc[UR6][R2.64], R4 ;
+        /*0060*/    @P1 BRA `(.L_x_0) ;
+        /*0070*/        EXIT ;
+        /*0080*/        BRA `(.L_x_1) ;
+"""
+    assert machine_code.figures_from(usage, listing, ADAMW.variant) == machine_code.Figures(
+        registers=72,
+        stack_bytes=8,
+        spills=2,
+        elements=4,
+        instructions_per_element=1.5,
+        wide_load_bytes=16,
+        barriers=1,
+    )
