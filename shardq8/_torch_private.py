@@ -1,0 +1,100 @@
+"""Every use of an underscored torch API, so that a new torch release is checked in one place."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+def eager(function: _Function) -> _Function:
+    """Keeps torch.compile out. Unlike the public decorator, it does not import the compiler."""
+    return cast(_Function, torch._disable_dynamo(function))
+
+
+def norms(tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
+    """Each tensor's norm, in fp32."""
+    return torch.stack(torch._foreach_norm(list(tensors), order, dtype=torch.float32))
+
+
+def tensor_without_storage(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), dtype=dtype, device=like.device
+    )
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls back at the end of the outermost running backward pass."""
+
+    def at_end_of_task() -> None:
+        # Reentrant checkpointing runs a backward pass inside a node of another.
+        enclosing = torch._C._current_autograd_node()
+        if enclosing is None:
+            callback()
+            return
+
+        def try_again(*_: Any) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = enclosing.register_hook(try_again)
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end_of_task)
+
+
+def hooks(optimizer: Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
+    """`kind` is "state_dict" or "load_state_dict", then "_pre" or "_post"."""
+    return getattr(optimizer, f"_optimizer_{kind}_hooks").values()
+
+
+def install_step_hooks(optimizer: Optimizer) -> None:
+    optimizer._patch_step_function()
+
+
+def reports_to_schedulers(step: _Function) -> _Function:
+    """Marks a step that calls `note_step`, so that schedulers do not wrap it."""
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    return step
+
+
+def note_step(optimizer: Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_scheduler_wrapper(step: object) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def leave_unscaling_to_the_scaler(optimizer: Optimizer) -> None:
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def names_ignored_by_ddp(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def remove_ddp_hooks(model: DistributedDataParallel) -> None:
+    model._remove_autograd_hooks()
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()

@@ -1,0 +1,1 @@
+"""Shards optimizer state, and at stage 2 gradients, over torch.distributed."""

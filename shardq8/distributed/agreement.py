@@ -1,0 +1,54 @@
+"""Finds, at set-up, ranks that would otherwise hang or drift apart later."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardq8.distributed.collectives import Group
+from shardq8.optim.base import Optimizer8bit
+
+_PER_RANK = ("device_ids", "output_device", "params", "param_names")
+
+
+def require_same(facts: Iterable[str], group: Group) -> None:
+    if group.size == 1:
+        return
+    own = list(facts)
+    first = group.rank_zeros(own)
+    with group.together():
+        for theirs, ours in itertools.zip_longest(first, own, fillvalue="nothing more"):
+            if theirs != ours:
+                raise ValueError(
+                    f"The ranks disagree. Rank 0 has {theirs}, where rank {group.rank} has {ours}."
+                )
+
+
+def model_facts(module: nn.Module, options: Mapping[str, Any]) -> Iterator[str]:
+    yield from _settings(options, "")
+    for name, param in module.named_parameters():
+        frozen = "" if param.requires_grad else "frozen "
+        yield f"{frozen}parameter {name!r} of shape {list(param.shape)} and {param.dtype}"
+    if options.get("broadcast_buffers", True):
+        for name, buffer in module.named_buffers():
+            yield f"buffer {name!r} of shape {list(buffer.shape)} and {buffer.dtype}"
+
+
+def optimizer_facts(optimizer: Optimizer8bit, module: nn.Module) -> Iterator[str]:
+    yield f"an optimizer with the rule {optimizer._rule_name!r}"
+    names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
+    for number, group in enumerate(optimizer.param_groups):
+        yield from _settings(group, f" in param group {number}")
+        for param in group["params"]:
+            codec = optimizer._codec(param, group).name
+            yield f"{names.get(param)!r} with {codec} state in param group {number}"
+
+
+def _settings(settings: Mapping[str, Any], where: str) -> Iterator[str]:
+    for key in sorted(settings.keys() - _PER_RANK, key=str):
+        value = settings[key].tolist() if isinstance(settings[key], Tensor) else settings[key]
+        parts = value if isinstance(value, list | tuple) else [value]
+        # The text of other objects may hold an address or a device.
+        if all(isinstance(part, str | int | float | None) for part in parts):
+            yield f"{key}={value!r}{where}"

@@ -1,0 +1,178 @@
+"""`shard`, and its two halves, which the Lightning strategies call one at a time."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from shardq8 import _torch_private
+from shardq8.distributed import agreement, collectives
+from shardq8.distributed.stage1 import ShardedState
+from shardq8.distributed.stage2 import ShardedGradients
+from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
+from shardq8.optim import loading, schema
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.convert import Selector, as_selectors, convert_with, select
+
+_BUCKET_MB = 25
+# Stage 2 always finds unused parameters, and has no use for the hints.
+_STAGE_2_OPTIONS = {
+    "broadcast_buffers",
+    "bucket_cap_mb",
+    "find_unused_parameters",
+    "gradient_as_bucket_view",
+    "static_graph",
+}
+
+_states: weakref.WeakKeyDictionary[nn.Module, ShardedState] = weakref.WeakKeyDictionary()
+"""By wrapper. An attribute would stop users from copying or pickling a stage 1 model."""
+
+
+def shard(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    stage: int = 1,
+    process_group: dist.ProcessGroup | None = None,
+    *,
+    codec: str | None = None,
+    fp32_state: Selector | Iterable[Selector] = (),
+    **ddp_options: Any,
+) -> tuple[Any, Any]:
+    """Makes a model data-parallel, and shards its optimizer's state. Call it on every rank.
+
+    Args:
+        model: A module on this rank's device, not wrapped in DistributedDataParallel.
+        optimizer: One optimizer or a list of them. Each is converted in place.
+        stage: 1 shards the state, and 2 the gradients too.
+        process_group: The ranks that train together. By default, all of them.
+        codec: Overrides the optimizer's default codec.
+        fp32_state: Module types and name patterns whose parameters keep fp32 state.
+        ddp_options: Passed to DistributedDataParallel.
+
+    Returns:
+        The wrapped model, which has `.module` and `no_sync()`, and `optimizer`.
+    """
+    collectives.require_initialized_if_launched()
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    wrapper = wrap(model, stage, process_group, ddp_options)
+    try:
+        attach(wrapper, optimizers, codec, as_selectors(fp32_state))
+    except Exception:
+        release(wrapper)
+        raise
+    return wrapper, optimizer
+
+
+def check_stage(stage: object, ddp_options: Mapping[str, Any]) -> None:
+    if type(stage) is not int or stage not in (1, 2):
+        raise ValueError(f"stage must be 1 or 2, not {stage!r}. To shard weights too, use FSDP2.")
+    if stage == 2 and (unknown := ddp_options.keys() - _STAGE_2_OPTIONS):
+        raise ValueError(f"Stage 2 does not use DDP and has no {min(unknown)!r}. Use stage=1.")
+    size = ddp_options.get("bucket_cap_mb")
+    if size is not None and not (isinstance(size, int | float) and size > 0):
+        raise ValueError(f"bucket_cap_mb must be a positive number, not {size!r}.")
+
+
+def wrap(
+    module: nn.Module,
+    stage: int,
+    process_group: dist.ProcessGroup | None,
+    options: Mapping[str, Any],
+) -> nn.Module:
+    group = collectives.Group(process_group)
+    with group.together():
+        check_stage(stage, options)
+        _check_module(module)
+    agreement.require_same(agreement.model_facts(module, {"stage": stage, **options}), group)
+    for earlier in [wrapper for wrapper, state in _states.items() if state.module is module]:
+        release(earlier)
+
+    bucket_bytes = int((options.get("bucket_cap_mb") or _BUCKET_MB) * 2**20)
+    wrapper: nn.Module
+    if stage == 2:
+        state: ShardedState = ShardedGradients(module, group, bucket_bytes)
+        assert isinstance(state, ShardedGradients)
+        wrapper = Stage2Model(state, options.get("broadcast_buffers", True))
+    else:
+        state = ShardedState(module, group, bucket_bytes)
+        # Without the bucket views DDP would hold every gradient twice.
+        options = {"gradient_as_bucket_view": True, "process_group": process_group, **options}
+        wrapper = Stage1Model(module, **options) if group.size > 1 else LocalModel(module)
+    _states[wrapper] = state
+    return wrapper
+
+
+def _check_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"shardq8 shards a torch.nn.Module, not a {type(module).__name__}.")
+    if isinstance(_torch_private.uncompiled(module), DistributedDataParallel | LocalModel):
+        raise TypeError(
+            "This model is already data-parallel. Pass the plain module, with all of its "
+            "optimizers in a list."
+        )
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ValueError("This model has lazy modules. Run one forward pass before sharding it.")
+
+
+def attach(
+    wrapper: nn.Module,
+    optimizers: Sequence[Optimizer],
+    codec: str | None,
+    fp32_state: Sequence[Selector],
+) -> None:
+    """Converts the optimizers in place, and leaves each with this rank's part of its state."""
+    state = _states[wrapper]
+    with state.group.together():
+        fp32_params = _select_all(_torch_private.uncompiled(state.module), fp32_state)
+        for optimizer in optimizers:
+            if isinstance(optimizer, Optimizer):
+                state.require_members(optimizer)
+        converted = [convert_with(each, {"codec": codec}, fp32_params) for each in optimizers]
+    facts = (fact for each in converted for fact in agreement.optimizer_facts(each, state.module))
+    agreement.require_same(facts, state.group)
+    for each in converted:
+        _keep_own_part(each, state)
+
+
+def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]:
+    chosen: set[Tensor] = set()
+    for selector in selectors:
+        if not (found := select(module, selector)):
+            names = [name for name, _ in module.named_parameters()][:3]
+            raise ValueError(
+                f"fp32_state={selector!r} matches no parameter. Names look like {names}."
+            )
+        chosen |= found
+    return chosen
+
+
+def _keep_own_part(optimizer: Optimizer8bit, state: ShardedState) -> None:
+    whole = schema.write(optimizer, as_shares=False)
+    optimizer._sharing = state
+    loading.stage(optimizer, whole).commit()
+
+
+def release(wrapper: nn.Module) -> None:
+    """Takes our hooks off the module. Its optimizers keep their state, and can still be saved."""
+    state = _states.pop(wrapper, None)
+    if isinstance(state, ShardedGradients):
+        state.reducer.stop()
+    elif state is not None and isinstance(wrapper, Stage1Model):
+        _torch_private.remove_ddp_hooks(wrapper)
+
+
+def group_of(*holders: object) -> collectives.Group | None:
+    """The ranks over which the first of these models or optimizers is spread, if any is."""
+    for holder in holders:
+        holder = _torch_private.uncompiled(holder) if isinstance(holder, nn.Module) else holder
+        if isinstance(holder, Optimizer8bit) and isinstance(holder._sharing, ShardedState):
+            return holder._sharing.group
+        if isinstance(holder, DistributedDataParallel):
+            return collectives.Group(holder.process_group)
+        if isinstance(holder, nn.Module) and holder in _states:
+            return _states[holder].group
+    return None

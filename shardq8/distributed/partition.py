@@ -1,0 +1,83 @@
+"""Who owns which elements. Integer arithmetic on plain data, the same on every rank.
+
+A bucket lays whole parameters end to end, each padded to a block edge, and cuts the line into one
+lane per rank, all equally wide. So a rank owns at most one run of whole blocks of a parameter,
+and a bucket travels through collectives that need equal sizes.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+
+class Patch(NamedTuple):
+    """A rectangle of a transfer's [ranks, columns] buffer, and the elements that fill it.
+
+    Row i holds `length` elements of parameter `member`, from `start + i * the lane width`.
+    """
+
+    member: int
+    start: int
+    length: int
+    rank: int
+    rows: int
+    column: int
+
+
+class Transfer(NamedTuple):
+    """The same columns of every lane: the payload of one collective."""
+
+    columns: int
+    patches: list[Patch]
+
+
+class Lanes:
+    def __init__(self, sizes: Sequence[int], block: int, ranks: int) -> None:
+        self.sizes, self.ranks = sizes, ranks
+        padded = (_round_up(size, block) for size in sizes)
+        *self._offsets, total = itertools.accumulate(padded, initial=0)
+        self.width = _round_up(total, block * ranks) // ranks
+
+    def run(self, member: int, rank: int) -> tuple[int, int]:
+        """The elements of a parameter that a rank owns. An empty run is (0, 0)."""
+        start = max(rank * self.width - self._offsets[member], 0)
+        stop = min((rank + 1) * self.width - self._offsets[member], self.sizes[member])
+        return (start, stop) if start < stop else (0, 0)
+
+    def transfers(self, most_elements: int) -> list[Transfer]:
+        """Cuts the bucket so that one huge parameter needs no huge buffer."""
+        count = -(-self.width * self.ranks // most_elements)
+        edges = sorted({self.width * index // count for index in range(count + 1)}) if count else []
+        return [
+            Transfer(right - left, list(self._patches(left, right)))
+            for left, right in itertools.pairwise(edges)
+        ]
+
+    def _patches(self, left: int, right: int) -> Iterator[Patch]:
+        for member, (offset, size) in enumerate(zip(self._offsets, self.sizes, strict=True)):
+            rows = []
+            for rank in range(offset // self.width, -(-(offset + size) // self.width)):
+                origin = rank * self.width - offset
+                start, stop = max(origin + left, 0), min(origin + right, size)
+                if start < stop:
+                    rows.append(Patch(member, start, stop - start, rank, 1, start - origin - left))
+            # Merging rows keeps the number of copies from growing with the number of ranks.
+            for _, same in itertools.groupby(rows, key=lambda row: (row.column, row.length)):
+                first, *others = same
+                yield first._replace(rows=1 + len(others))
+
+
+def fill_buckets(sizes: Sequence[int], most_elements: int) -> Iterator[range]:
+    """Consecutive parameters that fit in a bucket together. A larger one is alone in its own."""
+    first = filled = 0
+    for index, size in enumerate(sizes):
+        if filled and filled + size > most_elements:
+            yield range(first, index)
+            first, filled = index, 0
+        filled += size
+    if sizes:
+        yield range(first, len(sizes))
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

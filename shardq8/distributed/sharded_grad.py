@@ -1,0 +1,169 @@
+"""What `p.grad` is at stage 2."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardq8 import _torch_private
+from shardq8.distributed.collectives import Group
+
+
+@dataclass(eq=False)
+class GradShare:
+    group: Group
+    start: int
+    values: Tensor
+    """This rank's run of the reduced gradient."""
+    norm: Tensor | None = None
+    """The L2 norm of the whole gradient, while it is known."""
+    unreduced: Tensor | None = None
+    """A whole local gradient that arrived since the last reduction."""
+
+
+class ShardedGrad(Tensor):
+    """A gradient of which this rank holds one run.
+
+    It has the parameter's shape and no storage. It answers exactly what needs no communication:
+    scaling, clamping, zeroing and the L2 norm. That is all that torch's clipping functions,
+    GradScaler and `zero_grad` ask. Anything else raises, where a missing or partial gradient
+    would have given a wrong number.
+    """
+
+    share: GradShare
+    __torch_function__ = _torch_private.disabled_torch_function
+
+    @classmethod
+    def standing_for(cls, like: Tensor, share: GradShare) -> "ShardedGrad":
+        grad = _torch_private.tensor_without_storage(cls, like, share.values.dtype)
+        grad.share = share
+        return grad
+
+    def full_tensor(self) -> Tensor:
+        """A copy of the whole gradient. Call it on every rank."""
+        share = _reduced(self)
+        whole = share.values.new_zeros(self.numel())
+        whole[share.start : share.start + share.values.numel()] = share.values
+        share.group.all_reduce(whole)
+        return whole.view(self.shape)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"ShardedGrad(shape={list(self.shape)}, held={self.share.values.numel()})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, (first, *rest) = func.overloadpacket.__name__, args
+        if name == _torch_private.UNSCALE_OP:
+            return _unscale(first, *rest)
+        if not name.startswith("_foreach_"):
+            return _apply(name, first, rest, kwargs or {})
+        results = []
+        for index, grad in enumerate(first):
+            arguments = [value[index] if isinstance(value, list) else value for value in rest]
+            results.append(_apply(name.removeprefix("_foreach_"), grad, arguments, kwargs or {}))
+        return None if name.endswith("_") else results
+
+
+def _apply(name: str, grad: Any, arguments: list[Any], options: dict[str, Any]) -> Any:
+    if not isinstance(grad, ShardedGrad):
+        if any(isinstance(value, ShardedGrad) for value in arguments) or isinstance(grad, list):
+            raise _misuse(name)
+        return getattr(grad, name)(*arguments, **options)  # a plain gradient in a foreach list
+    if name == "add_" and _torch_private.in_backward():
+        share = grad.share  # autograd is accumulating
+        share.unreduced = (
+            arguments[0] if share.unreduced is None else share.unreduced + arguments[0]
+        )
+        return grad
+    if name not in _OPERATIONS or any(isinstance(v, Tensor) and v.numel() != 1 for v in arguments):
+        raise _misuse(name)
+    result = _OPERATIONS[name](grad, name, *arguments, **options)
+    return grad if result is None else result
+
+
+def _alias(grad: ShardedGrad, _: str) -> Tensor:
+    return ShardedGrad.standing_for(grad, grad.share)
+
+
+def _zero(grad: ShardedGrad, _: str) -> None:
+    share = grad.share
+    share.values.zero_()
+    share.norm, share.unreduced = share.values.new_zeros((), dtype=torch.float32), None
+
+
+def _scale(grad: ShardedGrad, name: str, factor: Tensor | float) -> None:
+    share = _reduced(grad)
+    factor = factor.reshape(()) if isinstance(factor, Tensor) else factor
+    getattr(share.values, name)(factor)
+    if share.norm is not None:
+        share.norm = getattr(share.norm.clone(), name)(abs(factor))
+
+
+def _each_element(grad: ShardedGrad, name: str, *arguments: Any, **options: Any) -> None:
+    share = _reduced(grad)
+    getattr(share.values, name)(*arguments, **options)
+    share.norm = None
+
+
+def _norm(
+    grad: ShardedGrad,
+    _: str,
+    order: Any = 2,
+    dim: Any = None,
+    keep: bool = False,
+    dtype: Any = None,
+) -> Tensor:
+    if order != 2 or keep or (dim and len(dim) != grad.dim()):
+        raise _misuse("a norm other than the whole L2 norm")
+    return _known_norm(grad).to(dtype or grad.dtype, copy=True)
+
+
+def _unscale(grads: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """A norm is summed over all ranks, so an overflow on any shows on all."""
+    if not all(isinstance(grad, ShardedGrad) for grad in grads):
+        raise unreduced_error()
+    norms = torch.stack([_known_norm(grad) for grad in grads])
+    found_inf.masked_fill_(~norms.isfinite().all(), 1.0)
+    _torch_private.foreach_mul_([grad.share.values for grad in grads], inverse_scale.reshape(()))
+    for grad, norm in zip(grads, norms * inverse_scale, strict=True):
+        grad.share.norm = norm
+
+
+_OPERATIONS: dict[str, Callable[..., Tensor | None]] = {
+    "zero_": _zero,
+    **dict.fromkeys(("detach", "alias"), _alias),
+    **dict.fromkeys(("mul_", "div_"), _scale),
+    **dict.fromkeys(("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_"), _each_element),
+    **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
+}
+
+
+def _reduced(grad: ShardedGrad) -> GradShare:
+    if grad.share.unreduced is not None:
+        raise unreduced_error()
+    return grad.share
+
+
+def _known_norm(grad: ShardedGrad) -> Tensor:
+    norm = _reduced(grad).norm
+    if norm is None:
+        raise _misuse("a norm after clamping or during backward")
+    return norm
+
+
+def unreduced_error() -> RuntimeError:
+    return RuntimeError(
+        "At stage 2 a gradient must come from a backward pass outside no_sync(), which reduces it "
+        "over the ranks. This one was assigned by hand or left by no_sync(). Use stage=1 to "
+        "assign p.grad."
+    )
+
+
+def _misuse(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"At stage 2 p.grad holds only this rank's part of the gradient, and cannot do {what}. "
+        "Call optimizer.grad_norm() or p.grad.full_tensor() on every rank, change gradients with "
+        "p.register_hook(), call zero_grad() before moving the model, or use stage=1."
+    )

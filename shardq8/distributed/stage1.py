@@ -1,0 +1,147 @@
+"""Stage 1: each rank steps its own blocks, and the weights are all-gathered."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardq8 import _rowmajor, _torch_private
+from shardq8.codecs import CODECS, FP32, Codec
+from shardq8.distributed.buckets import Bucket, copy_each
+from shardq8.distributed.collectives import Group, Pending
+from shardq8.distributed.partition import Lanes, Transfer, fill_buckets
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.sharing import Sharing
+
+# Cutting where every codec can lets a codec change, and two optimizers share a parameter.
+_BLOCK = max(codec.block for codec in CODECS.values())
+_SMALL = 4096
+
+
+class ShardedState(Sharing):
+    """The partition of one model, shared by its optimizers. A parameter never changes owners."""
+
+    def __init__(self, module: nn.Module, group: Group, bucket_bytes: int) -> None:
+        self.module, self.group, self.world_size = module, group, group.size
+        self.buckets: list[Bucket] = []
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer8bit, list[int]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._bucket_bytes = bucket_bytes
+        self._places: dict[Tensor, tuple[Bucket, int]] = {}
+        self._names: dict[Tensor, str] = {}
+
+    def admit(self, optimizer: Optimizer8bit) -> None:
+        identities = list(map(id, optimizer._params()))
+        if self.optimizers.get(optimizer) != identities:
+            self.require_members(optimizer)
+            groups = optimizer.param_groups
+            self.place({p: optimizer._codec(p, g) for g in groups for p in g["params"]})
+            self.optimizers[optimizer] = identities
+
+    def require_members(self, optimizer: Any) -> None:
+        known = self._read_names()
+        for index, param in enumerate(p for g in optimizer.param_groups for p in g["params"]):
+            if param not in known and self.world_size > 1:
+                raise ValueError(
+                    f"The optimizer's parameter {index} (shape {list(param.shape)}) is not among "
+                    "those that the model synchronises, so its gradient would differ from rank to "
+                    "rank. Register it in the model."
+                )
+
+    def _read_names(self) -> dict[Tensor, str]:
+        ignored = _torch_private.names_ignored_by_ddp(self.module)
+        named = _torch_private.uncompiled(self.module).named_parameters()
+        self._names = {param: name for name, param in named if name not in ignored}
+        return self._names
+
+    def place(self, codecs: Mapping[Tensor, Codec | None]) -> None:
+        """Buckets hold like with like, so that equal lanes mean equal bytes of state."""
+        kinds = defaultdict(list)
+        # Gradients appear roughly in the reverse of the model's order.
+        for param in dict.fromkeys([*reversed(self._read_names()), *codecs]):
+            if param in codecs and param not in self._places:
+                wide = codecs[param] == FP32
+                block = FP32.block if wide and param.numel() < _SMALL else _BLOCK
+                kinds[param.dtype, param.device, param.requires_grad, wide, block].append(param)
+        for (dtype, *_, block), params in kinds.items():
+            capacity = max(self._bucket_bytes // dtype.itemsize, _BLOCK * self.world_size)
+            sizes = [param.numel() for param in params]
+            for members in fill_buckets(sizes, capacity):
+                lanes = Lanes(sizes[members.start : members.stop], block, self.world_size)
+                bucket = Bucket(len(self.buckets), [params[i] for i in members], lanes, capacity)
+                self.buckets.append(bucket)
+                self._places |= {param: (bucket, i) for i, param in enumerate(bucket.params)}
+
+    def run(self, param: Tensor) -> tuple[int, int]:
+        if self.world_size == 1:
+            return 0, param.numel()
+        bucket, member = self._places[param]
+        if param.numel() != bucket.lanes.sizes[member]:
+            raise RuntimeError(f"Parameter {self.name(param)!r} changed size after it was sharded.")
+        return bucket.lanes.run(member, self.group.rank)
+
+    def name(self, param: Tensor) -> str | None:
+        return self._names.get(param)
+
+    def phase(self, param: Tensor) -> int:
+        return self._places[param][0].number if self.world_size > 1 else 0
+
+    def sum_(self, tensor: Tensor) -> None:
+        self.group.all_reduce(tensor)
+
+    def step(self, optimizer: Optimizer8bit, update: Callable[[int], None]) -> None:
+        if self.world_size == 1:
+            update(0)
+            return
+        # Frozen buckets stay home. Whether a gradient exists is no guide: ranks could disagree.
+        live = (p for p in optimizer._params() if p.requires_grad or p.grad is not None)
+        in_flight = None
+        for number in sorted({self.phase(param) for param in live}):
+            update(number)
+            bucket = self.buckets[number]
+            for transfer in bucket.transfers:
+                if in_flight:
+                    _unpack(*in_flight)
+                    in_flight = None
+                in_flight = bucket, transfer, self._start_gather(bucket, transfer)
+        if in_flight:
+            _unpack(*in_flight)
+
+    def _start_gather(self, bucket: Bucket, transfer: Transfer) -> Pending:
+        lane = bucket.buffer(transfer.columns, dtypes=(param.dtype for param in bucket.params))
+        own = bucket.own(lane, transfer, self.group.rank)
+        copy_each(
+            pair for p, start, view in own for pair in _rowmajor.pair_with(view, p.data, start)
+        )
+        return self.group.all_gather(lane)
+
+
+def _unpack(bucket: Bucket, transfer: Transfer, pending: Pending) -> None:
+    rows = pending()
+    copy_each(
+        (weights, area)
+        for patch in transfer.patches
+        for area, weights in bucket.pair(rows, patch, bucket.params[patch.member].data)
+    )
+
+
+@torch.no_grad()
+def broadcast_tensors(tensors: Iterable[Tensor], group: Group, bucket_bytes: int) -> None:
+    """Gives every rank the values of rank 0, in few collectives and bounded buffers."""
+    kinds = defaultdict(list)
+    for tensor in tensors if group.size > 1 else ():
+        kinds[tensor.dtype, tensor.device].append(tensor.data)
+    for (dtype, _), alike in kinds.items():
+        sizes = [tensor.numel() for tensor in alike]
+        for members in fill_buckets(sizes, bucket_bytes // dtype.itemsize):
+            if len(members) == 1 and alike[members.start].is_contiguous():
+                group.broadcast(alike[members.start])
+                continue
+            flat = torch.cat([alike[index].reshape(-1) for index in members])
+            group.broadcast(flat)
+            parts = flat.split([sizes[index] for index in members])
+            copy_each((alike[i], p.view_as(alike[i])) for i, p in zip(members, parts, strict=True))

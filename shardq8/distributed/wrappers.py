@@ -1,0 +1,120 @@
+"""The modules that `shard` returns. Each has `.module` and `no_sync()`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardq8 import _torch_private
+from shardq8.distributed.stage1 import broadcast_tensors
+from shardq8.distributed.stage2 import ShardedGradients
+
+_BROADCAST_BYTES = 1 << 24
+
+
+class LocalModel(nn.Module):
+    """Stage 1 in a single process, where there is nothing to reduce."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        yield
+
+
+class Stage1Model(DistributedDataParallel):
+    """DDP that follows freezing and unfreezing.
+
+    Plain DDP reduces only what was trainable when it was built, so a layer unfrozen later would
+    be stepped on one rank's gradient.
+    """
+
+    def __init__(self, module: nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        self._options = {k: v for k, v in options.items() if k != "process_group"}
+        self._watched = list(module.parameters())
+        self._reduced = [param.requires_grad for param in self._watched]
+        self._registered_hook: tuple[Any, Callable[..., Any]] | None = None
+
+    def register_comm_hook(self, state: Any, hook: Callable[..., Any]) -> None:
+        super().register_comm_hook(state, hook)
+        self._registered_hook = state, hook
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._follow_freezing()
+        return super().forward(*args, **kwargs)
+
+    @_torch_private.eager
+    def _follow_freezing(self) -> None:
+        trainable = [param.requires_grad for param in self._watched]
+        if trainable == self._reduced or not any(trainable):
+            return
+        unfrozen = any(now > before for now, before in zip(trainable, self._reduced, strict=True))
+        if unfrozen or not self.find_unused_parameters:
+            # nn.Module's constructor would drop the user's hooks, and DDP's would end no_sync().
+            kept = {key: value for key, value in vars(self).items() if key in vars(nn.Module())}
+            kept["require_backward_grad_sync"] = self.require_backward_grad_sync
+            hook, options = self._registered_hook, self._options | {"init_sync": False}
+            _torch_private.remove_ddp_hooks(self)
+            Stage1Model.__init__(self, self.module, process_group=self.process_group, **options)
+            vars(self).update(kept)
+            if hook:
+                self.register_comm_hook(*hook)
+
+
+class Stage2Model(LocalModel):
+    """Does for stage 2 what DDP does besides reducing: it keeps weights and buffers in step."""
+
+    def __init__(self, state: ShardedGradients, broadcast_buffers: bool) -> None:
+        super().__init__(state.module)
+        self._state, self._broadcast_buffers = state, broadcast_buffers
+        self._buffers_may_differ = False
+        self._broadcast(self.module.named_parameters())
+        self._broadcast(self.module.named_buffers() if broadcast_buffers else iter(()))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_forward()
+        return self.module(*args, **kwargs)
+
+    @_torch_private.eager
+    def _before_forward(self) -> None:
+        if self._broadcast_buffers and self._buffers_may_differ:
+            self._broadcast(self.module.named_buffers())
+        self._buffers_may_differ = torch.is_grad_enabled() and self._state.reducer.enabled
+        if torch.is_grad_enabled():
+            self._state.before_forward()
+
+    def _broadcast(self, named: Iterator[tuple[str, torch.Tensor]]) -> None:
+        ignored = _torch_private.names_ignored_by_ddp(self.module)
+        tensors = (tensor for name, tensor in named if name not in ignored)
+        broadcast_tensors(tensors, self._state.group, _BROADCAST_BYTES)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside keep whole local gradients: fewer bytes sent, more held."""
+        reducer = self._state.reducer
+        enabled, reducer.enabled = reducer.enabled, False
+        try:
+            yield
+        finally:
+            reducer.enabled = enabled
+
+    def __getstate__(self) -> NoReturn:
+        raise RuntimeError("A stage 2 model cannot be copied or pickled. Use its .module.")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The user's own module, whose names a checkpoint uses."""
+    model = _torch_private.uncompiled(model)
+    if isinstance(model, LocalModel | DistributedDataParallel):
+        return unwrapped(model.module)
+    return model

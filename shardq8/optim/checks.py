@@ -1,0 +1,88 @@
+"""What the optimizers refuse, and how they say so."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardq8 import backends
+from shardq8.backends.work import NATIVE_DTYPES
+from shardq8.codecs import codec_named
+
+Label = Callable[[Tensor], str]
+
+
+def check_options(group: Mapping[str, Any]) -> None:
+    codec_named(group["codec"])
+    backends.require_known(group["backend"])
+    size = group["min_8bit_size"]
+    if isinstance(size, bool) or not isinstance(size, int) or size < 0:
+        raise ValueError(f"min_8bit_size must be an integer of at least 0, not {size!r}.")
+    if not isinstance(group["stochastic_rounding"], bool):
+        value = group["stochastic_rounding"]
+        raise ValueError(f"stochastic_rounding must be True or False, not {value!r}.")
+    if group.get("differentiable"):
+        raise ValueError(
+            "differentiable=True cannot work with quantized state. Use the torch.optim class."
+        )
+
+
+def check_dtype(param: Tensor, dtype: torch.dtype, label: Label) -> None:
+    if dtype not in NATIVE_DTYPES:
+        raise TypeError(
+            f"shardq8 steps float32, bfloat16 and float16, but {label(param)} is {dtype}. "
+            "Cast it, or give it to a torch.optim optimizer."
+        )
+
+
+def check_weight(param: Tensor, label: Label) -> None:
+    """Kernels write through raw pointers, so the memory must be plain and the parameter's own."""
+    check_dtype(param, param.dtype, label)
+    if _is_wrapper(param) or param.layout != torch.strided or param.is_meta or param.is_neg():
+        raise TypeError(
+            f"shardq8 steps dense tensors with memory of their own, but {label(param)} is a "
+            f"{type(param).__name__} with layout {param.layout} on {param.device}."
+        )
+    if param.numel() and param.untyped_storage().nbytes() < _extent(param):
+        raise RuntimeError(f"The storage of {label(param)} has been freed or cut short.")
+    reach = 1
+    for stride, size in sorted(zip(param.stride(), param.shape, strict=True)):
+        if size > 1 and stride < reach and param.numel():
+            raise ValueError(f"Elements of {label(param)} may share memory. Clone it first.")
+        reach += (size - 1) * stride
+
+
+def check_grad(param: Tensor, grad: Tensor, label: Label) -> None:
+    if grad.layout != torch.strided:
+        raise RuntimeError(
+            f"shardq8 does not support sparse gradients, and {label(param)} has one. "
+            "Use sparse=False, or give it to torch.optim.SparseAdam."
+        )
+    if _is_wrapper(grad):
+        raise TypeError(f"The gradient of {label(param)} is a {type(grad).__name__}.")
+
+
+def check_disjoint(params: Sequence[Tensor], label: Label) -> None:
+    """Two threads, or two ranks, must never update the same memory."""
+    dense = [param for param in params if param.numel()]
+    dense.sort(key=lambda param: (str(param.device), param.data_ptr()))
+    for first, second in itertools.pairwise(dense):
+        gap = second.data_ptr() - first.data_ptr()
+        # Strided tensors may interleave without touching, so for those only the start counts.
+        end = first.nbytes if first.is_contiguous() else 1
+        if first.device == second.device and gap < end:
+            raise ValueError(
+                f"{label(first)} and {label(second)} share memory. To tie weights, assign the "
+                "same Parameter to both modules."
+            )
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not nn.Parameter.__torch_dispatch__
+
+
+def _extent(tensor: Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize

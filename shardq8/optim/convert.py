@@ -1,0 +1,118 @@
+"""Turns another library's optimizer into one of ours, in place."""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardq8 import _torch_private
+from shardq8.optim import loading, schema
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.classes import Adam8bit, AdamW8bit
+
+_COUNTERPARTS: dict[type, type[Optimizer8bit]] = {
+    torch.optim.Adam: Adam8bit,
+    torch.optim.AdamW: AdamW8bit,
+}
+
+Selector = str | type[nn.Module]
+
+
+def convert(optimizer: Optimizer, **options: Any) -> Optimizer8bit:
+    """Gives an optimizer 8-bit state, and returns the same object.
+
+    Its param groups, hooks and state carry over, and schedulers and closures that hold it stay
+    valid. `options` are those that our optimizers add to torch's, such as `codec`.
+    """
+    return convert_with(optimizer, options, set())
+
+
+def convert_with(
+    optimizer: Any, options: dict[str, Any], fp32_params: set[Tensor]
+) -> Optimizer8bit:
+    cls = _counterpart(optimizer)
+    options = {name: value for name, value in options.items() if value is not None}
+    if unknown := options.keys() - cls._option_names:
+        raise TypeError(
+            f"Unknown option {min(unknown)!r}. There are {', '.join(cls._option_names)}."
+        )
+    ours = isinstance(optimizer, Optimizer8bit)
+    if ours:
+        optimizer._require_whole("A conversion")
+
+    # All that can fail happens to a stand-in.
+    draft = cls.__new__(cls)
+    draft.state = defaultdict(dict)
+    draft.defaults = optimizer.defaults | options
+    draft.param_groups = [
+        _with_options(g, optimizer.defaults, options) for g in optimizer.param_groups
+    ]
+    draft._adopt({} if ours else cls([torch.zeros(())]).defaults)
+    draft._fp32_params = fp32_params | (optimizer._fp32_params if ours else set())
+    if any(optimizer.state.values()):
+        saved = schema.write(optimizer, as_shares=False) if ours else _plain_state_dict(optimizer)
+        loading.stage(draft, saved).commit()
+
+    for group, converted in zip(optimizer.param_groups, draft.param_groups, strict=True):
+        group.update(converted)
+    vars(optimizer).update(vars(draft), param_groups=optimizer.param_groups)
+    vars(optimizer).pop("step", None)
+    optimizer.__class__ = cls
+    _torch_private.install_step_hooks(optimizer)
+    _torch_private.leave_unscaling_to_the_scaler(optimizer)
+    return optimizer
+
+
+def _counterpart(optimizer: Any) -> type[Optimizer8bit]:
+    cls = type(optimizer)
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    if not isinstance(optimizer, Optimizer8bit) and cls not in _COUNTERPARTS:
+        known = ", ".join(known.__name__ for known in _COUNTERPARTS)
+        reason = (
+            " A subclass would lose its own code." if issubclass(cls, (*_COUNTERPARTS,)) else ""
+        )
+        raise TypeError(
+            f"shardq8 cannot convert {name}.{reason} It converts torch.optim's {known}."
+        )
+    step = vars(optimizer).get("step")
+    if step is not None and not _torch_private.is_scheduler_wrapper(step):
+        raise TypeError(f"The step method of this {name} was replaced. Convert it before that.")
+    return _COUNTERPARTS.get(cls, cls)
+
+
+def _with_options(
+    group: dict[str, Any], defaults: dict[str, Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    """A group keeps an option that it set for itself."""
+    return group | {k: v for k, v in options.items() if group.get(k) == defaults.get(k)}
+
+
+def _plain_state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """Without the user's hooks, which are meant for checkpoints."""
+    groups = [{**g, "params": list(map(id, g["params"]))} for g in optimizer.param_groups]
+    return {"state": {id(p): state for p, state in optimizer.state.items()}, "param_groups": groups}
+
+
+def as_selectors(selectors: Selector | Iterable[Selector]) -> tuple[Selector, ...]:
+    chosen = tuple(selectors) if isinstance(selectors, list | tuple | set) else (selectors,)
+    for one in chosen:
+        if not (isinstance(one, str) or (isinstance(one, type) and issubclass(one, nn.Module))):
+            raise TypeError(f"fp32_state takes module types and name patterns, not {one!r}.")
+    return chosen
+
+
+def select(model: nn.Module, selector: Selector) -> set[Tensor]:
+    """The parameters of modules of a type, or those whose own or module's name fits a pattern."""
+
+    def fits(name: str, owner: object) -> bool:
+        if isinstance(selector, str):
+            return name == selector or fnmatch.fnmatchcase(name, selector)
+        return isinstance(owner, selector)
+
+    modules = [m for name, m in model.named_modules(remove_duplicate=False) if fits(name, m)]
+    named = {p for name, p in model.named_parameters(remove_duplicate=False) if fits(name, p)}
+    return {*named, *(param for module in modules for param in module.parameters())}

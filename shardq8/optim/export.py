@@ -1,0 +1,35 @@
+"""Gives our state back in torch.optim's form."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from shardq8.codecs import FP32
+from shardq8.optim import schema
+from shardq8.optim.classes import BY_RULE_NAME
+from shardq8.optim.saved import CheckpointError
+
+
+def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns the state dict of one of our optimizers into fp32 state that torch.optim loads."""
+    header = state_dict.get(schema.HEADER) if isinstance(state_dict, Mapping) else None
+    if not isinstance(header, Mapping):
+        raise CheckpointError("This is not the state dict of a shardq8 optimizer.")
+    schema.check_version(header.get("format"))
+    if header.get("rule") not in BY_RULE_NAME:
+        raise CheckpointError(f"The rule {header.get('rule')!r} is unknown: upgrade shardq8.")
+    cls = BY_RULE_NAME[header["rule"]]
+
+    state, groups = {}, []
+    for group in state_dict["param_groups"]:
+        groups.append({k: v for k, v in group.items() if k not in cls._option_names})
+        for key in group["params"]:
+            if entry := state_dict["state"].get(key):
+                shape, count = tuple(entry["shape"]), math.prod(entry["shape"])
+                saved = schema.read_entry(entry, cls._rule(group), shape, count)
+                flat = saved.restore(FP32, 0, count, torch.device("cpu"))
+                step = flat.pop("step").float()
+                state[key] = {"step": step, **{k: v.view(shape) for k, v in flat.items()}}
+    return {"state": state, "param_groups": groups}

@@ -1,0 +1,158 @@
+"""Loads a state dict in two moves, so that a refusal changes nothing."""
+
+import collections
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from shardq8 import _torch_private
+from shardq8.optim import foreign, schema
+from shardq8.optim.saved import CheckpointError
+
+if TYPE_CHECKING:
+    from shardq8.optim.base import Optimizer8bit
+
+_log = logging.getLogger("shardq8")
+
+# These say how and where to compute, so the running program's choice outranks the checkpoint's.
+_LOCAL_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+@dataclass
+class Staged:
+    optimizer: "Optimizer8bit"
+    groups: list[dict[str, Any]]
+    state: dict[Tensor, dict[str, Tensor]]
+    recoded: collections.Counter[tuple[str, str]]
+
+    def commit(self, quiet: bool = False) -> None:
+        # In place, since wrappers and schedulers hold these containers and a tensor lr.
+        for live, group in zip(self.optimizer.param_groups, self.groups, strict=True):
+            if isinstance(live["lr"], Tensor):
+                group["lr"] = live["lr"].fill_(group["lr"])
+            live.clear()
+            live.update(group)
+        self.optimizer.state.clear()
+        self.optimizer.state.update(self.state)
+        self.optimizer._stepper.forget()
+        if self.recoded and not quiet:
+            counts = (f"{n} from {old} to {new}" for (old, new), n in self.recoded.items())
+            _log.warning("shardq8 re-encoded the state of parameters: %s.", ", ".join(counts))
+
+    def announce(self) -> None:
+        for hook in _torch_private.hooks(self.optimizer, "load_state_dict_post"):
+            hook(self.optimizer)
+
+
+def stage_with_hooks(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
+    _check_outline(state_dict)
+    state_dict = dict(state_dict)
+    for hook in _torch_private.hooks(optimizer, "load_state_dict_pre"):
+        state_dict = hook(optimizer, state_dict) or state_dict
+    return stage(optimizer, state_dict)
+
+
+def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
+    """Checks the state dict, and builds this process's part of it."""
+    _check_outline(state_dict)
+    _check_header(optimizer, state_dict.get(schema.HEADER))
+    groups = _merged_groups(optimizer, state_dict)
+    optimizer._sharing.admit(optimizer)
+    staged = Staged(optimizer, groups, {}, collections.Counter())
+    group_of = {param: group for group in groups for param in group["params"]}
+    for param, entry in _pair_up(optimizer, state_dict):
+        rule, shape = optimizer._rule(group_of[param]), tuple(param.shape)
+        try:
+            if schema.is_ours(entry):
+                saved = schema.read_entry(entry, rule, shape, param.numel())
+            else:
+                saved = foreign.read_entry(entry, rule, shape)
+        except CheckpointError as error:
+            label = optimizer._label(param)
+            raise CheckpointError(f"The state of {label} does not fit: {error}") from None
+        codec = optimizer._codec(param, group_of[param])
+        staged.state[param] = saved.restore(codec, *optimizer._sharing.run(param), param.device)
+        if saved.codec != codec:
+            staged.recoded[saved.codec.name if saved.codec else "8-bit blocks", codec.name] += 1
+    return staged
+
+
+def _check_outline(state_dict: Any) -> None:
+    if not (
+        isinstance(state_dict, Mapping)
+        and isinstance(state_dict.get("state"), Mapping)
+        and all(isinstance(entry, Mapping) for entry in state_dict["state"].values())
+        and isinstance(state_dict.get("param_groups"), list | tuple)
+        and all(isinstance(g, Mapping) and "params" in g for g in state_dict["param_groups"])
+    ):
+        raise CheckpointError("An optimizer's state dict needs 'state' and 'param_groups'.")
+
+
+def _check_header(optimizer: "Optimizer8bit", header: Any) -> None:
+    if header is None:
+        return
+    try:
+        schema.check_version(header.get("format") if isinstance(header, Mapping) else header)
+    except CheckpointError as error:
+        raise CheckpointError(f"The optimizer's state cannot be read: {error}") from None
+    if header.get("rule") != optimizer._rule_name:
+        raise CheckpointError(
+            f"The state was saved by the rule {header.get('rule')!r}, "
+            f"and this optimizer's rule is {optimizer._rule_name!r}."
+        )
+
+
+def _merged_groups(
+    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
+    live_sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if saved_sizes != live_sizes:
+        what = (
+            "has a different number of parameter groups"
+            if len(saved_sizes) != len(live_sizes)
+            else "contains a parameter group that doesn't match the size of optimizer's group"
+        )
+        raise CheckpointError(f"The loaded state dict {what}: {saved_sizes}, not {live_sizes}.")
+
+    from_bitsandbytes = any(map(foreign.is_bitsandbytes, state_dict["state"].values()))
+    local_keys = (*_LOCAL_KEYS, *optimizer._option_names)
+    groups = []
+    for live, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        restored = copy.deepcopy({k: v for k, v in saved.items() if k not in local_keys})
+        if schema.HEADER not in state_dict:
+            restored = optimizer._import_group(restored, from_bitsandbytes)
+        kept = {k: v for k, v in live.items() if k in optimizer.defaults or k in local_keys}
+        group = optimizer.defaults | kept | restored
+        if "param_names" in saved:
+            group.setdefault("param_names", saved["param_names"])
+        try:
+            group["lr"] = float(group["lr"])
+            optimizer._rule(group).hyperparameters(group)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"The saved hyperparameters are not valid: {error}") from error
+        groups.append(group)
+    return groups
+
+
+def _pair_up(
+    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]
+) -> Iterator[tuple[Tensor, Mapping[str, Any]]]:
+    """By name where every saved name is known here, and otherwise by position, as torch does."""
+    entries = {key: entry for key, entry in state_dict["state"].items() if entry}
+    params = optimizer._params()
+    by_name = {name: param for param, name in optimizer._names().items()}
+    names = [entry.get("name") for entry in entries.values()]
+    if all(isinstance(n, str) and n in by_name for n in names) and len(set(names)) == len(names):
+        yield from ((by_name[entry["name"]], entry) for entry in entries.values())
+        return
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    by_key = dict(zip(keys, params, strict=True))
+    for key, entry in entries.items():
+        if key not in by_key:
+            raise CheckpointError(f"The state dict has state for {key!r}, which is in no group.")
+        yield by_key[key], entry

@@ -1,0 +1,91 @@
+"""One parameter's state as it was saved, and the way from there to any codec and run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from shardq8 import _rowmajor
+from shardq8.codecs import CODECS, Codec
+from shardq8.rules import Rule
+
+# Bounds the fp32 temporaries. It is a multiple of every codec's block.
+_CHUNK = 1 << 18
+
+
+class CheckpointError(ValueError):
+    """A checkpoint or state dict is damaged, or does not fit what it is loaded into."""
+
+
+@runtime_checkable
+class Deferred(Protocol):
+    """A flat tensor that is still on disk."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def numel(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> Tensor: ...
+
+
+def read(values: Tensor | Deferred, entries: slice) -> Tensor:
+    if isinstance(values, Tensor):
+        return _rowmajor.read(values.detach(), entries.start, entries.stop)
+    return values.read(entries.start, entries.stop)
+
+
+def codec_of(rule: Rule, state: Mapping[str, Tensor]) -> Codec | None:
+    for codec in CODECS.values():
+        if all(f.name in state and state[f.name].dtype == f.dtype for f in codec.fields(rule)):
+            return codec
+    return None
+
+
+@dataclass
+class Saved:
+    """State in one of our codecs, for the elements from `first` on."""
+
+    rule: Rule
+    codec: Codec | None
+    """None in a subclass that decodes a format of its own."""
+    tensors: Mapping[str, Tensor | Deferred]
+    step: int
+    first: int = 0
+
+    def decode(self, start: int, stop: int) -> list[Tensor]:
+        """fp32 state for a range, which may start anywhere."""
+        assert self.codec is not None
+        skipped = start % self.codec.block
+        begin, end = start - skipped - self.first, stop - self.first
+        stored = {
+            field.name: read(self.tensors[field.name], field.entries(begin, end)).to(field.dtype)
+            for field in self.codec.fields(self.rule)
+        }
+        return [values[skipped:] for values in self.codec.decode(self.rule, stored)]
+
+    def restore(
+        self, codec: Codec, start: int, stop: int, device: torch.device
+    ) -> dict[str, Tensor]:
+        """New tensors for a run. They hold the saved bytes, if the codec is the same."""
+        state = codec.zeros(self.rule, stop - start, device)
+        fields = codec.fields(self.rule)
+        for begin, end in _rowmajor.spans(start, stop, _CHUNK):
+            if codec == self.codec:
+                source = begin - self.first, end - self.first
+                chunk = {f.name: read(self.tensors[f.name], f.entries(*source)) for f in fields}
+            else:
+                chunk = codec.encode(self.rule, self._consistent(begin, end), begin, self.step)
+            for field in fields:
+                state[field.name][field.entries(begin - start, end - start)] = chunk[field.name]
+        return {"step": torch.tensor(self.step, dtype=torch.int64, device=device), **state}
+
+    def _consistent(self, start: int, stop: int) -> list[Tensor]:
+        """Other formats round second moments to zero, which would make a ratio to them huge."""
+        state = self.decode(start, stop)
+        return [
+            values if slot.relative_to is None else values.where(state[slot.relative_to] != 0, 0.0)
+            for slot, values in zip(self.rule.slots, state, strict=True)
+        ]

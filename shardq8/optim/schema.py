@@ -1,0 +1,104 @@
+"""Our state dict, which docs/format.md specifies. It mentions no rank."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from shardq8.codecs import CODECS
+from shardq8.optim.saved import CheckpointError, Deferred, Saved, codec_of
+from shardq8.rules import Rule
+
+if TYPE_CHECKING:
+    from shardq8.optim.base import Optimizer8bit
+
+FORMAT_VERSION = 1
+HEADER = "shardq8"
+
+
+@dataclass(frozen=True)
+class Share:
+    """Stands in for a flat tensor of which this process holds `values`, from `start` on."""
+
+    values: Tensor
+    start: int
+    total: int
+
+
+def write(optimizer: "Optimizer8bit", as_shares: bool) -> dict[str, Any]:
+    state, groups = {}, []
+    indices: dict[Tensor, int] = {}
+    names = optimizer._names()
+    position = 0
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            index = indices.setdefault(param, position)
+            position += 1
+            if optimizer.state.get(param):
+                entry = _entry(optimizer, param, optimizer._rule(group), as_shares)
+                state[index] = {"name": names.get(param), "shape": list(param.shape), **entry}
+        groups.append({**group, "params": [indices[param] for param in group["params"]]})
+    header = {"format": FORMAT_VERSION, "rule": optimizer._rule_name}
+    return {"state": state, "param_groups": groups, HEADER: header}
+
+
+def _entry(
+    optimizer: "Optimizer8bit", param: Tensor, rule: Rule, as_shares: bool
+) -> dict[str, Any]:
+    state = optimizer.state[param]
+    codec = codec_of(rule, state)
+    if codec is None:
+        raise RuntimeError(f"The state of {optimizer._label(param)} does not fit its param group.")
+    entry = {"codec": codec.name, **state}
+    if as_shares:
+        start, _ = optimizer._sharing.run(param)
+        for field in codec.fields(rule):
+            share = Share(state[field.name], field.length(start), field.length(param.numel()))
+            entry[field.name] = share
+    return entry
+
+
+def check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"the format version {version!r} is not valid")
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}: "
+            "upgrade shardq8"
+        )
+
+
+def is_ours(entry: Mapping[str, Any]) -> bool:
+    return "codec" in entry
+
+
+def read_entry(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...], count: int) -> Saved:
+    codec = CODECS.get(entry["codec"]) if isinstance(entry["codec"], str) else None
+    if codec is None:
+        raise CheckpointError(f"the codec {entry['codec']!r} is unknown")
+    check_shape(entry.get("shape"), shape)
+    for field in codec.fields(rule):
+        values = entry.get(field.name)
+        if not isinstance(values, Tensor | Deferred):
+            raise CheckpointError(f"{field.name} is missing")
+        if (values.dtype, values.numel()) != (field.dtype, field.length(count)):
+            raise CheckpointError(
+                f"{field.name} should hold {field.length(count)} of {field.dtype}, "
+                f"but holds {values.numel()} of {values.dtype}"
+            )
+    return Saved(rule, codec, entry, read_step(entry.get("step")))
+
+
+def check_shape(saved: object, live: tuple[int, ...]) -> None:
+    if not isinstance(saved, list | tuple) or tuple(saved) != live:
+        shown = list(saved) if isinstance(saved, list | tuple) else saved
+        raise CheckpointError(f"it was saved with shape {shown}, and now has shape {list(live)}")
+
+
+def read_step(step: object) -> int:
+    if isinstance(step, Tensor) and step.numel() == 1:
+        step = step.item()
+    if not isinstance(step, int | float) or not 0 <= step < 2**62 or step != int(step):
+        raise CheckpointError(f"the step count {step!r} is not valid")
+    return int(step)

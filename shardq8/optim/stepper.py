@@ -1,0 +1,169 @@
+"""Turns an optimizer's parameters into calls to kernels."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardq8 import backends
+from shardq8.backends.work import Hyper, Kernel, Segment, Variant
+from shardq8.codecs import Codec
+from shardq8.optim import checks
+from shardq8.optim.saved import Saved, codec_of
+from shardq8.rules import Rule
+
+if TYPE_CHECKING:
+    from shardq8.optim.base import Optimizer8bit
+
+_address = Tensor.data_ptr
+
+
+class _Binding(NamedTuple):
+    """A checked parameter. It holds while `signature` does, which is cheap to take each step."""
+
+    signature: tuple[Any, ...]
+    settings: tuple[Any, ...]
+    segment: Segment
+    call: tuple[int, Kernel]
+
+
+def _signature(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Any, ...]:
+    return (_address(param), param.shape, param.dtype, grad.dtype, *map(_address, state.values()))
+
+
+class Stepper:
+    def __init__(self) -> None:
+        self._bindings: dict[int, _Binding] = {}
+
+    def forget(self) -> None:
+        self._bindings.clear()
+
+    def step(self, optimizer: "Optimizer8bit") -> None:
+        """Whatever can be refused is refused before the first weight changes."""
+        optimizer._sharing.admit(optimizer)
+        calls, stepped = self._collect(optimizer)
+        phases = defaultdict(list)
+        for (phase, kernel), work in calls.items():
+            phases[phase].append((kernel, work))
+
+        def update(phase: int) -> None:
+            for kernel, work in phases[phase]:
+                kernel(work)
+
+        optimizer._sharing.step(optimizer, update)
+        # Autograd cannot see a write through a pointer.
+        torch.autograd.graph.increment_version(stepped)
+
+    def _collect(
+        self, optimizer: "Optimizer8bit"
+    ) -> tuple[dict[tuple[int, Kernel], list[tuple[Segment, Tensor, Hyper]]], list[Tensor]]:
+        """This loop runs once per tensor and step, so it is written for speed."""
+        calls = defaultdict(list)
+        stepped: dict[int, Tensor] = {}
+        new_states: dict[Tensor, dict[str, Tensor]] = {}
+        new_bindings: dict[int, _Binding] = {}
+        sharing, states, bindings = optimizer._sharing, optimizer.state, self._bindings
+        shards_gradients = sharing.shards_gradients
+        index = -1
+        for group in optimizer.param_groups:
+            group = optimizer.defaults | group
+            rule = optimizer._rule(group)
+            lr = group["lr"].view(()) if isinstance(group["lr"], Tensor) else float(group["lr"])
+            hyper = Hyper(lr, rule.hyperparameters(group))
+            settings = (rule.native, *(group[name] for name in optimizer._option_names))
+            for param in group["params"]:
+                index += 1
+                grad, key = param.grad, id(param)
+                if grad is None or key in stepped:
+                    continue
+                stepped[key] = param
+                if shards_gradients:
+                    grad = sharing.local_grad(param, grad)
+                elif type(grad) is not Tensor or grad.is_sparse or grad.shape != param.shape:
+                    _check_whole_grad(optimizer, param, grad)
+                binding, state = bindings.get(key), states.get(param)
+                if (
+                    binding is None
+                    or binding.segment.state is not state
+                    or binding.settings != settings
+                    or binding.segment.seed != index
+                    or binding.signature != _signature(param, grad, state)
+                ):
+                    state = new_states[param] = _usable_state(optimizer, param, group, rule)
+                    segment, kernel = _bind(optimizer, param, grad, group, state, index)
+                    call = sharing.phase(param), kernel
+                    binding = _Binding(_signature(param, grad, state), settings, segment, call)
+                    new_bindings[key] = binding
+                calls[binding.call].append((binding.segment, grad, hyper))
+
+        if new_bindings:
+            checks.check_disjoint(list(stepped.values()), optimizer._label)
+            states.update(new_states)
+            bindings.update(new_bindings)
+        return calls, list(stepped.values())
+
+
+def _check_whole_grad(optimizer: "Optimizer8bit", param: Tensor, grad: Tensor) -> None:
+    checks.check_weight(param, optimizer._label)
+    checks.check_grad(param, grad, optimizer._label)
+    if grad.shape != param.shape:
+        raise RuntimeError(
+            f"{optimizer._label(param)} has shape {list(param.shape)}, "
+            f"but its gradient has shape {list(grad.shape)}."
+        )
+
+
+def _usable_state(
+    optimizer: "Optimizer8bit", param: Tensor, group: dict[str, Any], rule: Rule
+) -> dict[str, Tensor]:
+    """The parameter's state: created, moved to its device or re-encoded, as need be."""
+    checks.check_options(group)
+    checks.check_weight(param, optimizer._label)
+    codec, (start, stop) = optimizer._codec(param, group), optimizer._sharing.run(param)
+    if start < stop and any(edge % codec.block and edge < param.numel() for edge in (start, stop)):
+        raise RuntimeError(f"{optimizer._label(param)} was not sharded for the {codec.name} codec.")
+    state = optimizer.state.get(param)
+    if not state:
+        step = torch.zeros((), dtype=torch.int64, device=param.device)
+        return {"step": step, **codec.zeros(rule, stop - start, param.device)}
+
+    held = codec_of(rule, state)
+    if held is None or not _is_sound(state, held, rule, stop - start):
+        raise RuntimeError(
+            f"The state of {optimizer._label(param)} no longer fits its shape or its param group. "
+            "Delete it from optimizer.state to start it afresh."
+        )
+    if held != codec:
+        saved = Saved(rule, held, state, int(state["step"]), first=start)
+        return saved.restore(codec, start, stop, param.device)
+    return {name: values.to(param.device).contiguous() for name, values in state.items()}
+
+
+def _is_sound(state: dict[str, Any], codec: Codec, rule: Rule, count: int) -> bool:
+    return (
+        all(isinstance(values, Tensor) for values in state.values())
+        and all(state[field.name].shape == (field.length(count),) for field in codec.fields(rule))
+        and "step" in state
+        and (state["step"].dtype, state["step"].shape) == (torch.int64, ())
+    )
+
+
+def _bind(
+    optimizer: "Optimizer8bit",
+    param: Tensor,
+    grad: Tensor,
+    group: dict[str, Any],
+    state: dict[str, Tensor],
+    index: int,
+) -> tuple[Segment, Kernel]:
+    checks.check_grad(param, grad, optimizer._label)
+    checks.check_dtype(param, grad.dtype, lambda p: f"the gradient of {optimizer._label(p)}")
+    if grad.device != param.device:
+        raise RuntimeError(f"{optimizer._label(param)} and its gradient are on different devices.")
+    stochastic = group["stochastic_rounding"] and param.dtype != torch.float32
+    rule, codec = optimizer._rule(group), optimizer._codec(param, group)
+    variant = Variant(rule, codec, param.dtype, grad.dtype, stochastic)
+    kernel = backends.kernel_for(group["backend"], variant, param.device)
+    return Segment(param, state, variant, *optimizer._sharing.run(param), seed=index), kernel
