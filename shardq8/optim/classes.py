@@ -21,8 +21,10 @@ class Adam8bit(Optimizer8bit, torch.optim.Adam):
         return rules.Adam(bool(group["amsgrad"]))
 
     def _import_group(self, group: dict[str, Any], from_bitsandbytes: bool) -> dict[str, Any]:
-        if "betas" not in group:
-            raise CheckpointError("The saved param groups have no betas: another rule saved them.")
+        if len(group.get("betas", ())) != 2:
+            raise CheckpointError(
+                "The param groups do not have two betas: another rule saved them."
+            )
         # bitsandbytes' Adam decays weights as AdamW does.
         return {**group, "decoupled_weight_decay": True} if from_bitsandbytes else group
 

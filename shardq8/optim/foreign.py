@@ -86,6 +86,9 @@ def _named_slots(entry: Mapping[str, Any], rule: Rule) -> list[Tensor | _Quantiz
             slots.append(values)
         else:
             raise CheckpointError(f"{slot.name} is a {type(values).__name__} of {values.dtype}")
+    known = {"step", *(slot.name for slot in rule.slots)}
+    if extra := [key for key in entry if key not in known and isinstance(entry[key], Tensor)]:
+        raise CheckpointError(f"it also holds {extra}: another rule saved it")
     return slots
 
 

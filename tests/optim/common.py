@@ -1,0 +1,74 @@
+"""Parameters, gradients and comparisons that the optimizer tests share."""
+
+import copy
+import io
+
+import torch
+from torch import nn
+
+# 8-bit in whole blocks, 8-bit with a short last block, and too small to quantize.
+SHAPES = [(64, 128), (67, 71), (30,)]
+
+
+def parameters(shapes=SHAPES, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [nn.Parameter(torch.randn(shape, generator=generator).to(dtype)) for shape in shapes]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def clones(optimizer):
+    return [nn.Parameter(param.detach().clone()) for param in params_of(optimizer)]
+
+
+def set_grads(optimizer, step):
+    """They depend on the shapes and the step alone."""
+    generator = torch.Generator().manual_seed(1 + step)
+    for param in params_of(optimizer):
+        param.grad = torch.randn(param.shape, generator=generator).to(param)
+
+
+def train(optimizer, steps=3, first=0):
+    for step in range(first, first + steps):
+        set_grads(optimizer, step)
+        optimizer.step()
+    return optimizer
+
+
+def through_a_file(state_dict, weights_only=True):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    file.seek(0)
+    return torch.load(file, weights_only=weights_only)
+
+
+def snapshot(optimizer):
+    weights = [param.detach() for param in params_of(optimizer)]
+    return copy.deepcopy({"weights": weights, **optimizer.state_dict()})
+
+
+def assert_identical(actual, expected, path="root"):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), path
+        for key in expected:
+            assert_identical(actual[key], expected[key], f"{path}.{key}")
+    elif isinstance(expected, list | tuple):
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_identical(*pair, f"{path}.{index}")
+    elif isinstance(expected, torch.Tensor):
+        exact = {"rtol": 0, "atol": 0, "equal_nan": True}
+        torch.testing.assert_close(actual, expected, **exact, msg=lambda text: f"{path}: {text}")
+    else:
+        assert actual == expected, path
+
+
+def next_update_error(ours, theirs, step=100):
+    """The relative L2 gap between the updates of two optimizers on the same gradients."""
+    updates = []
+    for optimizer in (ours, theirs):
+        before = nn.utils.parameters_to_vector(params_of(optimizer)).detach().double()
+        train(optimizer, 1, first=step)
+        updates.append(nn.utils.parameters_to_vector(params_of(optimizer)).detach() - before)
+    return float((updates[0] - updates[1]).norm() / updates[1].norm())
