@@ -7,7 +7,9 @@ The names in `__all__`, and those in `shardq8.callbacks`, `shardq8.fabric` and
 from typing import TYPE_CHECKING, Any
 
 from shardq8._version import __version__
+from shardq8.checkpoint.api import load, save
 from shardq8.distributed.api import shard
+from shardq8.integrations.lightning.registry import register_names as _register_names
 from shardq8.optim.classes import Adam8bit, AdamW8bit
 from shardq8.optim.convert import convert
 from shardq8.optim.export import export_state_dict
@@ -25,9 +27,13 @@ __all__ = [
     "__version__",
     "convert",
     "export_state_dict",
+    "load",
+    "save",
     "shard",
     "state_size",
 ]
+
+_register_names()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""The two checkpoint layouts, which docs/format.md specifies."""

@@ -58,7 +58,7 @@ def shard(
     """
     collectives.require_initialized_if_launched()
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-    wrapper = wrap(model, stage, process_group, ddp_options)
+    wrapper = wrap(model, stage, collectives.Group(process_group), ddp_options)
     try:
         attach(wrapper, optimizers, codec, as_selectors(fp32_state))
     except Exception:
@@ -80,10 +80,9 @@ def check_stage(stage: object, ddp_options: Mapping[str, Any]) -> None:
 def wrap(
     module: nn.Module,
     stage: int,
-    process_group: dist.ProcessGroup | None,
+    group: collectives.Group,
     options: Mapping[str, Any],
 ) -> nn.Module:
-    group = collectives.Group(process_group)
     with group.together():
         check_stage(stage, options)
         _check_module(module)
@@ -100,7 +99,7 @@ def wrap(
     else:
         state = ShardedState(module, group, bucket_bytes)
         # Without the bucket views DDP would hold every gradient twice.
-        options = {"gradient_as_bucket_view": True, "process_group": process_group, **options}
+        options = {"gradient_as_bucket_view": True, "process_group": group.handle, **options}
         wrapper = Stage1Model(module, **options) if group.size > 1 else LocalModel(module)
     _states[wrapper] = state
     return wrapper
@@ -123,18 +122,33 @@ def attach(
     optimizers: Sequence[Optimizer],
     codec: str | None,
     fp32_state: Sequence[Selector],
+    guard_embeddings: bool = False,
 ) -> None:
-    """Converts the optimizers in place, and leaves each with this rank's part of its state."""
+    """Converts the optimizers in place, and leaves each with this rank's part of its state.
+
+    `guard_embeddings` keeps fp32 state for embeddings that would get the dynamic codec.
+    """
     state = _states[wrapper]
     with state.group.together():
         fp32_params = _select_all(_torch_private.uncompiled(state.module), fp32_state)
         for optimizer in optimizers:
             if isinstance(optimizer, Optimizer):
                 state.require_members(optimizer)
-        converted = [convert_with(each, {"codec": codec}, fp32_params) for each in optimizers]
+        # One that was sharded before, as by an earlier `fit`, is converted already.
+        converted = [
+            each
+            if isinstance(each, Optimizer8bit) and each._sharing.world_size > 1
+            else convert_with(each, {"codec": codec}, fp32_params)
+            for each in optimizers
+        ]
+    embeddings = select(state.module, nn.Embedding) | select(state.module, nn.EmbeddingBag)
+    for each in converted if guard_embeddings else ():
+        for group in each.param_groups:
+            if group["codec"] == "dynamic":
+                each._fp32_params.update(embeddings.intersection(group["params"]))
     facts = (fact for each in converted for fact in agreement.optimizer_facts(each, state.module))
     agreement.require_same(facts, state.group)
-    for each in converted:
+    for each in sorted(converted, key=lambda each: each._sharing.world_size == 1):
         _keep_own_part(each, state)
 
 
@@ -151,9 +165,16 @@ def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]
 
 
 def _keep_own_part(optimizer: Optimizer8bit, state: ShardedState) -> None:
+    earlier = optimizer._sharing
+    if isinstance(earlier, ShardedState) and earlier.world_size > 1:
+        state.inherit(earlier)
+        optimizer._sharing = state
+        optimizer._stepper.forget()
+        state.admit(optimizer)
+        return
     whole = schema.write(optimizer, as_shares=False)
     optimizer._sharing = state
-    loading.stage(optimizer, whole).commit()
+    loading.stage(optimizer, whole).commit(quiet=state.group.rank != 0)
 
 
 def release(wrapper: nn.Module) -> None:
@@ -163,6 +184,15 @@ def release(wrapper: nn.Module) -> None:
         state.reducer.stop()
     elif state is not None and isinstance(wrapper, Stage1Model):
         _torch_private.remove_ddp_hooks(wrapper)
+
+
+def wrapper_of(optimizer: Optimizer) -> nn.Module:
+    """The wrapped model that holds the optimizer's first parameter."""
+    first = next(param for group in optimizer.param_groups for param in group["params"])
+    for wrapper in _states:
+        if any(param is first for param in wrapper.parameters()):
+            return wrapper
+    raise ValueError("Set up the model before its optimizer.")
 
 
 def group_of(*holders: object) -> collectives.Group | None:

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,9 @@ _STAGING_BYTES = 1 << 24
 
 Pending = Callable[[], Tensor]
 """Waits for a collective and returns its result. It keeps the buffers alive until then."""
+
+
+_side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def is_initialized() -> bool:
@@ -53,6 +57,20 @@ class Group:
         if "cpu" in self._backends:
             return torch.device("cpu")
         return torch.device(next(iter(self._backends)), torch.accelerator.current_device_index())
+
+    def for_another_thread(self) -> "Group":
+        """The same ranks over gloo. Two threads cannot share one order of collectives."""
+        if self.size == 1:
+            return self
+        main = self.handle or dist.group.WORLD
+        assert main is not None
+        if main not in _side_groups:
+            ranks = dist.get_process_group_ranks(main)
+            partial = len(ranks) < dist.get_world_size()  # the others are not here to take part
+            _side_groups[main] = dist.new_group(
+                ranks, backend="gloo", use_local_synchronization=partial
+            )
+        return Group(_side_groups[main])
 
     def reduces_natively(self, device: torch.device) -> bool:
         """gloo's reduce-scatter moves as many bytes as its all-reduce: twice what is needed."""

@@ -49,7 +49,7 @@ class ShardedGrad(Tensor):
         share.group.all_reduce(whole)
         return whole.view(self.shape)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedGrad(shape={list(self.shape)}, held={self.share.values.numel()})"
 
     @classmethod

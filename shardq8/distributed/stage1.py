@@ -76,6 +76,17 @@ class ShardedState(Sharing):
                 self.buckets.append(bucket)
                 self._places |= {param: (bucket, i) for i, param in enumerate(bucket.params)}
 
+    def inherit(self, earlier: "ShardedState") -> None:
+        """Takes over the partition by which an optimizer's state is already cut."""
+        common = zip(self.buckets, earlier.buckets, strict=False)
+        if earlier.world_size != self.world_size or any(a is not b for a, b in common):
+            raise RuntimeError(
+                "This optimizer is already sharded in another way. Save it with shardq8.save, "
+                "and load that into a new one."
+            )
+        self.buckets += earlier.buckets[len(self.buckets) :]
+        self._places |= earlier._places
+
     def run(self, param: Tensor) -> tuple[int, int]:
         if self.world_size == 1:
             return 0, param.numel()

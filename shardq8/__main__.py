@@ -1,0 +1,5 @@
+import sys
+
+from shardq8.cli import main
+
+sys.exit(main())

@@ -1,0 +1,87 @@
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from shardq8.checkpoint import layouts, restoring, sealed
+from shardq8.checkpoint.storage import PathLike
+from shardq8.distributed import collectives
+from shardq8.distributed.api import group_of
+from shardq8.distributed.wrappers import unwrapped
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.saved import CheckpointError
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    layout: str = "single",
+    extra: Any = None,
+    *,
+    background: bool = False,
+) -> Future[None] | None:
+    """Saves a checkpoint that loads on any number of ranks. Call it on every rank.
+
+    Whatever happens, `path` holds either what it held before or the whole new checkpoint.
+
+    Args:
+        path: A local path, or a URL that fsspec knows.
+        model: The model, wrapped or not.
+        optimizer: One optimizer, a list of them, or None for the weights alone.
+        layout: "single" for one torch file, or "sharded" for a folder with a file per rank.
+        extra: Anything else to keep, such as a scheduler's state dict. Rank 0's is saved.
+        background: Return once this rank's part is copied, with a Future for the rest.
+    """
+    optimizers, spread_over = _listed(model, optimizer)
+    group, module = spread_over or collectives.Group(), unwrapped(model)
+    with group.together():
+        content = {
+            "state_dict": module.state_dict(),
+            "optimizer_states": [each._state_dict(as_shares=True) for each in optimizers],
+            "extra": extra,
+        }
+    alike = layouts.replicated_weights(module) if spread_over or group.size == 1 else []
+    return layouts.write(content, path, group, layout, alike, background)
+
+
+def load(
+    path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, weights_only: bool = True
+) -> Any:
+    """Loads a checkpoint of either layout, and returns its `extra`. Call it on every rank.
+
+    A checkpoint that is damaged or does not fit raises CheckpointError on every rank, and changes
+    nothing. `weights_only=False` lets the file unpickle any object, and so run any code.
+    """
+    optimizers, spread_over = _listed(model, optimizer)
+    group = spread_over or collectives.Group()
+    content, location, _ = layouts.read(path, group, weights_only)
+    with group.together(), sealed.blaming(location):
+        if not isinstance(content, Mapping) or "state_dict" not in content:
+            raise CheckpointError("it has no 'state_dict'. Use torch.load and load_state_dict")
+        pairs = restoring.pair_optimizers(optimizers, content.get("optimizer_states"))
+        extra = layouts.detach(content.get("extra"))
+    restoring.restore(location, group, [(unwrapped(model), content["state_dict"])], pairs)
+    return extra
+
+
+def _listed(
+    model: nn.Module, optimizer: Optimizers
+) -> tuple[list[Optimizer8bit], collectives.Group | None]:
+    collectives.require_initialized_if_launched()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers = []
+    for each in given if optimizer is not None else ():
+        if not isinstance(each, Optimizer8bit):
+            raise TypeError(
+                f"{type(each).__name__} is not a shardq8 optimizer. Call shardq8.convert or "
+                "shardq8.shard first. To load into torch.optim, see shardq8.export_state_dict."
+            )
+        optimizers.append(each)
+    return optimizers, group_of(*optimizers, model)

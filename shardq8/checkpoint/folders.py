@@ -1,0 +1,77 @@
+"""Which folders are ours to overwrite or remove. A user's own files are never deleted."""
+
+import os
+import re
+
+from shardq8.checkpoint import storage
+from shardq8.checkpoint.storage import Location
+
+MANIFEST = "manifest.json"
+_DATA_FILE = re.compile(r"rank-\d+-[0-9a-f]{8}\.safetensors|rest-[0-9a-f]{8}\.pt")
+_DRAFT = re.compile(r"\.shardq8-[0-9a-f-]+\.tmp")
+SIGNATURE = b'{"format":"shardq8"'
+
+
+def is_data_file(name: str) -> bool:
+    return bool(_DATA_FILE.fullmatch(name))
+
+
+def _own_names(folder: Location, names: list[str]) -> list[str]:
+    own = [name for name in names if is_data_file(name) or _DRAFT.fullmatch(name)]
+    if MANIFEST in names and (own or (folder / MANIFEST).read(0, len(SIGNATURE)) == SIGNATURE):
+        return [MANIFEST, *own]
+    return own
+
+
+def _refusal(folder: Location, foreign: set[str]) -> OSError:
+    return FileExistsError(
+        f"Cannot save to {folder}: it is a folder with other files in it, such as "
+        f"{min(foreign)!r}. Choose another path."
+    )
+
+
+def require_replaceable(target: Location) -> None:
+    """For putting a file or a link where there may be a folder."""
+    if target.is_link() or not target.is_folder():
+        return
+    names = target.names()
+    if foreign := set(names) - set(_own_names(target, names)):
+        raise _refusal(target, foreign)
+    if not target.is_local:
+        raise IsADirectoryError(f"Cannot safely turn the folder {target} into a file. Remove it.")
+
+
+def writes_in_place(target: Location) -> bool:
+    """For a sharded save. Otherwise it is written beside the target, and moved there."""
+    if target.is_link() or not target.is_folder():
+        if not target.is_local and target.is_file():
+            raise FileExistsError(f"Cannot safely turn the file {target} into a folder. Remove it.")
+        return not target.is_local
+    names = target.names()
+    own = _own_names(target, names)
+    if MANIFEST not in own and (foreign := set(names) - set(own)):
+        raise _refusal(target, foreign)
+    return True
+
+
+def remove(target: Location) -> None:
+    if target.is_link() or not target.is_folder():
+        target.delete()
+        return
+    names = target.names()
+    own = _own_names(target, names)
+    if target.is_local and len(own) == len(names):
+        doomed = target.draft()  # a kill must not leave half a checkpoint under its name
+        os.rename(target.path, doomed.path)
+        doomed.delete()
+        return
+    for name in own:
+        (target / name).delete()
+    if len(own) == len(names):
+        target.delete()
+
+
+def link(source: Location, target: Location) -> None:
+    require_replaceable(target)
+    with storage.replacing(target) as draft:
+        os.symlink(os.path.relpath(source.path, target.parent.path), draft.path)

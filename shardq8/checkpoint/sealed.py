@@ -1,0 +1,168 @@
+"""Ordinary torch files, with a checksum over every byte in the zip archive's comment.
+
+torch.save drops the comment, so a file that a user edited and saved again has none. It is held to
+the checksums of its records, which torch writes but does not read.
+"""
+
+import contextlib
+import importlib.util
+import pickle
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import torch
+
+from shardq8._text import printable
+from shardq8.checkpoint.storage import Location
+from shardq8.optim import schema
+from shardq8.optim.saved import CheckpointError
+
+_SEAL = re.compile(rb"shardq8 (\d{4}) ([0-9a-f]{8})")
+_SEAL_BYTES, _CRC_BYTES = 21, 8
+_READ_BYTES = 1 << 22
+
+
+class Verified(NamedTuple):
+    checksum: int | None
+    """Of the whole file, or of its records' checksums. None if it carries none."""
+    version: int | None
+    """None without a seal."""
+    plain: bool
+    """Whether it is a zip archive whose records take no more memory than they take on disk."""
+
+
+class _Sealer:
+    """Holds back the archive's last two bytes, which are the length of its comment."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._held = file, b""
+        self._crc = 0
+        self.error: BaseException | None = None
+
+    def write(self, content: Any) -> None:
+        if self.error:  # torch goes on to close the archive, and would abort on a second failure
+            return
+        view = memoryview(content).cast("B")
+        if len(view) < 2:
+            view, self._held = memoryview(self._held + bytes(view)), b""
+        try:
+            self._pass_on(self._held)
+            self._pass_on(view[:-2])
+        except BaseException as error:  # torch would report it as an "unexpected pos"
+            self.error = error
+        self._held = bytes(view[-2:])
+
+    def flush(self) -> None:
+        pass
+
+    def seal(self) -> int:
+        if self.error:
+            raise self.error
+        assert self._held == b"\0\0", "torch.save wrote a comment of its own"
+        self._pass_on(_SEAL_BYTES.to_bytes(2, "little") + b"shardq8 %04d " % schema.FORMAT_VERSION)
+        self._file.write(b"%08x" % self._crc)
+        return self._crc
+
+    def _pass_on(self, content: bytes | memoryview) -> None:
+        self._crc = zlib.crc32(content, self._crc)
+        self._file.write(content)
+
+
+def write(content: Any, file: IO[bytes]) -> int:
+    """Returns the checksum."""
+    sealer: Any = _Sealer(file)
+    torch.save(content, sealer)
+    return sealer.seal()
+
+
+@contextlib.contextmanager
+def blaming(location: object) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        named = CheckpointError(f"Cannot load {printable(location)}: {str(error).rstrip('.')}.")
+        raise named from error.__cause__
+
+
+def verify(location: Location) -> Verified:
+    with blaming(location), location.open() as file:
+        size = location.size()
+        start = file.read(2)
+        file.seek(max(size - _SEAL_BYTES, 0))
+        seal = _SEAL.fullmatch(file.read())
+        if seal:
+            file.seek(0)
+            crc = 0
+            for offset in range(0, size - _CRC_BYTES, _READ_BYTES):
+                crc = zlib.crc32(file.read(min(_READ_BYTES, size - _CRC_BYTES - offset)), crc)
+            if crc != int(seal[2], 16):
+                raise CheckpointError("its checksum does not match, so it is damaged")
+            schema.check_version(int(seal[1]))
+        elif start == b"\x80\x02" and not zipfile.is_zipfile(file):
+            return Verified(None, None, plain=False)  # torch's format from before 1.6
+        try:
+            with zipfile.ZipFile(file) as archive:
+                records = archive.infolist()
+                stored = all(record.compress_type == zipfile.ZIP_STORED for record in records)
+                plain = stored and sum(record.file_size for record in records) <= size
+                if seal:
+                    return Verified(int(seal[2], 16), int(seal[1]), plain)
+                return Verified(_verify_records(archive), None, plain)
+        except (
+            zipfile.BadZipFile,
+            EOFError,
+            NotImplementedError,
+            UnicodeError,
+            zlib.error,
+        ) as error:
+            raise CheckpointError(f"it is truncated, damaged or no torch file ({error})") from error
+
+
+def _verify_records(archive: zipfile.ZipFile) -> int | None:
+    if archive.comment and len(archive.comment) <= _SEAL_BYTES:
+        raise CheckpointError("its checksum is damaged or cut short")
+    if not archive.comment and archive.fp:
+        archive.fp.seek(-2, 2)
+        if archive.fp.read() == _SEAL_BYTES.to_bytes(2, "little"):
+            raise CheckpointError("it is truncated")
+    records = archive.infolist()
+    if any(
+        record.is_dir() or record.external_attr & 0x10 or record.flag_bits & 1 for record in records
+    ):
+        raise CheckpointError("its table of contents is damaged")  # torch would skip the record
+    if not any(record.CRC for record in records):
+        return None  # saved under torch.serialization.set_crc32_options(False)
+    if damaged := archive.testzip():
+        raise CheckpointError(f"the checksum of its record {damaged!r} does not match")
+    return zlib.crc32(repr([record.CRC for record in records]).encode())
+
+
+def load(location: Location, weights_only: bool, mapped: bool) -> Any:
+    """With `mapped`, tensors are read as they are used, and must not outlive the file."""
+    with blaming(location):
+        try:
+            try:
+                return _load(location, weights_only, mapped)
+            except pickle.UnpicklingError as error:
+                if "torchao.optim" not in str(error) or not importlib.util.find_spec("torchao"):
+                    raise
+                importlib.import_module("torchao.optim")  # it declares its tensors safe
+                return _load(location, weights_only, mapped)
+        except pickle.UnpicklingError as error:
+            needed = re.search(r"GLOBAL (\S+)", str(error))
+            raise CheckpointError(
+                f"it holds {needed[1] if needed else 'an object'}, which weights_only=True does "
+                "not unpickle. If you trust the file, pass weights_only=False"
+            ) from error
+        except (RuntimeError, EOFError, LookupError) as error:
+            raise CheckpointError(f"torch cannot read it ({error})") from error
+
+
+def _load(location: Location, weights_only: bool, mapped: bool) -> Any:
+    if mapped and location.is_local and not location.path.endswith(".safetensors"):
+        return torch.load(location.path, map_location="cpu", weights_only=weights_only, mmap=True)
+    with location.open() as file:
+        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=False)

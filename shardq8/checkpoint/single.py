@@ -1,0 +1,65 @@
+"""The single layout: one ordinary torch file, gathered on rank 0's host."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from shardq8.checkpoint import folders, sealed, storage, tree
+from shardq8.checkpoint.storage import Location
+from shardq8.distributed.collectives import Group
+from shardq8.optim.schema import Share
+
+
+def is_share(node: object) -> bool:
+    return isinstance(node, Share)
+
+
+def require_covered(name: object, total: int, runs: Iterable[tuple[int, int]]) -> None:
+    """Runs are (start, count)."""
+    reached = 0
+    for start, count in sorted(run for run in runs if run[1]):
+        reached = start + count if start == reached else -1
+    if reached != total:
+        raise RuntimeError(
+            f"The ranks do not hold all of {name} between them. Save on every rank after the same "
+            "step, and let hooks change a checkpoint in the same way on all."
+        )
+
+
+def gather(content: Any, group: Group) -> Any:
+    """On rank 0, `content` with whole tensors in place of shares, on the host."""
+    shares: dict[tree.Path, Share] = tree.find(content, is_share)
+    if group.size == 1:
+        return tree.replace(content, is_share, lambda _, share: share.values)
+    runs = group.collect({path: (s.start, s.values.numel()) for path, s in shares.items()})
+    whole = {}
+    with group.together():
+        for path, share in shares.items() if group.rank == 0 else ():
+            require_covered(path, share.total, (held.get(path, (0, 0)) for held in runs))
+            whole[path] = torch.empty(share.total, dtype=share.values.dtype, device="cpu")
+            whole[path][share.start : share.start + share.values.numel()] = share.values
+    wanted = group.rank_zeros(list(whole))
+
+    if group.rank != 0:
+        for path in filter(shares.__contains__, wanted):
+            group.send(shares[path].values, 0)
+        return None
+    for rank in range(1, group.size):
+        for path in wanted:
+            start, count = runs[rank].get(path, (0, 0))
+            group.receive(whole[path][start : start + count], rank)
+    return tree.replace(content, is_share, lambda path, _: whole[path])
+
+
+def save(content: Any, group: Group, write: Callable[[Any], None]) -> None:
+    whole = gather(content, group)
+    with group.together():
+        if group.rank == 0:
+            write(whole)
+
+
+def write_file(target: Location, content: Any) -> None:
+    folders.require_replaceable(target)
+    with storage.replacing(target) as draft, draft.create() as file:
+        sealed.write(content, file)

@@ -1,0 +1,107 @@
+"""Write a checkpoint in the other layout, with fp32 state for torch.optim, or as weights alone."""
+
+import argparse
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from shardq8.checkpoint import folders, layouts, sealed, sharded_read, storage, tensorfile, tree
+from shardq8.checkpoint.storage import Location
+from shardq8.cli import reading
+from shardq8.distributed.collectives import Group
+from shardq8.optim import schema
+from shardq8.optim.export import export_state_dict
+from shardq8.optim.saved import CheckpointError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    reading.add_arguments(parser)
+    parser.add_argument("output", help="where to write")
+    parser.add_argument(
+        "--to",
+        required=True,
+        choices=("single", "sharded", "torch", "safetensors"),
+        help="a layout, one file with fp32 state, or the weights alone",
+    )
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = Location.of(arguments.output)
+    if not arguments.force and (output.is_file() or output.is_folder()):
+        raise FileExistsError(f"{output} exists. Pass --force to replace it.")
+    content, location, _ = reading.read(arguments, show_progress=True)
+    with sealed.blaming(location):
+        if arguments.to == "safetensors":
+            _write_weights(content, output)
+        else:
+            _write_checkpoint(content, arguments.output, arguments.to)
+    print(f"Wrote {output}")
+    return 0
+
+
+def _write_checkpoint(content: Any, output: str, to: str) -> None:
+    converters = {
+        "torch": export_state_dict,
+        "single": sharded_read.materialise,
+        "sharded": _shared,
+    }
+    ours = [state for state in reading.optimizers(content).values() if schema.HEADER in state]
+    with tqdm(desc="writing", total=len(ours) + 1, unit="part") as bar:
+
+        def convert(_: tree.Path, state: Mapping[str, Any]) -> Any:
+            if schema.HEADER not in state:
+                return state
+            converted = converters[to](state)
+            bar.update()
+            return converted
+
+        converted = tree.replace(content, reading.is_optimizer, convert)
+        weights = content.get("state_dict") if isinstance(content, Mapping) else None
+        alike = list(tree.find(weights, lambda node: isinstance(node, Tensor)).values())
+        layout = "sharded" if to == "sharded" else "single"
+        layouts.write(converted, output, Group(alone=True), layout, alike)
+        bar.update()
+
+
+def _shared(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    whole = sharded_read.materialise(state_dict)
+    state = tree.replace(
+        whole["state"],
+        lambda node: isinstance(node, Tensor) and node.dim() == 1,
+        lambda _, values: schema.Share(values, 0, values.numel()),
+    )
+    return {**whole, "state": state}
+
+
+def _write_weights(content: Any, output: Location) -> None:
+    top = content if isinstance(content, Mapping) else {}
+    weights = top.get("state_dict", top.get("model"))
+    if not isinstance(weights, Mapping):
+        raise CheckpointError("it has no weights under 'state_dict' or 'model'")
+    for name, values in weights.items():
+        if (
+            type(values) is not Tensor
+            or values.is_sparse
+            or values.dtype not in tensorfile.DTYPE_NAMES
+        ):
+            raise CheckpointError(f"safetensors cannot hold {name!r}. Use --to single")
+    total = sum(values.nbytes for values in weights.values())
+    with tqdm(desc="writing", total=total, unit="B", unit_scale=True) as bar:
+
+        def counted(values: Tensor) -> Tensor:
+            bar.update(values.nbytes)
+            return values
+
+        entries = [
+            tensorfile.Entry(
+                str(name), values.dtype, values.shape, functools.partial(counted, values)
+            )
+            for name, values in weights.items()
+        ]
+        folders.require_replaceable(output)
+        with storage.replacing(output) as draft, draft.create() as file:
+            tensorfile.write(entries, file)

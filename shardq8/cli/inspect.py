@@ -1,0 +1,104 @@
+"""Verify a checkpoint, and show its version, step, codecs and sizes."""
+
+import argparse
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from shardq8._text import format_bytes, format_table, printable
+from shardq8.checkpoint import layouts, sealed, tree
+from shardq8.checkpoint.manifest import Manifest
+from shardq8.cli import reading
+from shardq8.optim import schema
+from shardq8.optim.saved import CheckpointError, Deferred
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    reading.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    loaded = reading.read(arguments, show_progress=None)
+    with sealed.blaming(loaded.location):
+        try:
+            report = _report(loaded)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise CheckpointError(f"an optimizer's state is malformed ({error!r})") from error
+    print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
+    return 0
+
+
+def _report(loaded: layouts.Loaded) -> dict[str, Any]:
+    content, location, source = loaded
+    top = content if isinstance(content, Mapping) else {}
+    optimizers = [_optimizer(path, state) for path, state in reading.optimizers(content).items()]
+    version: int | None
+    if isinstance(source, Manifest):
+        layout, checksums, version = "sharded", "verified", source.version
+    else:
+        layout, checksums = "single", "absent" if source.checksum is None else "verified"
+        version = source.version or next((each["version"] for each in optimizers), None)
+    steps = [each["step"] for each in optimizers if each["step"] is not None]
+    step = top.get("global_step")
+    return {
+        "path": location.path,
+        "layout": layout,
+        "version": version,
+        "ranks": len(source.files) if isinstance(source, Manifest) else None,
+        "step": step if isinstance(step, int) else max(steps, default=None),
+        "checksums": checksums,
+        "bytes": reading.bytes_on_disk(location),
+        "weight_bytes": _bytes(top["state_dict"]) if "state_dict" in top else None,
+        "optimizers": optimizers,
+    }
+
+
+def _optimizer(path: tree.Path, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    header = state_dict.get(schema.HEADER)
+    if header is not None:
+        schema.check_version(header["format"])
+    entries = [entry for entry in state_dict["state"].values() if entry]
+    codecs: dict[str, dict[str, int]] = {}
+    for entry in entries:
+        sums = codecs.setdefault(str(entry.get("codec", "foreign")), {})
+        tensors = [values for values in entry.values() if isinstance(values, Tensor)]
+        count = math.prod(entry["shape"]) if header else max(map(Tensor.numel, tensors), default=0)
+        for key, number in (("tensors", 1), ("parameters", count), ("bytes", _bytes(entry))):
+            sums[key] = sums.get(key, 0) + number
+    steps = [schema.read_step(entry["step"]) for entry in entries if "step" in entry]
+    return {
+        "key": "/".join(map(str, path)),
+        "rule": str(header["rule"]) if header else None,
+        "version": header["format"] if header else None,
+        "step": max(steps, default=None),
+        "codecs": codecs,
+    }
+
+
+def _bytes(content: Any) -> int:
+    """Tied weights count once."""
+    found = tree.find(content, lambda node: isinstance(node, Tensor | Deferred)).values()
+    distinct = {(t.data_ptr(), t.numel()) if type(t) is Tensor else id(t): t for t in found}
+    return sum(values.numel() * values.dtype.itemsize for values in distinct.values())
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    facts = {
+        **{key: report[key] for key in ("path", "layout", "version", "ranks", "step", "checksums")},
+        "on disk": format_bytes(report["bytes"]),
+        "weights": report["weight_bytes"] and format_bytes(report["weight_bytes"]),
+    }
+    parts = [format_table([row for row in facts.items() if row[1] is not None], text_columns=2)]
+    for optimizer in report["optimizers"]:
+        rows = [["codec", "tensors", "parameters", "size", "bytes per parameter"]]
+        for codec, sums in optimizer["codecs"].items():
+            size, each = sums["bytes"], sums["bytes"] / max(sums["parameters"], 1)
+            counts = sums["tensors"], f"{sums['parameters']:,}"
+            rows.append([codec, *counts, format_bytes(size), f"{each:.2f}"])
+        rule = optimizer["rule"] or "another library's optimizer"
+        parts.append(f"{printable(optimizer['key'])}: {printable(rule)}\n{format_table(rows)}")
+    return "\n\n".join(parts)

@@ -1,0 +1,87 @@
+"""The strategy for Lightning Fabric."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.fabric.strategies import DDPStrategy
+from torch import nn
+from torch.optim import Optimizer
+
+from shardq8.checkpoint import layouts, restoring, sealed
+from shardq8.distributed import api
+from shardq8.distributed.wrappers import unwrapped
+from shardq8.integrations.lightning import private, registry
+from shardq8.integrations.lightning.common import CommonStrategy
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.saved import CheckpointError
+
+__all__ = ["ShardQ8Strategy"]
+
+
+class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
+    """Converts the optimizers given to `fabric.setup` to 8-bit state, and shards that state."""
+
+    _saving = False
+
+    def setup_module(self, module: nn.Module) -> Any:
+        private.FabricSyncControl().install(self)
+        return self.wrap(module)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self.attach(api.wrapper_of(optimizer), [optimizer])
+        return optimizer
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return unwrapped(module).state_dict()
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Outside `fabric.save`, a sharded optimizer refuses: it has only a part to give."""
+        return self.shares_of(optimizer) if self._saving else optimizer.state_dict()
+
+    def save_checkpoint(  # type: ignore[override]
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        self._saving = True
+        try:
+            with self.group.together():
+                content = private.fabric_state_as_dicts(self, state, filter)
+        finally:
+            self._saving = False
+        models = [each for each in state.values() if isinstance(each, nn.Module)]
+        spread = [unwrapped(model) for model in models if api.group_of(model)]
+        alike = [weight for model in spread for weight in layouts.replicated_weights(model)]
+        self.write(content, path, storage_options, alike)
+
+    def load_checkpoint(  # type: ignore[override]
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        content = self.read(path, weights_only)
+        if isinstance(state, nn.Module | Optimizer):  # fabric.load_raw
+            state, content = {"": state}, {"": content}
+        if not state:
+            return layouts.detach(content)
+        with sealed.blaming(path):
+            if not isinstance(content, Mapping):
+                raise CheckpointError("fabric.save did not write it")
+            if strict and (missing := [key for key in state if key not in content]):
+                raise CheckpointError(f"it has no {missing[0]!r}. Pass strict=False to skip that")
+        found = {key: live for key, live in state.items() if key in content}
+        models = {k: unwrapped(live) for k, live in found.items() if isinstance(live, nn.Module)}
+        optimizers = {k: live for k, live in found.items() if isinstance(live, Optimizer8bit)}
+        restoring.restore(
+            path,
+            self.group,
+            [(model, content[key]) for key, model in models.items()],
+            [(optimizer, content[key]) for key, optimizer in optimizers.items()],
+            strict,
+        )
+        rest = layouts.detach({k: v for k, v in content.items() if k not in models | optimizers})
+        for key in found.keys() & rest.keys():
+            if hasattr(state[key], "load_state_dict"):
+                state[key].load_state_dict(rest.pop(key))
+            else:
+                state[key] = rest.pop(key)
+        return rest
+
+
+registry.register_names()

@@ -1,0 +1,121 @@
+"""What the Trainer's strategy and Fabric's have in common."""
+
+import functools
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardq8.checkpoint import layouts, single
+from shardq8.checkpoint.storage import PathLike
+from shardq8.codecs import codec_named
+from shardq8.distributed import api
+from shardq8.distributed.collectives import Group
+from shardq8.integrations.lightning import registry
+from shardq8.integrations.lightning.private import StrategyInternals
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.convert import as_selectors
+
+
+class CommonStrategy(StrategyInternals):
+    def __init__(
+        self,
+        stage: int = 1,
+        codec: str | None = None,
+        fp32_state: Iterable[str | type[nn.Module]] | None = (),
+        checkpoint_layout: str = "single",
+        **kwargs: Any,
+    ) -> None:
+        """Data-parallel training with sharded 8-bit optimizer state.
+
+        Args:
+            stage: 1 shards the state, and 2 the gradients too.
+            codec: "lattice", "dynamic" or "fp32". None leaves each optimizer its default.
+            fp32_state: Module types and name patterns whose parameters keep fp32 state. With the
+                dynamic codec embeddings do too, unless this is None.
+            checkpoint_layout: "single" for one file, or "sharded" for a file per rank.
+            kwargs: Passed to DDPStrategy.
+        """
+        if hasattr(sys, "ps1") or sys.flags.interactive:
+            kwargs.setdefault("start_method", "fork")  # a notebook cannot be run again as a script
+        super().__init__(**kwargs)
+        api.check_stage(stage, self.ddp_options)
+        layouts.check_layout(checkpoint_layout)
+        if stage == 2 and self.has_comm_hook:
+            raise ValueError("Stage 2 does not use DDP, so it takes no comm hook. Use stage=1.")
+        if self.averages_models:
+            raise ValueError(
+                "Model averaging lets the ranks' weights differ, which sharded state cannot "
+                "follow. Use DDPStrategy with shardq8.AdamW8bit."
+            )
+        self.stage, self.checkpoint_layout = stage, checkpoint_layout
+        self.codec = None if codec is None else codec_named(codec).name
+        self.fp32_state = None if fp32_state is None else as_selectors(fp32_state)
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        registry.register(strategy_registry, cls)
+
+    @property
+    def group(self) -> Group:
+        return Group(alone=self.is_one_process)
+
+    def wrap(self, module: nn.Module) -> Any:
+        options = dict(self.ddp_options)
+        if self.stage == 1 and self.root_device.type != "cpu":
+            options["device_ids"] = [self.root_device.index]
+        return api.wrap(module, self.stage, self.group, options)
+
+    def attach(self, wrapper: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        guard = self.fp32_state is not None
+        api.attach(wrapper, optimizers, self.codec, self.fp32_state or (), guard_embeddings=guard)
+
+    def shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
+        """No collective here: Lightning may ask on one rank alone."""
+        if isinstance(optimizer, Optimizer8bit):
+            return optimizer._state_dict(as_shares=not self.is_one_process or self.saves_sharded)
+        return optimizer.state_dict()
+
+    @property
+    def saves_sharded(self) -> bool:
+        return self.checkpoint_layout == "sharded"
+
+    @property
+    def has_own_io(self) -> bool:
+        """Whether the user has set a CheckpointIO plugin."""
+        return type(self.checkpoint_io).__name__ != "TorchCheckpointIO"
+
+    def check_io(self, layout: str) -> None:
+        if self.has_own_io and layout != "single":
+            raise ValueError(
+                f"The plugin {type(self.checkpoint_io).__name__} writes one file, so it needs the "
+                "single layout. For background saves, use QuantizedCheckpoint(background=True)."
+            )
+
+    def write(
+        self,
+        content: dict[str, Any],
+        path: PathLike,
+        storage_options: Any,
+        replicated: Sequence[Tensor],
+        background: bool = False,
+    ) -> None:
+        self.check_io(self.checkpoint_layout)
+        if self.has_own_io:
+            save = functools.partial(self._save_through_plugin, path, storage_options)
+            single.save(content, self.group, save)
+        elif storage_options is not None:
+            raise TypeError("storage_options needs a CheckpointIO plugin that understands them.")
+        else:
+            layouts.write(content, path, self.group, self.checkpoint_layout, replicated, background)
+
+    def _save_through_plugin(self, path: Any, storage_options: Any, content: Any) -> None:
+        self.checkpoint_io.save_checkpoint(content, path, storage_options=storage_options)
+
+    def read(self, path: Any, weights_only: bool | None) -> Any:
+        if not self.has_own_io:
+            return layouts.read(path, self.group, weights_only is not False).content
+        with self.group.together():
+            return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)

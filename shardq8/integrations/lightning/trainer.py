@@ -1,0 +1,151 @@
+"""The Trainer's strategy, under any of Lightning's import names."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from shardq8.checkpoint import layouts, restoring, sealed
+from shardq8.checkpoint.background import BACKGROUND
+from shardq8.distributed import api
+from shardq8.distributed.wrappers import LocalModel
+from shardq8.integrations.lightning import private
+from shardq8.integrations.lightning.common import CommonStrategy
+from shardq8.integrations.lightning.roll_call import RollCall
+from shardq8.optim.saved import CheckpointError
+
+
+def _inner(optimizer: Any) -> Optimizer:
+    wrapped = any(cls.__name__ == "LightningOptimizer" for cls in type(optimizer).__mro__)
+    return optimizer.optimizer if wrapped else optimizer
+
+
+class TrainerStrategy(CommonStrategy):
+    _in_background = False
+    _roll_call: RollCall | None = None
+    _loading_from = ""
+    _undo: tuple[restoring.Undo, ...] = ()
+
+    @property
+    def _trainer(self) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+    def setup_distributed(self) -> None:
+        if self.is_one_process:
+            self.set_world_ranks()
+        else:
+            super().setup_distributed()
+            self._roll_call = RollCall(self.group)
+
+    def setup(self, trainer: Any) -> None:
+        self.check_io(self.checkpoint_layout)
+        if trainer.state.fn == "fit" or not self.is_one_process:
+            super().setup(trainer)
+            return
+        # DDPStrategy would broadcast the weights, which needs a process group.
+        assert self.accelerator is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        self.setup_precision_plugin()
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        assert self.model is not None
+        self.attach(self.model, self._real_optimizers())
+        self.optimizers = self.optimizers  # Lightning's wrappers must subclass the new classes
+
+    def _real_optimizers(self) -> list[Optimizer]:
+        return [_inner(each) for each in self.optimizers if not private.is_mock(each)]
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        BACKGROUND.poll()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self.shares_of(_inner(optimizer))
+
+    @contextmanager
+    def saving_as(self, layout: str | None, background: bool) -> Iterator[None]:
+        before = self.checkpoint_layout, self._in_background
+        self.checkpoint_layout, self._in_background = layout or before[0], background
+        try:
+            yield
+        finally:
+            self.checkpoint_layout, self._in_background = before
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        error = sys.exception() if self._trainer.interrupted else None
+        if error is not None and self._roll_call and not self._roll_call.all_failed():
+            self.on_exception(error)
+            error.add_note(
+                "No checkpoint was saved on this exception: not every rank raised one, and this "
+                "rank holds only its own part of the state."
+            )
+            raise error  # the only way past the barriers that follow in Lightning
+        group = self.group
+        with group.together():  # where a rank whose hook raised reports it
+            if checkpoint.get("optimizer_states") == [] and group.size < self.world_size:
+                warnings.warn(
+                    "After a spawn or fork this process has the weights alone. To resume, use a "
+                    "checkpoint that a callback saved during fit.",
+                    stacklevel=3,
+                )
+        assert self.lightning_module is not None
+        alike = layouts.replicated_weights(self.lightning_module)
+        self.write(checkpoint, filepath, storage_options, alike, self._in_background and not error)
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        self._undo = ()
+        if private.raised_while_dumping(exception):
+            self.group.report(exception)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.has_own_io:
+            super().remove_checkpoint(filepath)
+        elif self.is_global_zero:
+            layouts.remove(filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        self._loading_from = os.fspath(checkpoint_path)
+        content = self.read(checkpoint_path, weights_only)
+        with sealed.blaming(self._loading_from):
+            if not isinstance(content, Mapping) or "pytorch-lightning_version" not in content:
+                raise CheckpointError("no Trainer saved it. Use shardq8.load or load_state_dict")
+        return layouts.detach(content, but=("state_dict", "optimizer_states"))
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        module = self.lightning_module
+        assert module is not None
+        # The optimizers, which may yet refuse the checkpoint, do not exist until later.
+        resuming = self._trainer.state.fn == "fit" and "optimizer_states" in checkpoint
+        undo = (restoring.Undo(module),) if resuming else ()
+        weights = [(module, checkpoint["state_dict"])]
+        restoring.restore(self._loading_from, self.group, models=weights, strict=strict)
+        self._undo = undo
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        undo, self._undo = self._undo, ()
+        with restoring.undoing(undo):
+            with sealed.blaming(self._loading_from):
+                optimizers = self._real_optimizers()
+                pairs = restoring.pair_optimizers(optimizers, checkpoint["optimizer_states"])
+            restoring.restore(self._loading_from, self.group, optimizers=pairs)
+
+    def teardown(self) -> None:
+        try:
+            BACKGROUND.wait()
+        finally:
+            if self.model is not None:
+                api.release(self.model)
+            if isinstance(self.model, LocalModel):
+                self.model = self.lightning_module
+            super().teardown()
