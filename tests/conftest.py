@@ -1,7 +1,28 @@
+import functools
+
 import pytest
 import torch
+
+from tests import ranks
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["gloo", "strict", pytest.param("nccl", marks=pytest.mark.nccl)])
+def on_ranks(request):
+    """`ranks.run` over each transport."""
+
+    def run(function, size, *args):
+        if request.param == "nccl" and torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} GPUs")
+        return ranks.run(function, size, *args, transport=request.param)
+
+    return run
+
+
+@pytest.fixture(params=["gloo", "strict"])
+def on_cpu_ranks(request):
+    return functools.partial(ranks.run, transport=request.param)

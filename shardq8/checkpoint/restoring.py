@@ -60,7 +60,8 @@ def load_weights(module: nn.Module, weights: Any, strict: bool) -> None:
     try:
         module.load_state_dict(weights, strict=strict)
     except RuntimeError as error:
-        raise CheckpointError(f"its weights do not fit this model. {error}") from None
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"its weights do not fit this model. {cause}") from None
 
 
 def pair_optimizers(optimizers: Sequence[Any], states: Any) -> list[tuple[Optimizer8bit, Any]]:

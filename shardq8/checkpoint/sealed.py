@@ -133,6 +133,8 @@ def _verify_records(archive: zipfile.ZipFile) -> int | None:
         record.is_dir() or record.external_attr & 0x10 or record.flag_bits & 1 for record in records
     ):
         raise CheckpointError("its table of contents is damaged")  # torch would skip the record
+    if any(record.header_offset < 0 for record in records):
+        raise CheckpointError("its table of contents is damaged")
     if not any(record.CRC for record in records):
         return None  # saved under torch.serialization.set_crc32_options(False)
     if damaged := archive.testzip():

@@ -125,8 +125,8 @@ def write(job: Job, target: Location, group: Group) -> None:
     folder, tag = target, secrets.token_hex(4)
     with group.together():
         if group.rank == 0:
+            target.delete_drafts()
             if not folders.writes_in_place(target):
-                target.delete_drafts()
                 folder = target.draft()
             folder.make_folder()
     path, tag = group.rank_zeros((folder.path, tag))

@@ -25,12 +25,16 @@ def require_same(facts: Iterable[str], group: Group) -> None:
                 )
 
 
+def shares_buffers(options: Mapping[str, Any]) -> bool:
+    return options.get("broadcast_buffers") is not False
+
+
 def model_facts(module: nn.Module, options: Mapping[str, Any]) -> Iterator[str]:
     yield from _settings(options, "")
     for name, param in module.named_parameters():
         frozen = "" if param.requires_grad else "frozen "
         yield f"{frozen}parameter {name!r} of shape {list(param.shape)} and {param.dtype}"
-    if options.get("broadcast_buffers", True):
+    if shares_buffers(options):
         for name, buffer in module.named_buffers():
             yield f"buffer {name!r} of shape {list(buffer.shape)} and {buffer.dtype}"
 

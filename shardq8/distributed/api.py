@@ -1,5 +1,6 @@
 """`shard`, and its two halves, which the Lightning strategies call one at a time."""
 
+import inspect
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ _STAGE_2_OPTIONS = {
     "broadcast_buffers",
     "bucket_cap_mb",
     "find_unused_parameters",
+    "forward_sync_buffers",
     "gradient_as_bucket_view",
     "static_graph",
 }
@@ -70,8 +72,16 @@ def shard(
 def check_stage(stage: object, ddp_options: Mapping[str, Any]) -> None:
     if type(stage) is not int or stage not in (1, 2):
         raise ValueError(f"stage must be 1 or 2, not {stage!r}. To shard weights too, use FSDP2.")
-    if stage == 2 and (unknown := ddp_options.keys() - _STAGE_2_OPTIONS):
-        raise ValueError(f"Stage 2 does not use DDP and has no {min(unknown)!r}. Use stage=1.")
+    known = inspect.signature(DistributedDataParallel).parameters
+    for name, value in ddp_options.items():
+        if name not in known:
+            raise TypeError(f"Neither shardq8 nor DistributedDataParallel has the option {name!r}.")
+        if value == known[name].default:  # LightningCLI passes every default
+            continue
+        if stage == 2 and name not in _STAGE_2_OPTIONS:
+            raise ValueError(f"Stage 2 does not use DDP and has no {name!r}. Use stage=1.")
+        if name in ("process_group", "device_mesh"):
+            raise ValueError(f"{name} cannot be set here. Use shardq8.shard(process_group=...).")
     size = ddp_options.get("bucket_cap_mb")
     if size is not None and not (isinstance(size, int | float) and size > 0):
         raise ValueError(f"bucket_cap_mb must be a positive number, not {size!r}.")
@@ -95,11 +105,12 @@ def wrap(
     if stage == 2:
         state: ShardedState = ShardedGradients(module, group, bucket_bytes)
         assert isinstance(state, ShardedGradients)
-        wrapper = Stage2Model(state, options.get("broadcast_buffers", True))
+        each_pass = options.get("forward_sync_buffers") is not False
+        wrapper = Stage2Model(state, agreement.shares_buffers(options), each_pass)
     else:
         state = ShardedState(module, group, bucket_bytes)
         # Without the bucket views DDP would hold every gradient twice.
-        options = {"gradient_as_bucket_view": True, "process_group": group.handle, **options}
+        options = {"gradient_as_bucket_view": True, **options, "process_group": group.handle}
         wrapper = Stage1Model(module, **options) if group.size > 1 else LocalModel(module)
     _states[wrapper] = state
     return wrapper

@@ -74,12 +74,12 @@ class Stage1Model(DistributedDataParallel):
 class Stage2Model(LocalModel):
     """Does for stage 2 what DDP does besides reducing: it keeps weights and buffers in step."""
 
-    def __init__(self, state: ShardedGradients, broadcast_buffers: bool) -> None:
+    def __init__(self, state: ShardedGradients, share_buffers: bool, each_pass: bool) -> None:
         super().__init__(state.module)
-        self._state, self._broadcast_buffers = state, broadcast_buffers
+        self._state, self._broadcast_buffers = state, share_buffers and each_pass
         self._buffers_may_differ = False
         self._broadcast(self.module.named_parameters())
-        self._broadcast(self.module.named_buffers() if broadcast_buffers else iter(()))
+        self._broadcast(self.module.named_buffers() if share_buffers else iter(()))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward()

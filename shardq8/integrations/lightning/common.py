@@ -26,6 +26,8 @@ class CommonStrategy(StrategyInternals):
         codec: str | None = None,
         fp32_state: Iterable[str | type[nn.Module]] | None = (),
         checkpoint_layout: str = "single",
+        *,
+        gradient_as_bucket_view: bool = True,
         **kwargs: Any,
     ) -> None:
         """Data-parallel training with sharded 8-bit optimizer state.
@@ -36,11 +38,12 @@ class CommonStrategy(StrategyInternals):
             fp32_state: Module types and name patterns whose parameters keep fp32 state. With the
                 dynamic codec embeddings do too, unless this is None.
             checkpoint_layout: "single" for one file, or "sharded" for a file per rank.
+            gradient_as_bucket_view: DDP's option. Without it stage 1 holds each gradient twice.
             kwargs: Passed to DDPStrategy.
         """
         if hasattr(sys, "ps1") or sys.flags.interactive:
             kwargs.setdefault("start_method", "fork")  # a notebook cannot be run again as a script
-        super().__init__(**kwargs)
+        super().__init__(gradient_as_bucket_view=gradient_as_bucket_view, **kwargs)
         api.check_stage(stage, self.ddp_options)
         layouts.check_layout(checkpoint_layout)
         if stage == 2 and self.has_comm_hook:

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+BIN := .venv/bin
+
+# A file name reaches the demo through the environment, so neither make nor the shell reads it.
+unexport TEXT
+export DEMO_TEXT := $(value TEXT)
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	$(BIN)/python examples/demo.py --text="$$DEMO_TEXT"
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,31 @@
+import copy
+
+import pytest
+import torch
+
+import shardq8
+from tests.models import Awkward, assert_identical, train
+
+both_layouts = pytest.mark.parametrize("layout", ["single", "sharded"])
+
+
+def sharded_run(steps=0, seed=0, **options):
+    torch.manual_seed(seed)
+    module = Awkward()
+    optimizer = torch.optim.AdamW(module.parameters())
+    model, optimizer = shardq8.shard(module, optimizer, bucket_cap_mb=0.03, **options)
+    train(model, optimizer, steps)
+    return model, optimizer
+
+
+def snapshot(model, optimizer):
+    groups = [{**group, "params": None} for group in optimizer.param_groups]
+    return copy.deepcopy([model.state_dict(), list(optimizer.state.values()), groups])
+
+
+def assert_refused(path, model, optimizer, message):
+    before = snapshot(model, optimizer)
+    with pytest.raises(shardq8.CheckpointError, match=message) as caught:
+        shardq8.load(path, model, optimizer)
+    assert_identical(snapshot(model, optimizer), before)
+    return str(caught.value)

@@ -1,0 +1,91 @@
+"""Runs a function on real processes, connected over loopback."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.strict_collectives import strict_collectives
+
+# Forking from a server that has these imported starts a rank in milliseconds.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "lightning.pytorch", "pytorch_lightning", "pytest", "shardq8.callbacks"]
+)
+
+
+def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
+    """Returns each rank's result. With `may_die`, a rank that was killed gives None.
+
+    `transport` is "gloo", "strict" for gloo behind the strict double, or "nccl".
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        details = (size, folder, transport, dict(os.environ), function, args)
+        ranks = [_CONTEXT.Process(target=_main, args=(rank, *details)) for rank in range(size)]
+        deadline = time.monotonic() + timeout
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(max(deadline - time.monotonic(), 0))
+            stuck = [rank for rank, process in enumerate(ranks) if process.is_alive()]
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+        failures = sorted(Path(folder).glob("*.failed"), key=os.path.getmtime)
+        assert not failures, f"rank {failures[0].stem} failed:\n{failures[0].read_text()}"
+        assert not stuck, f"ranks {stuck} were still running after {timeout} s"
+        results = [Path(folder, f"{rank}.result") for rank in range(size)]
+        assert may_die or all(map(Path.exists, results)), [process.exitcode for process in ranks]
+        return [torch.load(r, "cpu", weights_only=False) if r.exists() else None for r in results]
+
+
+def _main(rank, size, folder, transport, environment, function, args):
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=_loopback())
+    warnings.filterwarnings("error", ".*falls back to the reference")
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # With few cores gloo's thread preempts the one whose lock it then spins on.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    torch.manual_seed(0)
+    try:
+        if transport == "nccl":
+            torch.cuda.set_device(rank)
+            torch.set_default_device(f"cuda:{rank}")
+        dist.init_process_group(
+            "nccl" if transport == "nccl" else "gloo",
+            store=dist.FileStore(f"{folder}/store", size),
+            rank=rank,
+            world_size=size,
+            timeout=timedelta(seconds=90),
+        )
+        with strict_collectives() if transport == "strict" else contextlib.nullcontext():
+            result = function(*args)
+        torch.save(result, f"{folder}/{rank}.result")
+    except BaseException:
+        Path(folder, f"{rank}.failed").write_text(traceback.format_exc())
+
+
+def _loopback():
+    return "lo" if Path("/sys/class/net/lo").exists() else "lo0"
+
+
+def assert_same_on_all_ranks(tensors):
+    own = [tensor.detach().cpu().flatten().view(torch.uint8) for tensor in tensors]
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, own)
+    for theirs in everyones:
+        assert all(map(torch.equal, own, theirs)), "the replicas differ"
