@@ -1,11 +1,13 @@
 """How far 8-bit updates are from fp32 updates, on the same gradients.
 
-python -m benchmarks.fidelity
+python -m benchmarks.fidelity [--steps 1000] [--plot FILE]
 """
 
 import argparse
+import functools
+import importlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,60 +19,173 @@ from shardq8._text import format_table
 
 Factory = Callable[[list[Tensor]], Optimizer]
 
+# Each with its options, and the peers that have the same rule under the same class name.
+RULES: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
+    "AdamW": ("AdamW8bit", {"weight_decay": 0}, ("bitsandbytes", "torchao")),
+    "AdamW, beta2 0.95": (
+        "AdamW8bit",
+        {"weight_decay": 0, "betas": (0.9, 0.95)},
+        ("bitsandbytes", "torchao"),
+    ),
+    "SGD": ("SGD8bit", {"momentum": 0.9}, ("bitsandbytes",)),
+    "RMSprop": ("RMSprop8bit", {}, ("bitsandbytes",)),
+    "RMSprop, centered": ("RMSprop8bit", {"centered": True, "momentum": 0.9}, ()),
+    "Adagrad": ("Adagrad8bit", {}, ("bitsandbytes",)),
+    "Lion": ("Lion8bit", {}, ("bitsandbytes",)),
+    "AdEMAMix": ("AdEMAMix8bit", {"weight_decay": 0}, ("bitsandbytes",)),
+    "LAMB": ("LAMB8bit", {}, ()),
+    "LARS": ("LARS8bit", {"trust_coefficient": 1.0}, ()),
+}
+COLUMNS = ("lattice", "dynamic", "bitsandbytes", "torchao")
+
 
 class Fidelity(NamedTuple):
     error: float
     """The L2 norm of all errors, relative to that of all fp32 updates."""
+    typical: float
+    """The median over the weights of each one's own such error, which outliers cannot mask."""
     peak: float
     """The largest update of any weight, relative to fp32's largest."""
+    own_peak: float
+    """The most by which any weight's largest update exceeds its own largest in fp32."""
 
 
 def measure(
     gradients: Iterable[list[Tensor]], exact: Factory, others: Mapping[str, Factory]
 ) -> dict[str, Fidelity]:
-    """Weights go back to zero before each step, so that what they hold after it is the update."""
     optimizers: list[Optimizer] = []
-    squares, peaks = torch.zeros(2, 1 + len(others), dtype=torch.float64)
+    squares = peaks = torch.zeros((), dtype=torch.float64)
     for grads in gradients:
         optimizers = optimizers or [
             make([torch.zeros_like(grad, requires_grad=True) for grad in grads])
             for make in (exact, *others.values())
         ]
         updates = torch.stack([_update(optimizer, grads) for optimizer in optimizers]).double()
-        peaks = torch.maximum(peaks, updates.abs().amax(dim=1))
+        peaks = torch.maximum(peaks, updates.abs())
         updates[1:] -= updates[0]
-        squares += updates.square().sum(dim=1)
-    figures = zip((squares / squares[0]).sqrt().tolist(), (peaks / peaks[0]).tolist(), strict=True)
-    return dict(zip(others, [Fidelity(*pair) for pair in figures][1:], strict=True))
+        squares = squares + updates.square()
+    moved = peaks[0] > 0
+    return {
+        name: Fidelity(
+            float((squares[row].sum() / squares[0].sum()).sqrt()),
+            float((squares[row] / squares[0])[moved].median().sqrt()),
+            float(peaks[row].max() / peaks[0].max()),
+            float((peaks[row] / peaks[0])[(peaks[row] != 0) | moved].max()),
+        )
+        for row, name in enumerate(others, start=1)
+    }
 
 
 @torch.no_grad()
 def _update(optimizer: Optimizer, grads: list[Tensor]) -> Tensor:
+    """Weights go back to zero before each step, so that what they hold after it is the update."""
     weights = optimizer.param_groups[0]["params"]
     for weight, grad in zip(weights, grads, strict=True):
         weight.zero_()
         weight.grad = grad.clone()
+        if "trust_coefficient" in optimizer.defaults:
+            weight.view(-1)[-1] = 1  # it needs a norm, and one weight costs the others no digits
     optimizer.step()
-    return torch.cat([weight.view(-1) for weight in weights])
+    return torch.cat([weight.view(-1)[:-1] for weight in weights])
 
 
-def adamw(gradients: Iterable[list[Tensor]]) -> dict[str, Fidelity]:
-    import bitsandbytes
+def compare(
+    rule: str, gradients: Iterable[list[Tensor]], columns: Iterable[str] = COLUMNS
+) -> dict[str, Fidelity]:
+    """Against torch.optim where it has the rule, and otherwise against our fp32 state."""
+    name, options, peers = RULES[rule]
+    ours = functools.partial(getattr(shardq8, name), lr=1.0, **options)
+    others: dict[str, Factory] = {}
+    for column in columns:
+        if column in peers:
+            theirs = getattr(importlib.import_module(f"{column}.optim"), name)
+            others[column] = functools.partial(theirs, lr=1.0, **options)
+        elif column in COLUMNS[:2]:
+            others[column] = functools.partial(ours, codec=column)
+    in_torch = getattr(torch.optim, name.removesuffix("8bit"), None)
+    exact = (
+        functools.partial(in_torch, lr=1.0, **options)
+        if in_torch
+        else functools.partial(ours, codec="fp32")
+    )
+    return measure(gradients, exact, others)
 
-    others: dict[str, Factory] = {
-        "lattice": shardq8.AdamW8bit,
-        "dynamic": lambda params: shardq8.AdamW8bit(params, codec="dynamic"),
-        "bitsandbytes": bitsandbytes.optim.AdamW8bit,
+
+def _percent(error: float) -> str:
+    return f"{error:.1%}" if error < 10 else "blows up"
+
+
+def _table(results: Mapping[str, Mapping[str, Fidelity]], title: str) -> str:
+    def cell(figures: Fidelity | None) -> str:
+        if figures is None:
+            return ""
+        error, typical, peak, own_peak = figures
+        return f"{_percent(error)} {_percent(typical)} {peak:.3g} {own_peak:.3g}"
+
+    rows = [(name, *(cell(row.get(column)) for column in COLUMNS)) for name, row in results.items()]
+    return format_table([(title, *COLUMNS), *rows])
+
+
+def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    panels = {
+        "Every rule, on a language model": {
+            rule: by_stream["language model"] for rule, by_stream in results.items()
+        },
+        "AdamW, on hostile gradients": {name: results["AdamW"][name] for name in streams.HOSTILE},
     }
-    return measure(gradients, torch.optim.AdamW, others)
+    figure = Figure(figsize=(11, 4.8), layout="constrained")
+    for axes, (title, rows) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for number, (column, marker) in enumerate(zip(COLUMNS, "os^D", strict=True)):
+            errors = {y: row[column].error for y, row in enumerate(rows.values()) if column in row}
+            # Beyond the axis, and NaN, are drawn at its end.
+            shown = [100 * error if error < 10 else 1000 for error in errors.values()]
+            axes.plot(
+                shown,
+                [y + 0.14 * (number - 1.5) for y in errors],
+                marker,
+                label=column,
+                markersize=5,
+            )
+        axes.set(
+            title=title, xscale="log", xlim=(0.1, 1300), xlabel="Error of the update, against fp32"
+        )
+        axes.set_xticks([0.1, 1, 10, 100, 1000], ["0.1%", "1%", "10%", "100%", "≥1000%"])
+        axes.set_yticks(range(len(rows)), list(rows))
+        axes.invert_yaxis()
+        axes.grid(alpha=0.3)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+    )
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
-    results = adamw(streams.language_model(parser.parse_args().steps))
-    rows = [(name, f"{error:.1%}", f"{peak:.2f}") for name, (error, peak) in results.items()]
-    print(format_table([("AdamW", "error", "largest update"), *rows]))
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
+    parser.add_argument("--plot", metavar="FILE", help="needs matplotlib, and the rule AdamW")
+    arguments = parser.parse_args()
+    if arguments.steps < 1 or (arguments.plot and "AdamW" not in arguments.rules):
+        parser.error("--steps must be positive, and --plot needs the rule AdamW")
+    torch.compiler.set_stance("force_eager")  # torchao would compile for every shape
+
+    print(
+        "Each cell: error, the median weight's error, largest update, and largest against its own."
+    )
+    columns = COLUMNS[:2] if arguments.no_peers else COLUMNS
+    sources = {"language model": streams.language_model, **streams.HOSTILE}
+    results = {}
+    for rule in arguments.rules:
+        results[rule] = {
+            name: compare(rule, stream(arguments.steps), columns)
+            for name, stream in sources.items()
+        }
+        print("", _table(results[rule], rule), sep="\n", flush=True)
+    if arguments.plot:
+        _plot(results, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,17 @@
 // each thread kValues of them, and reduces over all the threads that share the block.
 #pragma once
 
+#include "census.h"
 #include "codecs/dynamic.h"
 #include "codecs/fp32.h"
 #include "codecs/lattice.h"
 #include "rounding.h"
+#include "rules/adagrad.h"
 #include "rules/adam.h"
+#include "rules/ademamix.h"
+#include "rules/lion.h"
+#include "rules/rmsprop.h"
+#include "rules/sgd.h"
 #include "table.h"
 
 namespace sq {
@@ -20,39 +26,118 @@ using Codec = SQ_CODEC;
 using Weight = SQ_WEIGHT;
 using Grad = SQ_GRAD;
 constexpr bool kStochastic = SQ_STOCHASTIC;
+constexpr bool kCorrected = SQ_CORRECTED;
 
-// Counts the step, and works out the scalars that depend on it.
+// Works out the scalars of a segment's next step, and counts that step if it is now taken.
+template <class Rule>
 SQ_FN void prepare_segment(const Table& table, i64 row) {
   const Segment& segment = table.segment(row);
   const Hyper& hyper = *table.at<Hyper>(segment.hyper);
-  const i64 step = ++*segment.step;
-  const double lr = hyper.device_lr ? *hyper.device_lr : hyper.lr;
-  table.prepared<Rule>(row) = {Rule::prepare(lr, hyper.rest(), step), u32(step) * 0x9E3779B9u,
-                               u32(step) * 0x6A09E667u + u32(segment.seed) * 0xBB67AE85u};
+  const Controls& controls = table.controls();
+  const i64 step = *segment.step + 1;
+  double lr = hyper.device_lr ? *hyper.device_lr : hyper.lr, factor = hyper.grad_sign;
+  if (controls.clip) factor *= *controls.clip;
+  if (controls.loss_scale) factor /= *controls.loss_scale;
+
+  bool skipped = false;
+  if (!controls.measuring) {
+    skipped = (controls.found_inf && *controls.found_inf != 0) ||
+              (controls.skips_nonfinite && controls.census->nonfinite);
+    if (!skipped) *segment.step = step;
+    if constexpr (Rule::kLayerwise) {
+      const Norms& norms = controls.census->norms(segment.parameter);
+      lr *= Rule::trust_ratio(hyper.rest(), norm_of(norms.weight), norm_of(norms.direction));
+    }
+  }
+  table.prepared<Rule>(row) = {Rule::prepare(lr, hyper.rest(), step), float(factor),
+                               u32(step) * 0x9E3779B9u,
+                               u32(step) * 0x6A09E667u + u32(segment.seed) * 0xBB67AE85u, skipped};
 }
+
+// A block's weights as fp32 numbers, however they are stored.
+template <class Block>
+class Weights {
+ public:
+  SQ_FN explicit Weights(const Block& block) {
+    block.open_weights(stored_);
+    if constexpr (kCorrected) block.open_corrections(corrections_);
+  }
+
+  SQ_FN F get(int j) const {
+    const F weight = stored_.get(j);
+    if constexpr (kCorrected) return corrected<Weight>(weight, corrections_.get(j));
+    return weight;
+  }
+
+  SQ_FN void set(int j, F exact, U noise) {
+    F weight = exact;
+    if constexpr (kCorrected) {
+      weight = round_stochastically<Weight>(exact, splat(kHalfway));
+      corrections_.set(j, correction<Weight>(weight, exact));
+    } else if constexpr (kStochastic) {
+      weight = round_stochastically<Weight>(exact, noise);
+    }
+    stored_.set(j, weight);
+  }
+
+  SQ_FN void flush() {
+    stored_.flush();
+    if constexpr (kCorrected) corrections_.flush();
+  }
+
+ private:
+  typename Block::template Column<Weight> stored_;
+  typename Block::template Column<i16> corrections_;
+};
 
 template <class Block>
 SQ_FN void step_block(const Block& block, const Prepared<Rule>& prepared) {
-  typename Block::template Column<Weight> weights;
+  Weights<Block> weights(block);
   typename Block::template Column<Grad> grads;
-  block.open_weights(weights);
   block.open_grads(grads);
   typename Codec::template State<Rule, Block> stored(block);
 
   SQ_UNROLL_VALUES
   for (int j = 0; j < Block::kValues; ++j) {
-    F state[Rule::kSlots];
+    F state[kMaxSlots];
     stored.decode(j, state);
-    F weight = Rule::update(weights.get(j), grads.get(j), state, prepared.scalars);
-    if constexpr (kStochastic) {
-      const U noise = block.noise(j, kWeightIndexStride, prepared.weight_phase);
-      weight = round_stochastically<Weight>(weight, noise);
-    }
-    weights.set(j, weight);
+    const F grad = grads.get(j) * prepared.grad_factor;
+    const F weight = Rule::update(weights.get(j), grad, state, prepared.scalars);
+    weights.set(j, weight, block.noise(j, kWeightIndexStride, prepared.weight_phase));
     stored.keep(j, state);
   }
   weights.flush();
   stored.encode(block, prepared.state_phase);
+}
+
+// Adds a block to the census, and changes nothing else. `add` takes a counter and an amount.
+template <class Rule, class Block, class Add>
+SQ_FN void measure_block(const Block& block, const Prepared<Rule>& prepared, u64& nonfinite,
+                         Norms* norms, Add add) {
+  typename Block::template Column<Grad> grads;
+  block.open_grads(grads);
+  U largest = splat(0u);
+  SQ_UNROLL_VALUES
+  for (int j = 0; j < Block::kValues; ++j)
+    largest = max(largest, bits(grads.get(j) * prepared.grad_factor) & ~kSignBit);
+  add(nonfinite, block.largest(largest) >= kInfinityBits);
+
+  if constexpr (Rule::kLayerwise) {
+    const Weights<Block> weights(block);
+    const typename Codec::template State<Rule, Block> stored(block);
+    F before[Block::kValues], directions[Block::kValues];
+    SQ_UNROLL_VALUES
+    for (int j = 0; j < Block::kValues; ++j) {
+      F state[kMaxSlots];
+      stored.decode(j, state);
+      before[j] = weights.get(j);
+      const F grad = grads.get(j) * prepared.grad_factor;
+      directions[j] = Rule::direction(before[j], grad, state, prepared.scalars);
+    }
+    tally_squares(block, before, [&](u32 place, u32 sum) { add(norms->weight[place], sum); });
+    tally_squares(block, directions,
+                  [&](u32 place, u32 sum) { add(norms->direction[place], sum); });
+  }
 }
 
 }  // namespace sq

@@ -1,12 +1,13 @@
 // The table that describes one call to a kernel. shardq8/backends/table.py writes it.
 //
 // It is an array of 64-bit words: a row per segment, then the hyperparameters and strides that
-// the rows refer to by word offset, then scratch space for one `Prepared` per segment.
+// the rows refer to by word offset, then the Controls, then scratch space for one `Prepared` per
+// segment.
 #pragma once
 
-namespace sq {
+#include "census.h"
 
-constexpr int kMaxSlots = 3;
+namespace sq {
 
 // A run of whole blocks of one parameter, in row-major order. It may be empty.
 struct Segment {
@@ -25,14 +26,27 @@ struct Segment {
     void* values;  // codes, or fp32 values
     void* scales;
   } state[kMaxSlots];
+  void* corrections;
+  i64 parameter;  // its place in the census
 };
-static_assert(sizeof(Segment) == 16 * 8, "keep in step with table.py");
+static_assert(sizeof(Segment) == 18 * 8, "keep in step with table.py");
 
 struct Hyper {
   const float* device_lr;  // if set, replaces `lr`, so that the host need not read it back
+  double grad_sign;        // -1 to maximize
   double lr;
   // The rule's own hyperparameters follow.
   SQ_FN const double* rest() const { return &lr + 1; }
+};
+
+// What holds for a whole call. The pointers may be null, and are to the device's memory.
+struct Controls {
+  const float* clip;        // multiplies the gradients
+  const float* loss_scale;  // divides them
+  const float* found_inf;   // skips the step unless it is zero
+  Census* census;
+  i64 skips_nonfinite;
+  i64 measuring;  // this call fills the census, and takes no step
 };
 
 // Maps a row-major index to an offset in memory.
@@ -64,8 +78,10 @@ struct Strides {
 template <class Rule>
 struct Prepared {
   typename Rule::Scalars scalars;
+  float grad_factor;
   u32 state_phase;
   u32 weight_phase;
+  bool skipped;
 };
 constexpr int kPreparedBytes = 64;
 
@@ -75,6 +91,7 @@ struct Table {
   i64 scratch;  // offset of the Prepared array
 
   SQ_FN const Segment& segment(i64 row) const { return at<Segment>(0)[row]; }
+  SQ_FN const Controls& controls() const { return at<Controls>(scratch)[-1]; }
   SQ_FN const Strides* strides(i64 offset) const { return offset ? at<Strides>(offset) : nullptr; }
 
   template <class Rule>

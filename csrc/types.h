@@ -5,6 +5,7 @@ namespace sq {
 
 using i8 = signed char;
 using u8 = unsigned char;
+using i16 = short;
 using u16 = unsigned short;
 using i32 = int;
 using u32 = unsigned int;
@@ -25,6 +26,9 @@ template <class A>
 constexpr bool kSame<A, A> = true;
 
 constexpr u32 kSignBit = 0x80000000u;
+constexpr u32 kInfinityBits = 0x7F800000u;
+
+constexpr int kMaxSlots = 3;
 
 // State above this, or NaN, is reset to zero, so that it cannot spoil its block's scale.
 constexpr float kLargestState = 0x1p126f;

@@ -80,6 +80,16 @@ def is_scheduler_wrapper(step: object) -> bool:
     return hasattr(step, "_wrapped_by_lr_sched")
 
 
+def version(tensor: Tensor) -> int:
+    """It rises with every change in place."""
+    return tensor._version
+
+
+def unscale_in_step(optimizer: Optimizer) -> None:
+    """GradScaler then sets `grad_scale` and `found_inf` on it, and always calls `step`."""
+    optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+
+
 def leave_unscaling_to_the_scaler(optimizer: Optimizer) -> None:
     vars(optimizer).pop("_step_supports_amp_scaling", None)
 

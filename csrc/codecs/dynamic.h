@@ -5,6 +5,8 @@
 // costs a few operations and look-ups in 8-entry tables, which a CPU does in one permute.
 #pragma once
 
+#include "rules/base.h"
+
 namespace sq {
 namespace book {
 
@@ -78,14 +80,14 @@ struct Dynamic {
       }
     }
 
-    SQ_FN void decode(int j, F (&state)[kSlots]) const {
+    SQ_FN void decode(int j, F* state) const {
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot)
         state[slot] = book::decode(codes_[slot].get(j), Rule::is_signed(slot)) * scale_[slot];
     }
 
-    SQ_FN void keep(int j, const F (&state)[kSlots]) {
-      const auto sound = abs(state[Rule::kWitness]) <= kLargestState;
+    SQ_FN void keep(int j, const F* state) {
+      const auto sound = is_sound<Rule>(state);
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         kept_[slot][j] = sound ? state[slot] : splat(0.0f);

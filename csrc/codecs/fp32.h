@@ -18,12 +18,12 @@ struct Fp32 {
       for (int slot = 0; slot < Rule::kSlots; ++slot) block.open(slot, values_[slot]);
     }
 
-    SQ_FN void decode(int j, F (&state)[Rule::kSlots]) const {
+    SQ_FN void decode(int j, F* state) const {
       SQ_UNROLL
       for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot] = values_[slot].get(j);
     }
 
-    SQ_FN void keep(int j, const F (&state)[Rule::kSlots]) {
+    SQ_FN void keep(int j, const F* state) {
       SQ_UNROLL
       for (int slot = 0; slot < Rule::kSlots; ++slot) values_[slot].set(j, state[slot]);
     }
@@ -34,7 +34,7 @@ struct Fp32 {
     }
 
    private:
-    typename Block::template Column<float> values_[Rule::kSlots];
+    typename Block::template Column<float> values_[kMaxSlots];
   };
 };
 

@@ -1,8 +1,11 @@
 // The lattice format. The specification is shardq8/codecs/lattice.py.
 //
 // An unsigned slot stores its square root on a lattice of float bit patterns. A signed slot
-// stores its ratio to such a root, linearly. Both round with the same low-discrepancy dither.
+// stores its ratio to such a root, if it has one: linearly where that is bounded, and otherwise on
+// a lattice of its own. All round with the same low-discrepancy dither.
 #pragma once
+
+#include "rules/base.h"
 
 namespace sq {
 
@@ -17,8 +20,10 @@ struct Lattice {
   static constexpr u32 kFloorBits = (127u - 60) << 23;
   static constexpr u32 kIndexStride = 0xC13FA9A9u;
   static constexpr u32 kFinest = 8, kCoarsest = 20;
+  // In a grid of roots this shift stands for a step of 3 << 18, between the two coarsest.
+  static constexpr u32 kBetween = 21, kBetweenStep = 3u << 18;
 
-  // Code c > 0 stands for the float whose bits are low + ((c - 1) << shift).
+  // Code c > 0 stands for the float whose bits are low + (c - 1) * step().
   struct Grid {
     u32 low, shift;
 
@@ -26,14 +31,27 @@ struct Lattice {
       return {u32(header >> 4) << 19, (header & 15u) + kFinest};
     }
     SQ_FN u16 pack() const { return u16((low >> 19) << 4 | (shift - kFinest)); }
+    SQ_FN u32 step() const { return shift == kBetween ? kBetweenStep : 1u << shift; }
 
     // The finest grid that spans [least, most]; failing that, the coarsest that reaches `most`.
     static SQ_FN Grid covering(u32 least, u32 most) {
       const u32 low = least >> 19 << 19;
       const u32 shift = bit_length((max(most - low, 1u) - 1) / 254 | (1u << (kFinest - 1)));
       if (shift < kCoarsest) return {low, shift};
+      const u32 between = least / (2 * kBetweenStep) * (2 * kBetweenStep);
+      if (most - between <= 254 * kBetweenStep) return {between, kBetween};
       const u32 top = (most + (1u << kCoarsest) - 1) >> kCoarsest;
       return {max(low >> kCoarsest, top - 254) << kCoarsest, kCoarsest};
+    }
+
+    // For signed values, of which code c stands for float(low + (|c| << shift)) - float(low).
+    // `exponents` holds their sum in its low half, and how many are not zero in its high half.
+    static SQ_FN Grid around(u32 exponents, u32 most) {
+      const u32 count = max(exponents >> 16, 1u), top = most >> 23;
+      const u32 mean = ((exponents & 0xFFFFu) + count / 2) / count;
+      const u32 low = min(max(max(mean + 1, 27u), max(top, 125u) - 125), 253u) << 23;
+      const u32 span = bits(from_bits(most) + from_bits(low)) - low;
+      return {low, bit_length((max(span, 1u) - 1) / 127 | (1u << (kFinest - 1)))};
     }
   };
 
@@ -47,39 +65,47 @@ struct Lattice {
       for (int slot = 0; slot < kSlots; ++slot) {
         if (Rule::is_signed(slot)) {
           block.open(slot, ratio_codes_[slot]);
-          unit_[slot] = from_bits(u32(block.scale(slot)) << 16) * (1.0f / 127);
         } else {
           block.open(slot, root_codes_[slot]);
-          grid_[slot] = Grid::unpack(block.scale(slot));
         }
+        const u16 header = block.scale(slot);
+        unit_[slot] = from_bits(u32(header) << 16) * (1.0f / 127);
+        grid_[slot] = Grid::unpack(header);
+        exponents_[slot] = splat(0u);
         largest_[slot] = splat(0u);
         least_[slot] = splat(~0u);
       }
     }
 
-    SQ_FN void decode(int j, F (&state)[kSlots]) const {
+    SQ_FN void decode(int j, F* state) const {
       F roots[kSlots];
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         if (Rule::is_signed(slot)) continue;
         const Grid grid = grid_[slot];
         const U code = as_unsigned(root_codes_[slot].get(j));
-        const U point = shift_left(code, grid.shift) + (grid.low - (1u << grid.shift));
+        const U point = code * grid.step() + (grid.low - grid.step());
         roots[slot] = from_bits(code == 0u ? splat(kFloorBits) : point);
         state[slot] = roots[slot] * roots[slot];
       }
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         if (!Rule::is_signed(slot)) continue;
-        state[slot] = to_float(ratio_codes_[slot].get(j)) * unit_[slot];
+        const I code = ratio_codes_[slot].get(j);
+        if (Rule::is_bounded(slot)) {
+          state[slot] = to_float(code) * unit_[slot];
+        } else {
+          const Grid grid = grid_[slot];
+          const U point = shift_left(as_unsigned(max(code, -code)), grid.shift) + grid.low;
+          const F magnitude = from_bits(point) - from_bits(grid.low);
+          state[slot] = from_bits(bits(magnitude) | (as_unsigned(code) & kSignBit));
+        }
         if (Rule::relative_to(slot) >= 0) state[slot] *= roots[Rule::relative_to(slot)];
       }
     }
 
-    SQ_FN void keep(int j, const F (&state)[kSlots]) {
-      const F witness = state[Rule::kWitness];
-      const auto sound =
-          (Rule::is_signed(Rule::kWitness) ? abs(witness) : witness) <= kLargestState;
+    SQ_FN void keep(int j, const F* state) {
+      const auto sound = is_sound<Rule>(state);
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         if (Rule::is_signed(slot)) continue;
@@ -94,6 +120,11 @@ struct Lattice {
         if (!Rule::is_signed(slot)) continue;
         F ratio = sound ? state[slot] : splat(0.0f);
         if (Rule::relative_to(slot) >= 0) ratio = divide(ratio, kept_[Rule::relative_to(slot)][j]);
+        if (!Rule::is_bounded(slot)) {
+          ratio = min(max(ratio, splat(-kLargestState)), splat(kLargestState));
+          const U exponent = bits(abs(ratio)) >> 23;
+          exponents_[slot] += exponent + (min(exponent, splat(1u)) << 16);
+        }
         kept_[slot][j] = ratio;
         largest_[slot] = max(largest_[slot], bits(abs(ratio)));
       }
@@ -102,8 +133,10 @@ struct Lattice {
     SQ_FN void encode(const Block& block, u32 phase) {
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
-        if (Rule::is_signed(slot)) {
+        if (Rule::is_bounded(slot)) {
           encode_ratios(block, slot, phase);
+        } else if (Rule::is_signed(slot)) {
+          encode_unbounded(block, slot, phase);
         } else {
           encode_roots(block, slot, phase);
         }
@@ -116,12 +149,17 @@ struct Lattice {
       // A block with nothing above the floor wraps back to the floor, which is `most` as well.
       const Grid grid = Grid::covering(block.least(least_[slot]) + (kFloorBits + 1), most);
       block.set_scale(slot, grid.pack());
-      const u32 origin = grid.low - (1u << grid.shift);
+      const u32 origin = grid.low - grid.step();
+      const bool is_between = grid.shift == kBetween;
+      const u32 shift = is_between ? 18 : grid.shift;
       SQ_UNROLL_VALUES
       for (int j = 0; j < Block::kValues; ++j) {
         const U point = bits(kept_[slot][j]);
-        const U dither = shift_right(block.noise(j, kIndexStride, phase), 32 - grid.shift);
-        const U code = shift_right(max(point, splat(grid.low)) - origin + dither, grid.shift);
+        const U dither = shift_right(block.noise(j, kIndexStride, phase), 32 - shift);
+        const U offset = max(point, splat(grid.low)) - origin;
+        U code = shift_right(offset + dither, shift);
+        if (__builtin_expect(is_between, false))
+          code = ((offset + dither * 3u) >> 18) * 21846u >> 16;  // divides by 3
         root_codes_[slot].set(j, as_signed(point == kFloorBits ? splat(0u) : code));
       }
       root_codes_[slot].flush();
@@ -140,13 +178,29 @@ struct Lattice {
       ratio_codes_[slot].flush();
     }
 
-    // A slot uses one member of each pair, and the compiler drops the other.
+    SQ_FN void encode_unbounded(const Block& block, int slot, u32 phase) {
+      const Grid grid = Grid::around(block.total(exponents_[slot]), block.largest(largest_[slot]));
+      block.set_scale(slot, grid.pack());
+      SQ_UNROLL_VALUES
+      for (int j = 0; j < Block::kValues; ++j) {
+        const F value = kept_[slot][j];
+        const U point = bits(abs(value) + from_bits(grid.low));
+        const U dither = shift_right(block.noise(j, kIndexStride, phase), 32 - grid.shift);
+        // Mirrored below zero, so that the same noise always rounds upwards.
+        const U offset = value < 0.0f ? grid.low - point : point - grid.low;
+        const U code = shift_right(offset + dither + (128u << grid.shift), grid.shift);
+        ratio_codes_[slot].set(j, as_signed(code) - 128);
+      }
+      ratio_codes_[slot].flush();
+    }
+
+    // A slot uses only some of these, and the compiler drops the others.
     typename Block::template Column<i8> ratio_codes_[kSlots];
     typename Block::template Column<u8> root_codes_[kSlots];
     float unit_[kSlots];
     Grid grid_[kSlots];
 
-    U largest_[kSlots], least_[kSlots];
+    U largest_[kSlots], least_[kSlots], exponents_[kSlots];
     F kept_[kSlots][Block::kValues];
   };
 };

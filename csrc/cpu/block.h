@@ -25,12 +25,14 @@ struct CpuBlock {
 
   Weight* weights;
   Grad* grads;
-  Codec::Value* values[Rule::kSlots];
-  Codec::Scale* scales[Rule::kSlots];
+  Codec::Value* values[kMaxSlots];
+  Codec::Scale* scales[kMaxSlots];
+  i16* corrections;
   u32 first;  // noise wraps at 2^32, so the low bits of the index are enough
 
   SQ_FN void open_weights(Column<Weight>& column) const { column.data = weights; }
   SQ_FN void open_grads(Column<Grad>& column) const { column.data = grads; }
+  SQ_FN void open_corrections(Column<i16>& column) const { column.data = corrections; }
   template <class T>
   SQ_FN void open(int slot, Column<T>& column) const {
     column.data = reinterpret_cast<T*>(values[slot]);
@@ -51,8 +53,12 @@ struct CpuBlock {
   SQ_FN u32 least(U x) const {
     return fold(x, [](auto a, auto b) { return min(a, b); });
   }
+  SQ_FN u32 total(U x) const {
+    return fold(x, [](auto a, auto b) { return a + b; });
+  }
 
   SQ_FN void advance() {
+    if (kCorrected) corrections += Codec::kBlock;
     weights += Codec::kBlock;
     grads += Codec::kBlock;
     first += Codec::kBlock;

@@ -19,6 +19,35 @@ __attribute__((noinline)) void step_blocks(const CpuBlock& start, i64 blocks,
   for (; blocks > 0; --blocks, block.advance()) step_block(block, prepared);
 }
 
+// A chunk's part of the census. Threads would fight over the shared one.
+struct Tally {
+  u64 nonfinite;
+  Norms norms;
+
+  void add_to(Census& census, i64 parameter) const {
+    const auto add = [](u64& counter, u64 amount) {
+      if (amount) __atomic_fetch_add(&counter, amount, __ATOMIC_RELAXED);
+    };
+    add(census.nonfinite, nonfinite);
+    for (int place = 0; Rule::kLayerwise && place < kDigits; ++place) {
+      add(census.norms(parameter).weight[place], norms.weight[place]);
+      add(census.norms(parameter).direction[place], norms.direction[place]);
+    }
+  }
+};
+
+__attribute__((noinline)) void measure_blocks(CpuBlock block, i64 blocks,
+                                              const Prepared<Rule>& prepared, Tally& tally) {
+  const auto add = [](u64& counter, u32 amount) { counter += amount; };
+  for (; blocks > 0; --blocks, block.advance())
+    measure_block(block, prepared, tally.nonfinite, &tally.norms, add);
+}
+
+// Measures into `tally` if there is one, and otherwise steps.
+void run_blocks(const CpuBlock& start, i64 blocks, const Prepared<Rule>& prepared, Tally* tally) {
+  tally ? measure_blocks(start, blocks, prepared, *tally) : step_blocks(start, blocks, prepared);
+}
+
 // Calls visit(i, offset in memory) for `count` elements of a segment, from its element `begin`.
 template <class Visit>
 void walk(const Segment& segment, const Strides* strides, i64 begin, int count, Visit visit) {
@@ -45,6 +74,7 @@ void walk(const Segment& segment, const Strides* strides, i64 begin, int count, 
 CpuBlock block_at(const Segment& segment, i64 begin) {
   CpuBlock block{};
   block.first = u32(segment.first + begin);
+  if (kCorrected) block.corrections = static_cast<i16*>(segment.corrections) + begin;
   for (int slot = 0; slot < Rule::kSlots; ++slot) {
     block.values[slot] = static_cast<Codec::Value*>(segment.state[slot].values) + begin;
     if (Codec::kScaled)
@@ -54,18 +84,21 @@ CpuBlock block_at(const Segment& segment, i64 begin) {
 }
 
 // A short or strided block goes through dense buffers, padded with zero state.
-void step_staged(const Table& table, i64 row, i64 begin, int count) {
+void run_staged(const Table& table, i64 row, i64 begin, int count, Tally* tally) {
   const Segment& segment = table.segment(row);
   const Strides* weight_strides = table.strides(segment.weight_strides);
   Weight *weight = static_cast<Weight*>(segment.weight), weights[kBlock] = {};
   Grad *grad = static_cast<Grad*>(segment.grad), grads[kBlock] = {};
-  Codec::Value values[Rule::kSlots][kBlock];
+  Codec::Value values[kMaxSlots][kBlock];
+  i16 corrections[kBlock] = {};
   const int bytes = count * sizeof(Codec::Value);
 
   const CpuBlock real = block_at(segment, begin);
   CpuBlock staged = real;
   staged.weights = weights;
   staged.grads = grads;
+  staged.corrections = corrections;
+  if (kCorrected) __builtin_memcpy(corrections, real.corrections, count * sizeof(i16));
   walk(segment, weight_strides, begin, count, [&](int i, i64 at) { weights[i] = weight[at]; });
   walk(segment, table.strides(segment.grad_strides), begin, count,
        [&](int i, i64 at) { grads[i] = grad[at]; });
@@ -75,15 +108,16 @@ void step_staged(const Table& table, i64 row, i64 begin, int count) {
     for (int i = count; i < kBlock; ++i) values[slot][i] = Codec::zero(Rule::is_signed(slot));
   }
 
-  step_blocks(staged, 1, table.prepared<Rule>(row));
+  run_blocks(staged, 1, table.prepared<Rule>(row), tally);
+  if (tally) return;
 
+  if (kCorrected) __builtin_memcpy(real.corrections, corrections, count * sizeof(i16));
   walk(segment, weight_strides, begin, count, [&](int i, i64 at) { weight[at] = weights[i]; });
   for (int slot = 0; slot < Rule::kSlots; ++slot)
     __builtin_memcpy(real.values[slot], values[slot], bytes);
 }
 
-void step_chunk(const Table& table, i64 chunk) {
-  const i64 row = table.row_of(chunk);
+void run_chunk(const Table& table, i64 row, i64 chunk, Tally* tally) {
   const Segment& segment = table.segment(row);
   i64 begin = (chunk - segment.chunks_before) * kChunk;
   const i64 end = min(begin + kChunk, segment.count);
@@ -93,11 +127,22 @@ void step_chunk(const Table& table, i64 chunk) {
     block.weights = static_cast<Weight*>(segment.weight) + begin;
     block.grads = static_cast<Grad*>(segment.grad) + begin;
     const i64 blocks = (end - begin) / kBlock;
-    step_blocks(block, blocks, table.prepared<Rule>(row));
+    run_blocks(block, blocks, table.prepared<Rule>(row), tally);
     begin += blocks * kBlock;
   }
   for (; begin < end; begin += kBlock)
-    step_staged(table, row, begin, int(min<i64>(kBlock, end - begin)));
+    run_staged(table, row, begin, int(min<i64>(kBlock, end - begin)), tally);
+}
+
+void take_chunk(const Table& table, i64 chunk) {
+  const i64 row = table.row_of(chunk);
+  if (table.controls().measuring) {
+    Tally tally{};
+    run_chunk(table, row, chunk, &tally);
+    tally.add_to(*table.controls().census, table.segment(row).parameter);
+  } else if (!table.prepared<Rule>(row).skipped) {
+    run_chunk(table, row, chunk, nullptr);
+  }
 }
 
 struct Job {
@@ -110,7 +155,7 @@ void work(void* shared) {
   Job& job = *static_cast<Job*>(shared);
   const FlushDenormals flush;
   for (i64 chunk; (chunk = __atomic_fetch_add(&job.next_chunk, 1, __ATOMIC_RELAXED)) < job.chunks;)
-    step_chunk(job.table, chunk);
+    take_chunk(job.table, chunk);
 }
 
 }  // namespace
@@ -119,7 +164,7 @@ extern "C" __attribute__((visibility("default"))) void shardq8_step(i64* words, 
                                                                     i64 scratch, i64 chunks,
                                                                     int threads, ThreadPool pool) {
   Job job{{words, segments, scratch}, chunks, 0};
-  for (i64 row = 0; row < segments; ++row) prepare_segment(job.table, row);
+  for (i64 row = 0; row < segments; ++row) prepare_segment<Rule>(job.table, row);
   run_on_threads<work>(&job, threads, pool);
 }
 

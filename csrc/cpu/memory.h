@@ -51,6 +51,8 @@ SQ_FN I load(const i8* from) {
                       __builtin_convertvector(read<Vector<i8>>(from), I));
 }
 
+SQ_FN I load(const i16* from) { return __builtin_convertvector(read<Vector<i16>>(from), I); }
+
 SQ_FN F load(const bf16* from) {
   const U half = (U)SQ_BY_ISA(
       _mm512_cvtepu16_epi32(read<__m256i>(from)), _mm256_cvtepu16_epi32(read<__m128i>(from)),
@@ -101,6 +103,12 @@ SQ_FN void store_codes(Code* to, const I (&codes)[4]) {
     write(to + part * kLanes, __builtin_convertvector(code, Vector<Code>));
   }
 #endif
+}
+
+SQ_FN void store_codes(i16* to, const I (&codes)[4]) {
+  SQ_UNROLL
+  for (int part = 0; part < 4; ++part)
+    write(to + part * kLanes, __builtin_convertvector(codes[part], Vector<i16>));
 }
 
 }  // namespace sq

@@ -130,6 +130,13 @@ SQ_FN F look_up(const float (&table)[8], I index) {
       each_lane<F>([&](int lane) { return table[index[lane] & 7]; }));
 }
 
+SQ_FN F gather(const float* table, I index) {
+  return SQ_BY_ISA(_mm512_i32gather_ps((__m512i)index, table, 4),
+                   _mm256_i32gather_ps(table, (__m256i)index, 4),
+                   each_lane<F>([&](int lane) { return table[index[lane]]; }),
+                   each_lane<F>([&](int lane) { return table[index[lane]]; }));
+}
+
 // Folds the register in half until one lane is left.
 template <int kWidth = kLanes, class Wide, class Function>
 SQ_FN u32 fold(Wide x, Function function) {

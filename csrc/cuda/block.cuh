@@ -68,6 +68,11 @@ struct LaneView {
     for (int gap = kTeam / 2; gap; gap /= 2) x = min(x, __shfl_xor_sync(~0u, x, gap));
     return x;
   }
+  SQ_FN u32 total(U x) const {
+    SQ_UNROLL
+    for (int gap = kTeam / 2; gap; gap /= 2) x += __shfl_xor_sync(~0u, x, gap);
+    return x;
+  }
 
   SQ_FN Codec::Scale scale(int slot) const { return *scale_at(slot); }
   SQ_FN void set_scale(int slot, Codec::Scale scale) const {
@@ -113,6 +118,9 @@ struct DenseBlock : LaneView {
 
   SQ_FN void open_weights(Column<Weight>& column) const { column.load(segment.weight, begin); }
   SQ_FN void open_grads(Column<Grad>& column) const { column.load(segment.grad, begin); }
+  SQ_FN void open_corrections(Column<i16>& column) const {
+    column.load(segment.corrections, begin);
+  }
   template <class T>
   SQ_FN void open(int slot, Column<T>& column) const {
     column.load(segment.state[slot].values, begin);
@@ -120,6 +128,7 @@ struct DenseBlock : LaneView {
 
   static SQ_FN bool suits(const Segment& segment) {
     u64 addresses = u64(segment.weight) | u64(segment.grad);
+    if (kCorrected) addresses |= u64(segment.corrections);
     SQ_UNROLL
     for (int slot = 0; slot < Rule::kSlots; ++slot) addresses |= u64(segment.state[slot].values);
     return !segment.weight_strides && !segment.grad_strides && addresses % 16 == 0;
@@ -185,6 +194,10 @@ struct GuardedBlock : LaneView {
   SQ_FN void open_grads(Column<Grad>& column) const {
     column = {this, &segment.grad, &segment.grad_strides, {}};
     column.load({});
+  }
+  SQ_FN void open_corrections(Column<i16>& column) const {
+    column = {this, &segment.corrections, nullptr, {}};
+    column.load(0);
   }
   template <class T>
   SQ_FN void open(int slot, Column<T>& column) const {

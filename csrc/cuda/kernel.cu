@@ -1,4 +1,4 @@
-// The CUDA kernels. A step is two launches, however many tensors the table holds.
+// The CUDA kernels. A pass is two launches, however many tensors the table holds.
 //
 // A thread block takes one chunk of one segment, and its warps take turns at the tiles, with no
 // shared memory and no barrier. Everything that changes from step to step is read from device
@@ -12,34 +12,66 @@ constexpr int kChunk = SQ_CHUNK;
 constexpr int kSweep = kThreads / kWarp * kTile;
 static_assert(kChunk % kSweep == 0 && kThreads % kWarp == 0, "warps take whole tiles");
 
-// One thread per segment. It is a launch of its own because every warp must see the new step.
-extern "C" __global__ void shardq8_prepare(i64* words, i64 segments, i64 scratch) {
-  const i64 row = i64(blockIdx.x) * kThreads + threadIdx.x;
-  if (row < segments) prepare_segment({words, segments, scratch}, row);
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
-    shardq8_step(i64* words, i64 segments, i64 scratch) {
-  const Table table{words, segments, scratch};
-  const i64 row = table.row_of(blockIdx.x);
+// Calls visit(block, prepared) for this warp's tiles of this thread block's chunk.
+template <class Visit>
+SQ_FN void each_tile(const Table& table, i64 row, Visit visit) {
   const Segment& segment = table.segment(row);
   const i64 chunk_begin = (blockIdx.x - segment.chunks_before) * kChunk;
   const int length = int(min<i64>(kChunk, segment.count - chunk_begin));
-  // The same for a whole warp, so the shuffles below never lack a lane.
+  // The same for a whole warp, so the shuffles never lack a lane.
   int tile = threadIdx.x / kWarp * kTile;
 
   if (DenseBlock::suits(segment)) {
     const Prepared<Rule> prepared = table.prepared<Rule>(row);
     SQ_ROLLED
     for (; tile + kTile <= length; tile += kSweep)
-      step_block(DenseBlock{{segment, chunk_begin + (tile + lane_start())}}, prepared);
+      visit(DenseBlock{{segment, chunk_begin + (tile + lane_start())}}, prepared);
   }
   SQ_ROLLED
   for (; tile < length; tile += kSweep) {
     const int start = tile + lane_start();
     const GuardedBlock block{{segment, chunk_begin + start}, table, length - start};
-    step_block(block, table.prepared<Rule>(row));
+    visit(block, table.prepared<Rule>(row));
   }
+}
+
+// One thread per segment. It is a launch of its own because every warp must see the new step.
+extern "C" __global__ void shardq8_prepare(i64* words, i64 segments, i64 scratch) {
+  const i64 row = i64(blockIdx.x) * kThreads + threadIdx.x;
+  if (row < segments) prepare_segment<Rule>({words, segments, scratch}, row);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    shardq8_step(i64* words, i64 segments, i64 scratch) {
+  const Table table{words, segments, scratch};
+  const i64 row = table.row_of(blockIdx.x);
+  if (table.prepared<Rule>(row).skipped) return;
+  each_tile(table, row, [](const auto& block, const auto& scalars) { step_block(block, scalars); });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    shardq8_measure(i64* words, i64 segments, i64 scratch) {
+  const Table table{words, segments, scratch};
+  const i64 row = table.row_of(blockIdx.x);
+  Census& census = *table.controls().census;
+  Norms* norms = Rule::kLayerwise ? &census.norms(table.segment(row).parameter) : nullptr;
+  each_tile(table, row, [&](const auto& block, const auto& scalars) {
+    measure_block(block, scalars, census.nonfinite, norms, [](u64& counter, u32 amount) {
+      if (amount && threadIdx.x % kTeam == 0) atomicAdd(&counter, u64(amount));
+    });
+  });
+}
+
+// A graph keeps a copy of a kernel's arguments, so under capture the table travels in them.
+struct Parcel {
+  i64* destination;
+  i64 count;
+  i64 words[SQ_PARCEL];
+};
+
+extern "C" __global__ void shardq8_deliver(Parcel parcel) {
+  for (int i = threadIdx.x; i < parcel.count; i += kThreads)
+    parcel.destination[i] = parcel.words[i];
 }
 
 }  // namespace sq

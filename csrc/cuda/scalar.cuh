@@ -55,12 +55,14 @@ SQ_FN u32 bit_length(u32 nonzero) { return 32 - __clz(int(nonzero)); }
 SQ_FN U shift_left(U x, u32 count) { return x << count; }
 SQ_FN U shift_right(U x, u32 count) { return x >> count; }
 SQ_FN F look_up(const float (&table)[8], I index) { return table[index & 7]; }
+SQ_FN F gather(const float* table, I index) { return table[index]; }
 
 SQ_FN F widen(float x) { return x; }
 SQ_FN F widen(bf16 x) { return from_bits(u32(x.bits) << 16); }
 SQ_FN F widen(fp16 x) { return __nv_half2float(x.bits); }
 SQ_FN I widen(u8 code) { return code; }
 SQ_FN I widen(i8 code) { return code; }
+SQ_FN I widen(i16 code) { return code; }
 
 SQ_FN void narrow(float& to, F x) { to = x; }
 SQ_FN void narrow(fp16& to, F x) { to.bits = __nv_float2half_rn(x); }
@@ -69,6 +71,7 @@ SQ_FN void narrow(bf16& to, F x) {
   const U to_even = (bits(x) + 0x7FFFu + (bits(x) >> 16 & 1u)) >> 16;
   to.bits = u16(SQ_STOCHASTIC ? bits(x) >> 16 : x == x ? to_even : 0x7FC0u);
 }
+SQ_FN void narrow(i16& to, I code) { to = i16(code); }
 SQ_FN void narrow(u8& to, I code) { to = u8(code); }
 // Only rounding can take a code out of range, and only upwards.
 SQ_FN void narrow(i8& to, I code) { to = i8(min(code, 127)); }

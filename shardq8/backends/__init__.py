@@ -2,15 +2,21 @@
 
 import functools
 import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 
-from shardq8.backends import cpu, cuda, reference, selfcheck
+from shardq8.backends import cpu, cuda, quantizer, reference, selfcheck
+from shardq8.backends.quantizer import Quantizer
 from shardq8.backends.work import BackendError, Kernel, Variant
+from shardq8.codecs import FP32
 
 BACKENDS = ("auto", "cpu", "cuda", "reference")
 FUSED = {"cpu": cpu, "cuda": cuda}
 
+_T = TypeVar("_T")
 _warned_about: set[str] = set()
 
 
@@ -22,21 +28,43 @@ def require_known(backend: object) -> None:
 
 def fused_kernel(variant: Variant, device: torch.device) -> Kernel:
     """The device's fused kernel, self-checked. Raises BackendError with the cause."""
-    if device.type not in FUSED:
-        raise BackendError(f"there is no fused kernel for {device.type} devices")
-    kernel: Kernel = FUSED[device.type].load(variant, device)
+    if not variant.rule.slots:
+        variant = variant._replace(codec=FP32)  # there is nothing to encode
+    kernel: Kernel = _fused(device).load(variant, device)
     selfcheck.check(kernel, variant, device)
     return kernel
 
 
 @functools.cache
 def kernel_for(backend: str, variant: Variant, device: torch.device) -> Kernel:
+    return _choose(backend, device, lambda: fused_kernel(variant, device), reference.load(variant))
+
+
+@functools.cache
+def quantizer_for(backend: str, dtype: torch.dtype, device: torch.device) -> Quantizer:
+    def fused() -> Quantizer:
+        run: Quantizer = _fused(device).load_quantizer(dtype, device)
+        quantizer.check(run, dtype, device)
+        return run
+
+    require_known(backend)
+    fallback: Quantizer = quantizer.reference
+    return _choose(backend, device, fused, fallback)
+
+
+def _fused(device: torch.device) -> ModuleType:
+    if device.type not in FUSED:
+        raise BackendError(f"there is no fused kernel for {device.type} devices")
+    return FUSED[device.type]
+
+
+def _choose(backend: str, device: torch.device, fused: Callable[[], _T], fallback: _T) -> _T:
     if backend == "reference":
-        return reference.load(variant)
+        return fallback
     if backend not in ("auto", device.type):
         raise BackendError(f"backend={backend!r} cannot step a parameter on {device}. Use 'auto'.")
     try:
-        return fused_kernel(variant, device)
+        return fused()
     except BackendError as error:
         if backend != "auto":
             raise BackendError(f"backend={backend!r} is not available: {error}") from error
@@ -48,4 +76,4 @@ def kernel_for(backend: str, variant: Variant, device: torch.device) -> Kernel:
                 stacklevel=1,
             )
             _warned_about.add(device.type)
-        return reference.load(variant)
+        return fallback

@@ -76,28 +76,27 @@ def code_flags(instruction_set: str) -> list[str]:
     return [*_FLAGS, *ISA_FLAGS.get(instruction_set, ())]
 
 
-def build_library(defines: Sequence[str]) -> Path:
+def build_library(defines: Sequence[str], source: str = "cpu/kernel.cpp") -> Path:
     compiler = find_compiler()
     command = [*compiler.command, *code_flags(instruction_set()), "-shared", "-fPIC", *defines]
     recipe = [
         *command,
+        source,
         compiler.version,
         platform.system(),
         platform.machine(),
         *platform.libc_ver(),
     ]
-    return cache.cached(recipe, ".so", functools.partial(_run_ninja, command))
+    return cache.cached(recipe, ".so", functools.partial(_run_ninja, command, source))
 
 
-def _run_ninja(command: Sequence[str], folder: Path) -> bytes:
+def _run_ninja(command: Sequence[str], source: str, folder: Path) -> bytes:
     # With the sources copied in, no path of the user's has to be written into the build file.
     cache.write_sources(folder)
     if any("\n" in word for word in command):
         raise BackendError(f"ninja cannot run a command with a line break: {command!r}")
     escaped = shlex.join(command).replace("$", "$$")
-    rules = (
-        f"rule cxx\n  command = {escaped} -I. $in -o $out\nbuild kernel.so: cxx cpu/kernel.cpp\n"
-    )
+    rules = f"rule cxx\n  command = {escaped} -I. $in -o $out\nbuild kernel.so: cxx {source}\n"
     (folder / "build.ninja").write_bytes(os.fsencode(rules))
 
     program = shutil.which("ninja", path=ninja.BIN_DIR or None) or shutil.which("ninja")

@@ -1,40 +1,101 @@
 """The step in plain torch operations. It runs on any device."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
+from torch import Tensor
 
 from shardq8 import _rowmajor
-from shardq8.backends.work import Kernel, Variant, Work
-from shardq8.codecs.rounding import round_stochastically, weight_noise
+from shardq8.backends import census
+from shardq8.backends.work import PLAIN, Controls, Hyper, Kernel, Segment, Variant, Work
+from shardq8.codecs import CORRECTION, rounding
+from shardq8.rules import Layerwise
 
 # Bounds the fp32 temporaries. It is a multiple of every codec's block.
 _CHUNK = 1 << 18
 
 
-def load(variant: Variant) -> Kernel:
-    rule, codec = variant.rule, variant.codec
-    fields = codec.fields(rule)
+class _Chunk(NamedTuple):
+    first: int
+    weight: Tensor
+    grad: Tensor
+    stored: dict[str, Tensor]
+    """Views of the segment's state."""
 
+
+def load(variant: Variant) -> Kernel:
     @torch.no_grad()
-    def kernel(work: Work) -> None:
-        for segment, grad, hyper in work:
-            step = int(segment.state["step"].add_(1))
-            grad_start = segment.start if grad.numel() == segment.weight.numel() else 0
-            for begin, end in _rowmajor.spans(0, segment.count, _CHUNK):
-                first = segment.start + begin
-                stored = {f.name: segment.state[f.name][f.entries(begin, end)] for f in fields}
-                weight, state = rule.update(
-                    _rowmajor.read(segment.weight, first, segment.start + end).float(),
-                    _rowmajor.read(grad, grad_start + begin, grad_start + end).float(),
-                    codec.decode(rule, stored),
-                    float(hyper.lr),
-                    hyper.rest,
-                    step,
+    def kernel(work: Work, controls: Controls = PLAIN) -> None:
+        if controls.measuring or not _skips(controls):
+            for segment, grad, hyper in work:
+                chunks = _chunks(variant, segment, grad, _grad_factor(hyper, controls))
+                (_measure if controls.measuring else _step)(
+                    variant, segment, chunks, hyper, controls
                 )
-                if variant.rounds_stochastically:
-                    noise = weight_noise(first, end - begin, step, segment.seed, weight.device)
-                    weight = round_stochastically(weight, variant.weight, noise)
-                _rowmajor.write(segment.weight, first, weight)
-                for name, values in codec.encode(rule, state, first, step).items():
-                    stored[name].copy_(values)
 
     return kernel
+
+
+def _skips(controls: Controls) -> bool:
+    if controls.skips_nonfinite and controls.census is not None and controls.census[0]:
+        return True
+    return controls.found_inf is not None and bool(controls.found_inf)
+
+
+def _grad_factor(hyper: Hyper, controls: Controls) -> float:
+    factor = -1.0 if hyper.maximize else 1.0
+    if controls.clip is not None:
+        factor *= float(controls.clip)
+    if controls.loss_scale is not None:
+        factor = float(factor / controls.loss_scale.cpu().double())  # a scale may have sunk to 0
+    return factor
+
+
+def _chunks(variant: Variant, segment: Segment, grad: Tensor, factor: float) -> Iterator[_Chunk]:
+    grad_start = segment.start if grad.numel() == segment.weight.numel() else 0
+    for begin, end in _rowmajor.spans(0, segment.count, _CHUNK):
+        stored = {f.name: segment.state[f.name][f.entries(begin, end)] for f in variant.fields()}
+        weight = _rowmajor.read(segment.weight, segment.start + begin, segment.start + end)
+        if variant.corrected:
+            weight = rounding.corrected(weight, stored[CORRECTION.name])
+        values = _rowmajor.read(grad, grad_start + begin, grad_start + end).float() * factor
+        yield _Chunk(segment.start + begin, weight.float(), values, stored)
+
+
+def _measure(
+    variant: Variant, segment: Segment, chunks: Iterator[_Chunk], hyper: Hyper, controls: Controls
+) -> None:
+    assert controls.census is not None
+    rule, step = variant.rule, int(segment.state["step"]) + 1
+    for _, weight, grad, stored in chunks:
+        controls.census[0] += (~grad.isfinite()).sum()
+        if isinstance(rule, Layerwise):
+            state = variant.codec.decode(rule, stored)
+            direction = rule.direction(weight, grad, state, hyper.rest, step)[0]
+            sums = census.sums_of(controls.census, segment.parameter)
+            census.tally_squares(sums[0], weight)
+            census.tally_squares(sums[1], direction)
+
+
+def _step(
+    variant: Variant, segment: Segment, chunks: Iterator[_Chunk], hyper: Hyper, controls: Controls
+) -> None:
+    rule, codec = variant.rule, variant.codec
+    lr, step = float(hyper.lr), int(segment.state["step"].add_(1))
+    if isinstance(rule, Layerwise):
+        assert controls.census is not None
+        lr *= rule.trust_ratio(hyper.rest, *census.norms(controls.census, segment.parameter))
+    for first, weight, grad, stored in chunks:
+        weight, state = rule.update(weight, grad, codec.decode(rule, stored), lr, hyper.rest, step)
+        encoded = codec.encode(rule, state, first, step)
+        if variant.corrected:
+            weight, encoded[CORRECTION.name] = rounding.round_with_correction(
+                weight, variant.weight
+            )
+        elif variant.rounds_stochastically:
+            noise = rounding.weight_noise(first, len(weight), step, segment.seed, weight.device)
+            weight = rounding.round_stochastically(weight, variant.weight, noise)
+        _rowmajor.write(segment.weight, first, weight)
+        for name, values in encoded.items():
+            stored[name].copy_(values)

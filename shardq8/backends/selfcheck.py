@@ -1,25 +1,26 @@
 """Holds a freshly loaded kernel to the reference, before it touches a model."""
 
-import collections
-
 import torch
 from torch import Tensor
 
-from shardq8.backends import reference
-from shardq8.backends.work import BackendError, Hyper, Kernel, Segment, Variant
+from shardq8.backends import census, reference
+from shardq8.backends.work import BackendError, Controls, Hyper, Kernel, Segment, Variant
+from shardq8.codecs import CORRECTION
+from shardq8.codecs.rounding import corrected
 
 _SHAPE = (47, 61)
 _START = 256
 _LR = 0.1
-_GROUP = {"betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}
 
 
 @torch.no_grad()
 def check(kernel: Kernel, variant: Variant, device: torch.device) -> None:
-    """Steps a dense and a strided tensor, each with a short last block, three times."""
+    """Steps a dense and a strided tensor, each with a short last block, three times.
+
+    A fourth step has an infinite gradient, and must be skipped.
+    """
     generator = torch.Generator().manual_seed(0)  # our own: the user's random stream must not move
-    group = collections.defaultdict(bool, _GROUP)
-    hyper = Hyper(_LR, variant.rule.hyperparameters(group))
+    hyper = Hyper(_LR, variant.rule.example)
 
     def random(dtype: torch.dtype, strided: bool) -> Tensor:
         values = torch.randn(_SHAPE, generator=generator, dtype=torch.float32, device="cpu")
@@ -27,7 +28,7 @@ def check(kernel: Kernel, variant: Variant, device: torch.device) -> None:
 
     for strided in (False, True):
         weight = random(variant.weight, strided)
-        state = variant.codec.zeros(variant.rule, weight.numel() - _START, weight.device)
+        state = {f.name: f.zeros(weight.numel() - _START, weight.device) for f in variant.fields()}
         state["step"] = torch.zeros((), dtype=torch.int64, device="cpu")
         for _ in range(3):
             grad = random(variant.grad, strided)
@@ -36,9 +37,20 @@ def check(kernel: Kernel, variant: Variant, device: torch.device) -> None:
             our_state = {name: values.to(device, copy=True) for name, values in state.items()}
             ours = Segment(our_weight, our_state, variant, _START, weight.numel(), seed=1)
             theirs = Segment(weight, state, variant, _START, weight.numel(), seed=1)
-            kernel([(ours, grad.to(device), hyper)])
-            reference.load(variant)([(theirs, grad, hyper)])
+            _step(kernel, ours, grad.to(device), hyper)
+            _step(reference.load(variant), theirs, grad, hyper)
             _compare(ours, theirs, variant)
+        grad[-1, -1] = torch.inf
+        _step(kernel, ours, grad.to(device), hyper)
+        _require_close("skipped steps", ours.state["step"].cpu(), theirs.state["step"], 0)
+
+
+def _step(kernel: Kernel, segment: Segment, grad: Tensor, hyper: Hyper) -> None:
+    # Not a round number, with which 16-bit gradients could cancel the decay exactly.
+    clip = grad.new_full((), 0.7310586, dtype=torch.float32)
+    controls = Controls(clip, census=census.empty(1, grad.device), skips_nonfinite=True)
+    kernel([(segment, grad, hyper)], controls._replace(measuring=True))
+    kernel([(segment, grad, hyper)], controls)
 
 
 def _compare(ours: Segment, theirs: Segment, variant: Variant) -> None:
@@ -50,6 +62,12 @@ def _compare(ours: Segment, theirs: Segment, variant: Variant) -> None:
 
     _require_close("step counts", our_state["step"], theirs.state["step"], 0)
     _require_close("weights", ours.weight.cpu(), theirs.weight, weight_limit)
+    if variant.corrected:
+        masters = (
+            corrected(each.weight.reshape(-1)[_START:].cpu(), each.state[CORRECTION.name].cpu())
+            for each in (ours, theirs)
+        )
+        _require_close("master weights", next(masters), next(masters), 1e-6)
     decoded = codec.decode(rule, our_state), codec.decode(rule, theirs.state)
     for slot, actual, expected in zip(rule.slots, *decoded, strict=True):
         _require_close(slot.name, actual, expected, state_limit)

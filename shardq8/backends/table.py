@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardq8.backends.work import Hyper, Variant, Work
+from shardq8.backends.work import Controls, Hyper, Variant, Work
 
-_ROW_WORDS = 16
+_ROW_WORDS = 18
 _PREPARED_WORDS = 8
 
 
@@ -22,7 +22,9 @@ class Table(NamedTuple):
     weights: int
 
 
-def pack(work: Work, variant: Variant, device: torch.device, chunk: int) -> Table:
+def pack(
+    work: Work, controls: Controls, variant: Variant, device: torch.device, chunk: int
+) -> Table:
     """This loop runs once per tensor and step, so it is written for speed."""
     rows: list[int] = []
     extras: list[int] = []
@@ -60,6 +62,9 @@ def pack(work: Work, variant: Variant, device: torch.device, chunk: int) -> Tabl
         chunks -= -segment.count // chunk
         weights += segment.count
 
+    tensors = controls.clip, controls.loss_scale, controls.found_inf, controls.census
+    extras += (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
+    extras += (controls.skips_nonfinite, controls.measuring)
     scratch = extras_start + len(extras)
     words = bytearray(8 * (scratch + len(work) * _PREPARED_WORDS))
     struct.pack_into(f"{scratch}q", words, 0, *rows, *extras)
@@ -70,7 +75,8 @@ def _hyper_words(hyper: Hyper, device: torch.device) -> list[int]:
     lr, lr_address = hyper.lr, 0
     if isinstance(lr, Tensor) and lr.device == device and lr.dtype == torch.float32:
         lr_address, lr = lr.data_ptr(), 0.0
-    doubles = struct.pack(f"{1 + len(hyper.rest)}d", float(lr), *hyper.rest)
+    grad_sign = -1 if hyper.maximize else 1
+    doubles = struct.pack(f"{2 + len(hyper.rest)}d", grad_sign, float(lr), *hyper.rest)
     return [lr_address, *memoryview(doubles).cast("q")]
 
 

@@ -1,12 +1,12 @@
 """What a back end is asked to do."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from shardq8.codecs import Codec
+from shardq8.codecs import CORRECTION, Codec, Field
 from shardq8.rules import Rule
 
 NATIVE_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -14,6 +14,12 @@ NATIVE_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "
 
 class BackendError(RuntimeError):
     """A kernel cannot be built or loaded, or fails its self-check."""
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel can reach the values through a pointer."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (is_wrapper or tensor.is_meta or tensor.is_nested) and tensor.layout == torch.strided
 
 
 class Variant(NamedTuple):
@@ -25,11 +31,16 @@ class Variant(NamedTuple):
     grad: torch.dtype
     stochastic: bool = False
     """Whether 16-bit weights are rounded stochastically."""
+    corrected: bool = False
+    """Whether 16-bit weights have correction bits, which leave nothing to round."""
 
     @property
     def rounds_stochastically(self) -> bool:
         """fp32 weights have nothing to round."""
-        return self.stochastic and self.weight != torch.float32
+        return self.stochastic and self.weight != torch.float32 and not self.corrected
+
+    def fields(self) -> list[Field]:
+        return [*self.codec.fields(self.rule), *[CORRECTION] * self.corrected]
 
     def defines(self) -> list[str]:
         return [
@@ -38,6 +49,7 @@ class Variant(NamedTuple):
             f"-DSQ_WEIGHT={NATIVE_DTYPES[self.weight]}",
             f"-DSQ_GRAD={NATIVE_DTYPES[self.grad]}",
             f"-DSQ_STOCHASTIC={int(self.rounds_stochastically)}",
+            f"-DSQ_CORRECTED={int(self.corrected)}",
         ]
 
 
@@ -46,6 +58,26 @@ class Hyper(NamedTuple):
 
     lr: float | Tensor
     rest: tuple[float, ...]
+    maximize: bool = False
+
+
+class Controls(NamedTuple):
+    """What holds for a whole call. The kernel itself reads the tensors, which are on its device."""
+
+    clip: Tensor | None = None
+    """One fp32 number that multiplies the gradients."""
+    loss_scale: Tensor | None = None
+    """One that divides them."""
+    found_inf: Tensor | None = None
+    """One that skips the step unless it is zero."""
+    census: Tensor | None = None
+    """Layer-wise rules and `skips_nonfinite` need one."""
+    skips_nonfinite: bool = False
+    measuring: bool = False
+    """The call adds to the census, and takes no step."""
+
+
+PLAIN = Controls()
 
 
 class Segment:
@@ -54,7 +86,7 @@ class Segment:
     It records the state's addresses, so whoever keeps one must replace it when they change.
     """
 
-    __slots__ = ("count", "fixed_words", "seed", "start", "state", "weight")
+    __slots__ = ("count", "fixed_words", "parameter", "seed", "start", "state", "weight")
 
     def __init__(
         self,
@@ -64,19 +96,31 @@ class Segment:
         start: int,
         stop: int,
         seed: int,
+        parameter: int = 0,
     ) -> None:
         self.weight, self.state = weight, state
         self.start, self.count, self.seed = start, stop - start, seed
+        self.parameter = parameter  # its place in the census
         addresses = [0] * 6
         for index, slot in enumerate(variant.rule.slots):
             for part, field in enumerate(variant.codec.slot_fields(slot)):
                 addresses[2 * index + part] = state[field.name].data_ptr()
+        addresses.append(state[CORRECTION.name].data_ptr() if variant.corrected else 0)
         # The end of this segment's row in csrc/table.h.
-        self.fixed_words = (start, self.count, seed, state["step"].data_ptr(), *addresses)
+        self.fixed_words = (
+            start,
+            self.count,
+            seed,
+            state["step"].data_ptr(),
+            *addresses,
+            parameter,
+        )
 
 
 Work = Sequence[tuple[Segment, Tensor, Hyper]]
 """Each segment with its gradient: the whole parameter's, or a flat one for the segment alone."""
 
-Kernel = Callable[[Work], None]
-"""Counts a step for every segment, and updates its weights and state in place."""
+
+class Kernel(Protocol):
+    def __call__(self, work: Work, controls: Controls = PLAIN) -> None:
+        """Counts a step for every segment, and updates its weights and state in place."""

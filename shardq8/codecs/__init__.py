@@ -1,6 +1,6 @@
 """State formats as pure torch functions: the specification that the kernels are held to."""
 
-from shardq8.codecs.base import Codec, Field
+from shardq8.codecs.base import CORRECTION, Codec, Field
 from shardq8.codecs.dynamic import Dynamic
 from shardq8.codecs.fp32 import Fp32
 from shardq8.codecs.lattice import Lattice
@@ -15,4 +15,4 @@ def codec_named(name: object) -> Codec:
     return CODECS[name]
 
 
-__all__ = ["CODECS", "FP32", "Codec", "Field", "codec_named"]
+__all__ = ["CODECS", "CORRECTION", "FP32", "Codec", "Field", "codec_named"]

@@ -23,6 +23,9 @@ class Field(NamedTuple):
     def length(self, weights: int) -> int:
         return -(-weights // self.covers)
 
+    def zeros(self, weights: int, device: torch.device) -> Tensor:
+        return torch.zeros(self.length(weights), dtype=self.dtype, device=device)
+
     def entries(self, start: int, stop: int) -> slice:
         """The entries for a range of weights that starts on a block edge, or is empty."""
         return slice(self.length(start), self.length(stop))
@@ -57,17 +60,20 @@ class Codec(ABC):
 
     def zeros(self, rule: Rule, weights: int, device: torch.device) -> dict[str, Tensor]:
         """In every codec, zeroed memory is zero state."""
-        return {
-            field.name: torch.zeros(field.length(weights), dtype=field.dtype, device=device)
-            for field in self.fields(rule)
-        }
+        return {field.name: field.zeros(weights, device) for field in self.fields(rule)}
 
     def blocks(self, flat: Tensor) -> Tensor:
         """One block per row, padded with zeros."""
         return torch.nn.functional.pad(flat, (0, -flat.numel() % self.block)).view(-1, self.block)
 
 
+CORRECTION = Field("weight_correction", torch.int16, "codes")
+"""What a 16-bit weight lacks to be a master weight. It is the same in every codec."""
+
+
 def reset_unsound(rule: Rule, state: Sequence[Tensor]) -> list[Tensor]:
     """Zeroes the state of weights where it has overflowed, before it can spoil a block's scale."""
-    sound = state[rule.witness].abs() <= LARGEST_STATE
+    # A relative slot never overflows before its base.
+    bases = [x for slot, x in zip(rule.slots, state, strict=True) if slot.relative_to is None]
+    sound = torch.stack(bases).abs().amax(dim=0) <= LARGEST_STATE
     return [torch.where(sound, values, 0.0) for values in state]

@@ -40,3 +40,22 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> T
         lift = (magnitudes < 2.0**-14).float() * 2.0**-14
         rounded = from_bits((bits(magnitudes + lift) + (noise >> 19)) >> 13 << 13) - lift
     return torch.where(values.isnan(), values, rounded.copysign(values)).to(dtype)
+
+
+def _correction_unit(weights: Tensor) -> Tensor:
+    """2^-16 of the spacing at each 16-bit weight, with its sign."""
+    lowest, places = (27, 23) if weights.dtype == torch.bfloat16 else (113, 26)
+    binades = (bits(weights.float()) >> 23 & 255).clamp(lowest, 254)
+    return from_bits((binades - places) << 23).copysign(weights)
+
+
+def corrected(weights: Tensor, corrections: Tensor) -> Tensor:
+    """The fp32 master weights. A correction left over from another weight does no harm."""
+    return weights.float() + corrections * _correction_unit(weights)
+
+
+def round_with_correction(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The nearest numbers of `dtype`, and what they lack."""
+    weights = round_stochastically(values, dtype, torch.full((), 1 << 31, device=values.device))
+    units = (values - weights.float()) / _correction_unit(weights)
+    return weights, units.where(units.abs() <= 32768, 0).round().clamp(max=32767).short()

@@ -8,7 +8,11 @@ from torch.optim.optimizer import ParamsT
 
 from shardq8 import _torch_private
 from shardq8.codecs import FP32, Codec, codec_named
+from shardq8.nn import stable_parameters
 from shardq8.optim import checks, loading, schema
+from shardq8.optim.clipping import PendingClip
+from shardq8.optim.controls import SkipCount
+from shardq8.optim.saved import CheckpointError
 from shardq8.optim.sharing import Sharing
 from shardq8.optim.stepper import Stepper
 from shardq8.rules import Rule
@@ -18,20 +22,33 @@ class Optimizer8bit(Optimizer):
     """Steps with 8-bit state. A subclass also inherits the torch class whose arguments it takes.
 
     Args:
-        codec: "lattice", "dynamic" or "fp32". None chooses the rule's default.
+        codec: "lattice", "dynamic" or "fp32". None means "lattice".
         min_8bit_size: Parameters with fewer elements keep fp32 state.
         backend: "auto", "cpu", "cuda" or "reference".
         stochastic_rounding: Whether bf16 and fp16 weights are rounded stochastically.
+        master_weights: Keeps 16 more bits of each bf16 or fp16 weight in the state instead.
+        skip_nonfinite: Skips a whole step, on every rank, if any gradient is not finite.
 
-    Each of these can also be set per param group.
+    All but the last can also be set per param group.
     """
 
     # Lightning's wrapper subclasses our classes and forwards only attribute reads. So methods
     # that users call change objects in place, and never assign to `self`.
 
     _rule_name: ClassVar[str]
-    _default_codec: ClassVar[str]
-    _option_names = ("codec", "min_8bit_size", "backend", "stochastic_rounding")
+    _marks: ClassVar[tuple[str, ...]]
+    """The keys by which to know this rule's param groups, when another library saved them."""
+    _lacks_capturable: ClassVar[bool] = False
+    """Whether torch's class has no such argument."""
+    _default_codec: ClassVar[str] = "lattice"
+    _option_names = (
+        "codec",
+        "min_8bit_size",
+        "backend",
+        "stochastic_rounding",
+        "master_weights",
+        "skip_nonfinite",
+    )
 
     def __init__(
         self,
@@ -41,35 +58,57 @@ class Optimizer8bit(Optimizer):
         min_8bit_size: int = 4096,
         backend: str = "auto",
         stochastic_rounding: bool = True,
+        master_weights: bool = False,
+        skip_nonfinite: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(params, *args, **kwargs)
+        added = {"capturable": kwargs.pop("capturable", False)} if self._lacks_capturable else {}
+        # torch's class checks its arguments on a stand-in, since Adagrad would make fp32 state.
+        super().__init__([torch.zeros(())], *args, **kwargs)
+        Optimizer.__init__(self, params, self.defaults | added)
         self._adopt(
             {
                 "codec": self._default_codec if codec is None else codec,
                 "min_8bit_size": min_8bit_size,
                 "backend": backend,
                 "stochastic_rounding": stochastic_rounding,
+                "master_weights": master_weights,
+                "skip_nonfinite": skip_nonfinite,
             }
         )
+        self._choose_who_unscales()
 
     @classmethod
     def _rule(cls, group: Mapping[str, Any]) -> Rule:
         raise NotImplementedError
 
-    def _import_group(self, group: dict[str, Any], from_bitsandbytes: bool) -> dict[str, Any]:
-        """Puts another library's hyperparameters in our terms, or raises CheckpointError."""
+    def _import_group(self, group: dict[str, Any]) -> dict[str, Any]:
+        """Takes a group that another library saved, or raises CheckpointError."""
+        if (
+            any(key not in group for key in self._marks)
+            or len(group.get("betas", ())) != len(self.defaults.get("betas", ()))
+            or any(
+                key in group and key not in self.defaults
+                for key in ("trust_clip", "trust_coefficient")
+            )
+        ):
+            raise CheckpointError(f"A param group holds {group}: another rule saved it.")
         return group
 
     def _adopt(self, defaults: Mapping[str, Any]) -> None:
         """Adds what a torch optimizer lacks to become one of ours."""
-        self._sharing, self._stepper = Sharing(), Stepper()
+        self._sharing, self._stepper, self._clip = Sharing(), Stepper(), PendingClip()
+        self._skipped = SkipCount()
         self._fp32_params: set[Tensor] = set()
         self.defaults = {**defaults, **self.defaults}
         checks.check_options(self.defaults)
         for group in self.param_groups:
             self._complete(group)
-        _torch_private.leave_unscaling_to_the_scaler(self)
+
+    def _choose_who_unscales(self) -> None:
+        # Only on request, as in torch: Lightning refuses to clip for an optimizer that unscales.
+        if self.defaults.get("fused") or self.defaults.get("capturable"):
+            _torch_private.unscale_in_step(self)
 
     def _complete(self, group: dict[str, Any]) -> None:
         for key, value in self.defaults.items():
@@ -77,9 +116,11 @@ class Optimizer8bit(Optimizer):
         if group["codec"] is None:
             group["codec"] = self.defaults["codec"]
         checks.check_options(group)
+        self._rule(group).hyperparameters(group)
         for param in group["params"]:
             if param.requires_grad:
                 checks.check_dtype(param, param.dtype, self._label)
+        self._fp32_params.update(stable_parameters().intersection(group["params"]))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -102,17 +143,35 @@ class Optimizer8bit(Optimizer):
             self._stepper.step(self)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._clip.drop()
+        super().zero_grad(set_to_none)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps `skip_nonfinite` has skipped. Reading it waits for the device."""
+        return int(self._skipped)
+
+    @torch.no_grad()
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of all gradients together, at any stage. Call it on every rank."""
-        return self._sharing.grad_norm(list(dict.fromkeys(self._params())), float(norm_type))
+        params = self._unique_params()
+        factor = self._clip.factor_for(params)
+        norm = self._sharing.grad_norm(params, float(norm_type))
+        return norm if factor is None else norm * factor
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clips by the global norm, at any stage, and returns that norm. Call it on every rank."""
+        """Clips by the global norm, at any stage, and returns that norm. Call it on every rank.
+
+        The next step's kernel applies the factor, and `p.grad` stays as it is. So call it last.
+        """
         if not max_norm >= 0:
             raise ValueError(f"max_norm must be at least 0, not {max_norm!r}.")
         norm = self.grad_norm(norm_type)
-        torch.nn.utils.clip_grads_with_norm_(list(dict.fromkeys(self._params())), max_norm, norm)
+        params, factor = self._unique_params(), (max_norm / (norm.float() + 1e-6)).clamp(max=1)
+        earlier = self._clip.factor_for(params)
+        self._clip.hold(factor if earlier is None else factor * earlier, params)
         return norm
 
     @_torch_private.eager
@@ -140,12 +199,17 @@ class Optimizer8bit(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._require_whole("A copy or a pickle")
-        return {**super().__getstate__(), "_fp32_params": self._fp32_params}
+        return {
+            **super().__getstate__(),
+            "_fp32_params": self._fp32_params,
+            "_skipped": self._skipped,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The torch class in between would look for its own state layout.
         Optimizer.__setstate__(self, state)
-        self._sharing, self._stepper = Sharing(), Stepper()
+        self._sharing, self._stepper, self._clip = Sharing(), Stepper(), PendingClip()
+        self._choose_who_unscales()
 
     def _require_whole(self, what: str) -> None:
         if self._sharing.world_size > 1:
@@ -157,11 +221,18 @@ class Optimizer8bit(Optimizer):
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
+    def _unique_params(self) -> list[Tensor]:
+        return list({id(param): param for param in self._params()}.values())
+
+    def _is_corrected(self, param: Tensor, group: Mapping[str, Any]) -> bool:
+        return group["master_weights"] and param.dtype != torch.float32
+
     def _codec(self, param: Tensor, group: Mapping[str, Any]) -> Codec:
-        size = group.get("min_8bit_size", self.defaults["min_8bit_size"])
-        if param.numel() < size or param in self._fp32_params:
+        group = {**self.defaults, **group}
+        is_small = param.numel() < group["min_8bit_size"]
+        if is_small or param in self._fp32_params or not self._rule(group).slots:
             return FP32
-        return codec_named(group.get("codec", self.defaults["codec"]))
+        return codec_named(group["codec"])
 
     def _names(self) -> dict[Tensor, str]:
         """The model's names where we know the model, and otherwise those the user gave."""

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardq8 import backends
-from shardq8.backends.work import NATIVE_DTYPES
+from shardq8.backends.work import NATIVE_DTYPES, is_plain
 from shardq8.codecs import codec_named
 
 Label = Callable[[Tensor], str]
@@ -20,9 +20,9 @@ def check_options(group: Mapping[str, Any]) -> None:
     size = group["min_8bit_size"]
     if isinstance(size, bool) or not isinstance(size, int) or size < 0:
         raise ValueError(f"min_8bit_size must be an integer of at least 0, not {size!r}.")
-    if not isinstance(group["stochastic_rounding"], bool):
-        value = group["stochastic_rounding"]
-        raise ValueError(f"stochastic_rounding must be True or False, not {value!r}.")
+    for name in ("stochastic_rounding", "master_weights", "skip_nonfinite"):
+        if not isinstance(group[name], bool):
+            raise ValueError(f"{name} must be True or False, not {group[name]!r}.")
     if group.get("differentiable"):
         raise ValueError(
             "differentiable=True cannot work with quantized state. Use the torch.optim class."
@@ -40,7 +40,7 @@ def check_dtype(param: Tensor, dtype: torch.dtype, label: Label) -> None:
 def check_weight(param: Tensor, label: Label) -> None:
     """Kernels write through raw pointers, so the memory must be plain and the parameter's own."""
     check_dtype(param, param.dtype, label)
-    if _is_wrapper(param) or param.layout != torch.strided or param.is_meta or param.is_neg():
+    if not is_plain(param) or param.is_neg():
         raise TypeError(
             f"shardq8 steps dense tensors with memory of their own, but {label(param)} is a "
             f"{type(param).__name__} with layout {param.layout} on {param.device}."
@@ -60,7 +60,7 @@ def check_grad(param: Tensor, grad: Tensor, label: Label) -> None:
             f"shardq8 does not support sparse gradients, and {label(param)} has one. "
             "Use sparse=False, or give it to torch.optim.SparseAdam."
         )
-    if _is_wrapper(grad):
+    if not is_plain(grad) or grad.is_neg():
         raise TypeError(f"The gradient of {label(param)} is a {type(grad).__name__}.")
 
 
@@ -79,8 +79,15 @@ def check_disjoint(params: Sequence[Tensor], label: Label) -> None:
             )
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not nn.Parameter.__torch_dispatch__
+def check_capture(group: Mapping[str, Any]) -> None:
+    if not group.get("capturable"):
+        raise RuntimeError("To capture step() in a CUDA graph, pass capturable=True.")
+    for name, value in group.items():
+        parts = value if isinstance(value, list | tuple) else [value]
+        if name not in ("params", "lr") and any(isinstance(part, Tensor) for part in parts):
+            raise RuntimeError(
+                f"A CUDA graph would not follow a tensor {name}. Only lr can be one."
+            )
 
 
 def _extent(tensor: Tensor) -> int:

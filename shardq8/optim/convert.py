@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8.optim import loading, schema
+from shardq8.optim import bitsandbytes, loading, schema
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.classes import Adam8bit, AdamW8bit
+from shardq8.optim.classes import BY_RULE_NAME
 
 _COUNTERPARTS: dict[type, type[Optimizer8bit]] = {
-    torch.optim.Adam: Adam8bit,
-    torch.optim.AdamW: AdamW8bit,
+    getattr(torch.optim, name): BY_RULE_NAME[name.lower()]
+    for name in ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad")
 }
 
 Selector = str | type[nn.Module]
@@ -47,41 +47,50 @@ def convert_with(
     # All that can fail happens to a stand-in.
     draft = cls.__new__(cls)
     draft.state = defaultdict(dict)
-    draft.defaults = optimizer.defaults | options
-    draft.param_groups = [
-        _with_options(g, optimizer.defaults, options) for g in optimizer.param_groups
-    ]
+    defaults, groups = optimizer.defaults, optimizer.param_groups
+    if bitsandbytes.rule_name(optimizer):
+        defaults, *groups = bitsandbytes.live_groups(optimizer, cls._rule_name)
+        fp32_params = fp32_params | bitsandbytes.fp32_params(optimizer)
+    draft.defaults = defaults | options
+    draft.param_groups = [_with_options(group, defaults, options) for group in groups]
     draft._adopt({} if ours else cls([torch.zeros(())]).defaults)
-    draft._fp32_params = fp32_params | (optimizer._fp32_params if ours else set())
+    draft._fp32_params |= fp32_params
+    if ours:
+        draft._fp32_params |= optimizer._fp32_params
+        draft._skipped, draft._clip = optimizer._skipped, optimizer._clip
     if any(optimizer.state.values()):
         saved = schema.write(optimizer, as_shares=False) if ours else _plain_state_dict(optimizer)
         loading.stage(draft, saved).commit()
 
     for group, converted in zip(optimizer.param_groups, draft.param_groups, strict=True):
+        group.clear()
         group.update(converted)
     vars(optimizer).update(vars(draft), param_groups=optimizer.param_groups)
     vars(optimizer).pop("step", None)
     optimizer.__class__ = cls
     _torch_private.install_step_hooks(optimizer)
-    _torch_private.leave_unscaling_to_the_scaler(optimizer)
+    if not ours:
+        optimizer._choose_who_unscales()
     return optimizer
 
 
 def _counterpart(optimizer: Any) -> type[Optimizer8bit]:
     cls = type(optimizer)
     name = f"{cls.__module__}.{cls.__qualname__}"
-    if not isinstance(optimizer, Optimizer8bit) and cls not in _COUNTERPARTS:
+    ours = _COUNTERPARTS.get(cls) or BY_RULE_NAME.get(bitsandbytes.rule_name(optimizer) or "")
+    if ours is None and not isinstance(optimizer, Optimizer8bit):
         known = ", ".join(known.__name__ for known in _COUNTERPARTS)
         reason = (
             " A subclass would lose its own code." if issubclass(cls, (*_COUNTERPARTS,)) else ""
         )
         raise TypeError(
-            f"shardq8 cannot convert {name}.{reason} It converts torch.optim's {known}."
+            f"shardq8 cannot convert {name}.{reason} It converts torch.optim's {known}, "
+            "and the optimizers of bitsandbytes."
         )
     step = vars(optimizer).get("step")
     if step is not None and not _torch_private.is_scheduler_wrapper(step):
         raise TypeError(f"The step method of this {name} was replaced. Convert it before that.")
-    return _COUNTERPARTS.get(cls, cls)
+    return ours or cls
 
 
 def _with_options(

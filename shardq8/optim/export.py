@@ -26,10 +26,13 @@ def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     for group in state_dict["param_groups"]:
         groups.append({k: v for k, v in group.items() if k not in cls._option_names})
         for key in group["params"]:
-            if entry := state_dict["state"].get(key):
+            entry, rule = state_dict["state"].get(key), cls._rule(group)
+            # State that has only seen skipped steps is better made afresh.
+            if entry and rule.slots and schema.read_step(entry.get("step")):
                 shape, count = tuple(entry["shape"]), math.prod(entry["shape"])
-                saved = schema.read_entry(entry, cls._rule(group), shape, count)
+                saved = schema.read_entry(entry, rule, shape, count)
                 flat = saved.restore(FP32, 0, count, torch.device("cpu"))
                 step = flat.pop("step").float()
-                state[key] = {"step": step, **{k: v.view(shape) for k, v in flat.items()}}
+                values = rule.to_torch([each.view(shape) for each in flat.values()])
+                state[key] = {"step": step, **dict(zip(rule.torch_names, values, strict=True))}
     return {"state": state, "param_groups": groups}

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from shardq8.codecs import CODECS, FP32
 from shardq8.codecs.dynamic import code_book
-from shardq8.optim import schema
+from shardq8.optim import bitsandbytes, schema
 from shardq8.optim.saved import CheckpointError, Saved, read
-from shardq8.rules import Rule, Slot
+from shardq8.rules import Ademamix, Rule, Slot
 
-_BNB_NESTED = "__bnb_optimizer_quant_state__"
 _BLOCK_SIZES = (256, 2048, 4096, 1024, 512, 128, 64)
 
 
@@ -38,25 +37,25 @@ class _OtherFormat(Saved):
     slots: Sequence[Tensor | _Quantized] = ()
 
     def decode(self, start: int, stop: int) -> list[Tensor]:
-        return [
+        state = [
             read(slot, slice(start, stop)).float()
             if isinstance(slot, Tensor)
             else slot.decode(start, stop)
             for slot in self.slots
         ]
+        return list(self.rule.from_torch(state))
 
 
-def is_bitsandbytes(entry: Mapping[str, Any]) -> bool:
-    return _BNB_NESTED in entry or "state1" in entry
-
-
-def read_entry(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...]) -> Saved:
-    slots = (
-        _bitsandbytes_slots(entry, rule) if is_bitsandbytes(entry) else _named_slots(entry, rule)
-    )
+def read_entry(
+    entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...], from_bitsandbytes: bool
+) -> Saved:
+    slots = (_bitsandbytes_slots if from_bitsandbytes else _named_slots)(entry, rule)
     for values in slots:
         schema.check_shape((values if isinstance(values, Tensor) else values.codes).shape, shape)
-    step = schema.read_step(entry.get("step"))
+    # Without a second moment there is no bias to correct, and others keep no count.
+    step = schema.read_step(entry.get("step", 1 if all(s.signed for s in rule.slots) else None))
+    if rule.torch_names != [slot.name for slot in rule.slots]:
+        return _OtherFormat(rule, None, {}, step, slots=slots)
 
     plain: dict[str, Tensor] = {}
     dynamic: dict[str, Tensor] = {}
@@ -76,24 +75,30 @@ def read_entry(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...]) -> 
 def _named_slots(entry: Mapping[str, Any], rule: Rule) -> list[Tensor | _Quantized]:
     """torch.optim's layout, which torchao fills with tensor subclasses."""
     slots: list[Tensor | _Quantized] = []
-    for slot in rule.slots:
-        values: Any = entry.get(slot.name)
+    for name in rule.torch_names:
+        values: Any = entry.get(name)
         if not isinstance(values, Tensor):
-            raise _another_rule(slot.name, entry)
+            raise _another_rule(name, entry)
         if type(values).__name__ == "OptimState8bit":
             slots.append(_quantized(*(vars(values).get(key) for key in ("codes", "scale", "qmap"))))
         elif type(values) is Tensor and values.is_floating_point():
             slots.append(values)
         else:
-            raise CheckpointError(f"{slot.name} is a {type(values).__name__} of {values.dtype}")
-    known = {"step", *(slot.name for slot in rule.slots)}
+            raise CheckpointError(f"{name} is a {type(values).__name__} of {values.dtype}")
+    known = {"step", "momentum_buffer", *rule.torch_names}  # SGD keeps it if momentum falls to 0
     if extra := [key for key in entry if key not in known and isinstance(entry[key], Tensor)]:
         raise CheckpointError(f"it also holds {extra}: another rule saved it")
     return slots
 
 
 def _bitsandbytes_slots(entry: Mapping[str, Any], rule: Rule) -> list[Tensor | _Quantized]:
-    entry = {**entry, **entry.get(_BNB_NESTED, {})}
+    entry = {**entry, **entry.get(bitsandbytes.NESTED, {})}
+    if isinstance(rule, Ademamix):  # its first state holds both first moments
+        for name in {"state1", "absmax1"} & entry.keys():
+            if not isinstance(entry[name], Tensor) or entry[name].shape[:1] != (2,):
+                raise _another_rule("slow average", entry)
+            entry[name], entry[name.replace("1", "3")] = entry[name]
+        entry["qmap3"] = entry.get("qmap1")
     if f"state{len(rule.slots) + 1}" in entry:
         raise CheckpointError("it holds more moments than this rule has: another rule saved it")
     slots: list[Tensor | _Quantized] = []

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from shardq8 import _torch_private
-from shardq8.optim import foreign, schema
+from shardq8.codecs import CORRECTION
+from shardq8.optim import bitsandbytes, foreign, schema
 from shardq8.optim.saved import CheckpointError
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Staged:
     groups: list[dict[str, Any]]
     state: dict[Tensor, dict[str, Tensor]]
     recoded: collections.Counter[tuple[str, str]]
+    skipped_steps: int
 
     def commit(self, quiet: bool = False) -> None:
         # In place, since wrappers and schedulers hold these containers and a tensor lr.
@@ -39,6 +41,7 @@ class Staged:
         self.optimizer.state.clear()
         self.optimizer.state.update(self.state)
         self.optimizer._stepper.forget()
+        self.optimizer._skipped.reset(self.skipped_steps)
         if self.recoded and not quiet:
             counts = (f"{n} from {old} to {new}" for (old, new), n in self.recoded.items())
             _log.warning("shardq8 re-encoded the state of parameters: %s.", ", ".join(counts))
@@ -60,9 +63,11 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
     """Checks the state dict, and builds this process's part of it."""
     _check_outline(state_dict)
     _check_header(optimizer, state_dict.get(schema.HEADER))
-    groups = _merged_groups(optimizer, state_dict)
+    skipped_steps = schema.read_step((state_dict.get(schema.HEADER) or {}).get("skipped_steps", 0))
+    from_bitsandbytes = schema.HEADER not in state_dict and bitsandbytes.wrote(state_dict)
+    groups = _merged_groups(optimizer, state_dict, from_bitsandbytes)
     optimizer._sharing.admit(optimizer)
-    staged = Staged(optimizer, groups, {}, collections.Counter())
+    staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps)
     group_of = {param: group for group in groups for param in group["params"]}
     for param, entry in _pair_up(optimizer, state_dict):
         rule, shape = optimizer._rule(group_of[param]), tuple(param.shape)
@@ -70,14 +75,18 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
             if schema.is_ours(entry):
                 saved = schema.read_entry(entry, rule, shape, param.numel())
             else:
-                saved = foreign.read_entry(entry, rule, shape)
+                saved = foreign.read_entry(entry, rule, shape, from_bitsandbytes)
         except CheckpointError as error:
             label = optimizer._label(param)
             raise CheckpointError(f"The state of {label} does not fit: {error}") from None
-        codec = optimizer._codec(param, group_of[param])
-        staged.state[param] = saved.restore(codec, *optimizer._sharing.run(param), param.device)
+        if saved.step == 0 and not schema.is_ours(entry):
+            continue  # torch's Adagrad starts with state, which our first step sets up itself
+        codec, run = optimizer._codec(param, group_of[param]), optimizer._sharing.run(param)
+        staged.state[param] = saved.restore(codec, *run, param.device)
+        if optimizer._is_corrected(param, group_of[param]):
+            staged.state[param][CORRECTION.name] = saved.corrections(*run, param.device)
         if saved.codec != codec:
-            staged.recoded[saved.codec.name if saved.codec else "8-bit blocks", codec.name] += 1
+            staged.recoded[saved.codec.name if saved.codec else "another layout", codec.name] += 1
     return staged
 
 
@@ -107,7 +116,7 @@ def _check_header(optimizer: "Optimizer8bit", header: Any) -> None:
 
 
 def _merged_groups(
-    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]
+    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any], from_bitsandbytes: bool
 ) -> list[dict[str, Any]]:
     saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
     live_sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -119,13 +128,14 @@ def _merged_groups(
         )
         raise CheckpointError(f"The loaded state dict {what}: {saved_sizes}, not {live_sizes}.")
 
-    from_bitsandbytes = any(map(foreign.is_bitsandbytes, state_dict["state"].values()))
     local_keys = (*_LOCAL_KEYS, *optimizer._option_names)
     groups = []
     for live, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
         restored = copy.deepcopy({k: v for k, v in saved.items() if k not in local_keys})
-        if schema.HEADER not in state_dict:
-            restored = optimizer._import_group(restored, from_bitsandbytes)
+        if from_bitsandbytes:
+            restored = bitsandbytes.translate(restored, optimizer._rule_name)
+        elif schema.HEADER not in state_dict:
+            restored = optimizer._import_group(restored)
         kept = {k: v for k, v in live.items() if k in optimizer.defaults or k in local_keys}
         group = optimizer.defaults | kept | restored
         if "param_names" in saved:
@@ -143,7 +153,11 @@ def _pair_up(
     optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]
 ) -> Iterator[tuple[Tensor, Mapping[str, Any]]]:
     """By name where every saved name is known here, and otherwise by position, as torch does."""
-    entries = {key: entry for key, entry in state_dict["state"].items() if entry}
+    entries = {
+        key: entry
+        for key, entry in state_dict["state"].items()
+        if any(value is not None for value in entry.values())
+    }
     params = optimizer._params()
     by_name = {name: param for param, name in optimizer._names().items()}
     names = [entry.get("name") for entry in entries.values()]

@@ -8,11 +8,20 @@ import torch
 from torch import Tensor
 
 from shardq8 import _rowmajor
-from shardq8.codecs import CODECS, Codec
+from shardq8.codecs import CODECS, CORRECTION, FP32, Codec, Field
 from shardq8.rules import Rule
 
 # Bounds the fp32 temporaries. It is a multiple of every codec's block.
 _CHUNK = 1 << 18
+
+
+def fields_in(state: Mapping[str, object], codec: Codec, rule: Rule) -> list[Field]:
+    return [*codec.fields(rule), *[CORRECTION] * (CORRECTION.name in state)]
+
+
+def is_unstarted(rule: Rule, state: Mapping[str, object]) -> bool:
+    """Also true of SGD's state when its momentum has just risen from 0."""
+    return not state or (bool(rule.slots) and state.keys() <= {"step", CORRECTION.name})
 
 
 class CheckpointError(ValueError):
@@ -38,7 +47,7 @@ def read(values: Tensor | Deferred, entries: slice) -> Tensor:
 
 
 def codec_of(rule: Rule, state: Mapping[str, Tensor]) -> Codec | None:
-    for codec in CODECS.values():
+    for codec in CODECS.values() if rule.slots else [FP32]:
         if all(f.name in state and state[f.name].dtype == f.dtype for f in codec.fields(rule)):
             return codec
     return None
@@ -81,6 +90,15 @@ class Saved:
             for field in fields:
                 state[field.name][field.entries(begin - start, end - start)] = chunk[field.name]
         return {"step": torch.tensor(self.step, dtype=torch.int64, device=device), **state}
+
+    def corrections(self, start: int, stop: int, device: torch.device) -> Tensor:
+        """A new tensor for a run. It is zero if none were saved."""
+        values = CORRECTION.zeros(stop - start, device)
+        if (saved := self.tensors.get(CORRECTION.name)) is not None:
+            for begin, end in _rowmajor.spans(start, stop, _CHUNK):
+                entries = slice(begin - self.first, end - self.first)
+                values[begin - start : end - start] = read(saved, entries)
+        return values
 
     def _consistent(self, start: int, stop: int) -> list[Tensor]:
         """Other formats round second moments to zero, which would make a ratio to them huge."""

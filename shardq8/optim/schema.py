@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from shardq8.codecs import CODECS
-from shardq8.optim.saved import CheckpointError, Deferred, Saved, codec_of
+from shardq8.optim.saved import CheckpointError, Deferred, Saved, codec_of, fields_in, is_unstarted
 from shardq8.rules import Rule
 
 if TYPE_CHECKING:
@@ -32,14 +32,17 @@ def write(optimizer: "Optimizer8bit", as_shares: bool) -> dict[str, Any]:
     names = optimizer._names()
     position = 0
     for group in optimizer.param_groups:
+        rule = optimizer._rule(optimizer.defaults | group)
         for param in group["params"]:
             index = indices.setdefault(param, position)
             position += 1
-            if optimizer.state.get(param):
-                entry = _entry(optimizer, param, optimizer._rule(group), as_shares)
+            if not is_unstarted(rule, optimizer.state.get(param, {})):
+                entry = _entry(optimizer, param, rule, as_shares)
                 state[index] = {"name": names.get(param), "shape": list(param.shape), **entry}
         groups.append({**group, "params": [indices[param] for param in group["params"]]})
     header = {"format": FORMAT_VERSION, "rule": optimizer._rule_name}
+    if skipped := optimizer.skipped_steps:
+        header["skipped_steps"] = skipped
     return {"state": state, "param_groups": groups, HEADER: header}
 
 
@@ -50,10 +53,11 @@ def _entry(
     codec = codec_of(rule, state)
     if codec is None:
         raise RuntimeError(f"The state of {optimizer._label(param)} does not fit its param group.")
-    entry = {"codec": codec.name, **state}
+    fields = fields_in(state, codec, rule)
+    entry = {"codec": codec.name, "step": state["step"], **{f.name: state[f.name] for f in fields}}
     if as_shares:
         start, _ = optimizer._sharing.run(param)
-        for field in codec.fields(rule):
+        for field in fields:
             share = Share(state[field.name], field.length(start), field.length(param.numel()))
             entry[field.name] = share
     return entry
@@ -78,7 +82,7 @@ def read_entry(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...], cou
     if codec is None:
         raise CheckpointError(f"the codec {entry['codec']!r} is unknown")
     check_shape(entry.get("shape"), shape)
-    for field in codec.fields(rule):
+    for field in fields_in(entry, codec, rule):
         values = entry.get(field.name)
         if not isinstance(values, Tensor | Deferred):
             raise CheckpointError(f"{field.name} is missing")

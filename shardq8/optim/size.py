@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardq8.codecs import CORRECTION
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.saved import codec_of
 
@@ -13,6 +14,7 @@ class StateSize:
     """Bytes of optimizer state on this rank."""
 
     codes: int = 0
+    """With the correction bits of `master_weights`."""
     scales: int = 0
     fp32: int = 0
     """State that is not quantized."""
@@ -35,10 +37,12 @@ def state_size(optimizer: Optimizer) -> StateSize:
         state = {k: v for k, v in optimizer.state.get(param, {}).items() if isinstance(v, Tensor)}
         kinds = {"step": "steps"}
         if isinstance(optimizer, Optimizer8bit) and state:
-            rule = optimizer._rule(group)
+            rule = optimizer._rule(optimizer.defaults | group)
             if codec := codec_of(rule, state):
                 kinds |= {field.name: field.kind for field in codec.fields(rule)}
-            sizes["fp32_bytes"] += 4 * len(rule.slots) * param.numel()
+            sizes["fp32_bytes"] += (
+                4 * (len(rule.slots) + (CORRECTION.name in state)) * param.numel()
+            )
         else:
             whole = [values for name, values in state.items() if name != "step"]
             sizes["fp32_bytes"] += sum(4 * v.numel() for v in whole if v.shape == param.shape)

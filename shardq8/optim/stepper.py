@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from shardq8 import backends
-from shardq8.backends.work import Hyper, Kernel, Segment, Variant
-from shardq8.codecs import Codec
-from shardq8.optim import checks
-from shardq8.optim.saved import Saved, codec_of
+from shardq8.backends.cuda import runtime
+from shardq8.backends.work import Hyper, Segment, Variant, Work
+from shardq8.codecs import CORRECTION, Codec
+from shardq8.optim import checks, controls
+from shardq8.optim.controls import Call
+from shardq8.optim.saved import Saved, codec_of, fields_in, is_unstarted
 from shardq8.rules import Rule
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ class _Binding(NamedTuple):
     signature: tuple[Any, ...]
     settings: tuple[Any, ...]
     segment: Segment
-    call: tuple[int, Kernel]
+    call: Call
 
 
 def _signature(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Any, ...]:
@@ -36,6 +38,7 @@ def _signature(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tupl
 class Stepper:
     def __init__(self) -> None:
         self._bindings: dict[int, _Binding] = {}
+        self._calls: dict[Call, Call] = {}  # equal calls are one object, which is faster to compare
 
     def forget(self) -> None:
         self._bindings.clear()
@@ -44,34 +47,37 @@ class Stepper:
         """Whatever can be refused is refused before the first weight changes."""
         optimizer._sharing.admit(optimizer)
         calls, stepped = self._collect(optimizer)
+        by_device = controls.gather(optimizer, calls)
         phases = defaultdict(list)
-        for (phase, kernel), work in calls.items():
-            phases[phase].append((kernel, work))
+        for call, work in calls.items():
+            phases[call.phase].append((call, work))
 
         def update(phase: int) -> None:
-            for kernel, work in phases[phase]:
-                kernel(work)
+            for call, work in phases[phase]:
+                call.kernel(work, by_device[call.device])
 
         optimizer._sharing.step(optimizer, update)
         # Autograd cannot see a write through a pointer.
         torch.autograd.graph.increment_version(stepped)
 
-    def _collect(
-        self, optimizer: "Optimizer8bit"
-    ) -> tuple[dict[tuple[int, Kernel], list[tuple[Segment, Tensor, Hyper]]], list[Tensor]]:
+    def _collect(self, optimizer: "Optimizer8bit") -> tuple[dict[Call, Work], list[Tensor]]:
         """This loop runs once per tensor and step, so it is written for speed."""
-        calls = defaultdict(list)
+        calls: dict[Call, Any] = {}
         stepped: dict[int, Tensor] = {}
         new_states: dict[Tensor, dict[str, Tensor]] = {}
         new_bindings: dict[int, _Binding] = {}
         sharing, states, bindings = optimizer._sharing, optimizer.state, self._bindings
         shards_gradients = sharing.shards_gradients
+        capturing = runtime.is_capturing()
         index = -1
+        call: Call | None = None
+        work: list[tuple[Segment, Tensor, Hyper]] = []
         for group in optimizer.param_groups:
             group = optimizer.defaults | group
             rule = optimizer._rule(group)
-            lr = group["lr"].view(()) if isinstance(group["lr"], Tensor) else float(group["lr"])
-            hyper = Hyper(lr, rule.hyperparameters(group))
+            if capturing:
+                checks.check_capture(group)
+            hyper = Hyper(_lr(group["lr"]), rule.hyperparameters(group), bool(group["maximize"]))
             settings = (rule.native, *(group[name] for name in optimizer._option_names))
             for param in group["params"]:
                 index += 1
@@ -91,18 +97,31 @@ class Stepper:
                     or binding.segment.seed != index
                     or binding.signature != _signature(param, grad, state)
                 ):
+                    if capturing:  # every replay would make the state afresh
+                        raise RuntimeError(
+                            f"Take one step of {optimizer._label(param)} before capturing it."
+                        )
                     state = new_states[param] = _usable_state(optimizer, param, group, rule)
-                    segment, kernel = _bind(optimizer, param, grad, group, state, index)
-                    call = sharing.phase(param), kernel
-                    binding = _Binding(_signature(param, grad, state), settings, segment, call)
+                    segment, new_call = _bind(optimizer, param, grad, group, state, index)
+                    new_call = self._calls.setdefault(new_call, new_call)
+                    binding = _Binding(_signature(param, grad, state), settings, segment, new_call)
                     new_bindings[key] = binding
-                calls[binding.call].append((binding.segment, grad, hyper))
+                if binding.call is not call:
+                    call, work = binding.call, calls.setdefault(binding.call, [])
+                work.append((binding.segment, grad, hyper))
 
         if new_bindings:
             checks.check_disjoint(list(stepped.values()), optimizer._label)
             states.update(new_states)
             bindings.update(new_bindings)
         return calls, list(stepped.values())
+
+
+def _lr(lr: Tensor | float) -> Tensor | float:
+    """The kernel reads an fp32 tensor on its own device, so that the host need not."""
+    if not isinstance(lr, Tensor):
+        return float(lr)
+    return lr.view(()) if lr.is_cpu else lr.view(()).float()
 
 
 def _check_whole_grad(optimizer: "Optimizer8bit", param: Tensor, grad: Tensor) -> None:
@@ -124,8 +143,21 @@ def _usable_state(
     codec, (start, stop) = optimizer._codec(param, group), optimizer._sharing.run(param)
     if start < stop and any(edge % codec.block and edge < param.numel() for edge in (start, stop)):
         raise RuntimeError(f"{optimizer._label(param)} was not sharded for the {codec.name} codec.")
-    state = optimizer.state.get(param)
-    if not state:
+    held = optimizer.state.get(param, {})
+    state = _moments(optimizer, param, held, codec, rule)
+    if optimizer._is_corrected(param, group):
+        kept = held.get(CORRECTION.name)
+        if kept is None or (kept.dtype, kept.shape) != (CORRECTION.dtype, (stop - start,)):
+            kept = CORRECTION.zeros(stop - start, param.device)
+        state[CORRECTION.name] = kept.to(param.device).contiguous()
+    return state
+
+
+def _moments(
+    optimizer: "Optimizer8bit", param: Tensor, state: dict[str, Any], codec: Codec, rule: Rule
+) -> dict[str, Tensor]:
+    start, stop = optimizer._sharing.run(param)
+    if is_unstarted(rule, state):
         step = torch.zeros((), dtype=torch.int64, device=param.device)
         return {"step": step, **codec.zeros(rule, stop - start, param.device)}
 
@@ -138,13 +170,17 @@ def _usable_state(
     if held != codec:
         saved = Saved(rule, held, state, int(state["step"]), first=start)
         return saved.restore(codec, start, stop, param.device)
-    return {name: values.to(param.device).contiguous() for name, values in state.items()}
+    names = "step", *(field.name for field in codec.fields(rule))
+    return {name: state[name].to(param.device).contiguous() for name in names}
 
 
 def _is_sound(state: dict[str, Any], codec: Codec, rule: Rule, count: int) -> bool:
     return (
         all(isinstance(values, Tensor) for values in state.values())
-        and all(state[field.name].shape == (field.length(count),) for field in codec.fields(rule))
+        and all(
+            (state[f.name].dtype, state[f.name].shape) == (f.dtype, (f.length(count),))
+            for f in fields_in(state, codec, rule)
+        )
         and "step" in state
         and (state["step"].dtype, state["step"].shape) == (torch.int64, ())
     )
@@ -157,13 +193,15 @@ def _bind(
     group: dict[str, Any],
     state: dict[str, Tensor],
     index: int,
-) -> tuple[Segment, Kernel]:
+) -> tuple[Segment, Call]:
     checks.check_grad(param, grad, optimizer._label)
     checks.check_dtype(param, grad.dtype, lambda p: f"the gradient of {optimizer._label(p)}")
     if grad.device != param.device:
         raise RuntimeError(f"{optimizer._label(param)} and its gradient are on different devices.")
-    stochastic = group["stochastic_rounding"] and param.dtype != torch.float32
+    corrected = optimizer._is_corrected(param, group)
+    stochastic = group["stochastic_rounding"] and param.dtype != torch.float32 and not corrected
     rule, codec = optimizer._rule(group), optimizer._codec(param, group)
-    variant = Variant(rule, codec, param.dtype, grad.dtype, stochastic)
+    variant = Variant(rule, codec, param.dtype, grad.dtype, stochastic, corrected)
     kernel = backends.kernel_for(group["backend"], variant, param.device)
-    return Segment(param, state, variant, *optimizer._sharing.run(param), seed=index), kernel
+    segment = Segment(param, state, variant, *optimizer._sharing.run(param), index, index)
+    return segment, Call(optimizer._sharing.phase(param), kernel, param.device)

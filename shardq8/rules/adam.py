@@ -1,18 +1,26 @@
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardq8.rules.base import Rule, Slot
+from shardq8.rules.base import Floats, Group, Layerwise, Rule, Slot, State
 
-_SLOTS = (
-    Slot("exp_avg", signed=True, relative_to=1),
+MOMENTS = (
+    Slot("exp_avg", signed=True, relative_to=1, bounded=True),
     Slot("exp_avg_sq", signed=False),
-    Slot("max_exp_avg_sq", signed=False),
 )
+
+
+def moments(grad: Tensor, state: State, beta1: float, beta2: float) -> list[Tensor]:
+    return [
+        state[0] + (grad - state[0]) * (1 - beta1),
+        state[1] * beta2 + grad * (1 - beta2) * grad,
+    ]
+
+
+def denominator(v: Tensor, beta2: float, eps: float, step: int) -> Tensor:
+    return v.sqrt() * (1 / math.sqrt(1 - beta2**step)) + eps
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Adam(Rule):
     """
 
     amsgrad: bool = False
+    example = (0.8, 0.9, 1e-3, 0.1, 0.2)
 
     @property
     def native(self) -> str:
@@ -35,33 +44,42 @@ class Adam(Rule):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return _SLOTS if self.amsgrad else _SLOTS[:2]
+        return (*MOMENTS, Slot("max_exp_avg_sq", signed=False)) if self.amsgrad else MOMENTS
 
-    @property
-    def witness(self) -> int:
-        return 1
-
-    def hyperparameters(self, group: Mapping[str, Any]) -> tuple[float, ...]:
+    def hyperparameters(self, group: Group) -> Floats:
         beta1, beta2 = map(float, group["betas"])
         weight_decay = float(group["weight_decay"])
         l2, decay = (0.0, weight_decay) if group["decoupled_weight_decay"] else (weight_decay, 0.0)
-        return beta1, beta2, float(group["eps"]), l2, decay, -1.0 if group["maximize"] else 1.0
+        return beta1, beta2, float(group["eps"]), l2, decay
 
     def update(
-        self,
-        weight: Tensor,
-        grad: Tensor,
-        state: Sequence[Tensor],
-        lr: float,
-        hyperparameters: Sequence[float],
-        step: int,
-    ) -> tuple[Tensor, list[Tensor]]:
-        beta1, beta2, eps, l2, decay, direction = hyperparameters
-        # No lerp or addcmul: they round differently in torch's vector loop and in its scalar
-        # tail, which would make an element's result depend on where its shard ends.
-        grad = grad * direction + weight * l2
-        m = state[0] + (grad - state[0]) * (1 - beta1)
-        v = state[1] * beta2 + grad * (1 - beta2) * grad
+        self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
+    ) -> tuple[Tensor, State]:
+        beta1, beta2, eps, l2, decay = hyper
+        m, v = moments(grad + weight * l2, state, beta1, beta2)
         state = [m, v, torch.maximum(state[2], v)] if self.amsgrad else [m, v]
-        denominator = state[-1].sqrt() * (1 / math.sqrt(1 - beta2**step)) + eps
-        return weight * (1 - lr * decay) - m / denominator * (lr / (1 - beta1**step)), state
+        ratio = m / denominator(state[-1], beta2, eps, step)
+        return weight * (1 - lr * decay) - ratio * (lr / (1 - beta1**step)), state
+
+
+@dataclass(frozen=True)
+class Lamb(Layerwise):
+    """LAMB (You et al., arXiv 1904.00962), with Adam's m and v.
+
+    d = m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps) + decay w
+    """
+
+    slots = MOMENTS
+    example = (0.7, math.inf, 0.8, 0.9, 1e-3, 0.0, 0.2)
+
+    def hyperparameters(self, group: Group) -> Floats:
+        adam = Adam().hyperparameters({**group, "decoupled_weight_decay": True})
+        return *self.trust_hyperparameters(group), *adam
+
+    def direction(
+        self, weight: Tensor, grad: Tensor, state: State, hyper: Floats, step: int
+    ) -> tuple[Tensor, State]:
+        beta1, beta2, eps, _, decay = hyper[2:]
+        m, v = moments(grad, state, beta1, beta2)
+        ratio = m / denominator(v, beta2, eps, step)
+        return ratio * (1 / (1 - beta1**step)) + weight * decay, [m, v]

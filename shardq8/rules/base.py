@@ -1,49 +1,96 @@
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
+
+Group = Mapping[str, Any]
+Floats = tuple[float, ...]
+State = Sequence[Tensor]
 
 
 class Slot(NamedTuple):
     """One number of state per weight."""
 
     name: str
-    """torch.optim's name for it."""
     signed: bool
     relative_to: int | None = None
-    """The second moment whose square root divides this slot in the update, if any."""
+    """The second moment whose square root is this slot's natural scale, if any."""
+    bounded: bool = False
+    """Whether the ratio to that root stays small, whatever the gradients."""
 
 
 class Rule(ABC):
-    """An element-wise update with declared state. Instances are hashable and hold no tensors."""
+    """An element-wise update with declared state. Instances are hashable and hold no tensors.
+
+    Updates use no lerp or addcmul. Those round differently in torch's vector loop and in its scalar
+    tail, which would make an element's result depend on where its shard ends.
+    """
+
+    example: ClassVar[Floats]
+    """Hyperparameters under which every term counts, for a kernel's self-check."""
 
     @property
-    @abstractmethod
     def native(self) -> str:
         """The C++ type in csrc/rules that does the same."""
+        return type(self).__name__
 
     @property
     @abstractmethod
     def slots(self) -> tuple[Slot, ...]: ...
 
-    @property
     @abstractmethod
-    def witness(self) -> int:
-        """The slot that overflows, or is NaN, whenever any is."""
-
-    @abstractmethod
-    def hyperparameters(self, group: Mapping[str, Any]) -> tuple[float, ...]:
+    def hyperparameters(self, group: Group) -> Floats:
         """What `update` and the C++ type need from a param group, besides the learning rate."""
 
     @abstractmethod
     def update(
-        self,
-        weight: Tensor,
-        grad: Tensor,
-        state: Sequence[Tensor],
-        lr: float,
-        hyperparameters: Sequence[float],
-        step: int,
-    ) -> tuple[Tensor, list[Tensor]]:
+        self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
+    ) -> tuple[Tensor, State]:
         """Returns the new weight and state. Steps count from 1."""
+
+    @property
+    def torch_names(self) -> list[str]:
+        """Of the tensors that `to_torch` returns and `from_torch` takes."""
+        return [slot.name for slot in self.slots]
+
+    def to_torch(self, state: State) -> State:
+        return state
+
+    def from_torch(self, state: State) -> State:
+        return state
+
+
+class Layerwise(Rule):
+    """w = w - lr trust d, where trust = coefficient |w| / |d| over the whole parameter.
+
+    Trust is 1 where a norm is 0, and at most 1 with `trust_clip`. The caller of `update` has
+    multiplied it into `lr`.
+    """
+
+    @abstractmethod
+    def direction(
+        self, weight: Tensor, grad: Tensor, state: State, hyper: Floats, step: int
+    ) -> tuple[Tensor, State]:
+        """Returns d and the new state."""
+
+    def update(
+        self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
+    ) -> tuple[Tensor, State]:
+        direction, state = self.direction(weight, grad, state, hyper, step)
+        return weight - direction * lr, state
+
+    def trust_hyperparameters(self, group: Group) -> Floats:
+        """They come before the rule's others."""
+        return float(group["trust_coefficient"]), 1.0 if group["trust_clip"] else math.inf
+
+    def trust_ratio(self, hyper: Floats, weight_norm: float, direction_norm: float) -> float:
+        coefficient, ceiling = hyper[:2]
+        if weight_norm == 0 or direction_norm == 0:
+            return 1.0
+        return min(coefficient * weight_norm / direction_norm, ceiling)
+
+
+def floats(group: Group, *names: str) -> Floats:
+    return tuple(float(group[name]) for name in names)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch import bfloat16, float16, float32
+from torch import bfloat16, float16, float32, optim
 
 from shardq8.backends.work import Hyper, Variant
 from shardq8.codecs import CODECS
-from shardq8.rules import Adam, Rule
+from shardq8.rules import Adagrad, Adam, Ademamix, Lamb, Lars, Lion, Rmsprop, Rule, Sgd
+from tests.kernels import papers
 
 LR = 2.0**-7  # exact in fp32, so that a tensor learning rate is the same number
 
@@ -16,15 +17,29 @@ LR = 2.0**-7  # exact in fp32, so that a tensor learning rate is the same number
 class RuleCase(NamedTuple):
     rule: Rule
     oracle: type[torch.optim.Optimizer]
-    """An optimizer that does the same, and keeps its state under the slots' names."""
+    """An optimizer that does the same, and keeps its state under the rule's `torch_names`."""
     options: dict
+    codecs: tuple[str, ...] = tuple(CODECS)
+    """Variations on a rule leave out codecs that would show nothing new."""
 
 
+_DECAY = {"weight_decay": 0.1}
+_LATTICE, _FP32 = ("lattice", "fp32"), ("fp32",)
 # A new rule is one more line here.
 RULES = {
-    "adamw": RuleCase(Adam(), torch.optim.AdamW, {"weight_decay": 0.1}),
-    "adam": RuleCase(Adam(), torch.optim.Adam, {"weight_decay": 0.1, "maximize": True}),
-    "amsgrad": RuleCase(Adam(True), torch.optim.Adam, {"amsgrad": True, "betas": (0.8, 0.9)}),
+    "adamw": RuleCase(Adam(), optim.AdamW, _DECAY),
+    "adam": RuleCase(Adam(), optim.Adam, {**_DECAY, "maximize": True}),
+    "amsgrad": RuleCase(Adam(True), optim.Adam, {"amsgrad": True, "betas": (0.8, 0.9)}),
+    "sgd": RuleCase(Sgd(), optim.SGD, {**_DECAY, "momentum": 0.9, "dampening": 0.8}),
+    "nesterov": RuleCase(Sgd(), optim.SGD, {"momentum": 0.9, "nesterov": True}, _FP32),
+    "stateless": RuleCase(Sgd(False), optim.SGD, _DECAY, _FP32),
+    "rmsprop": RuleCase(Rmsprop(), optim.RMSprop, _DECAY, _LATTICE),
+    "centered": RuleCase(Rmsprop(True, True), optim.RMSprop, {"momentum": 0.5, "centered": True}),
+    "adagrad": RuleCase(Adagrad(), optim.Adagrad, {**_DECAY, "lr_decay": 0.1}),
+    "lion": RuleCase(Lion(), papers.Lion, _DECAY, _LATTICE),
+    "ademamix": RuleCase(Ademamix(), papers.AdEMAMix, {**_DECAY, "t_alpha": 9, "t_beta3": 20}),
+    "lamb": RuleCase(Lamb(), papers.LAMB, _DECAY),
+    "lars": RuleCase(Lars(), papers.LARS, _DECAY, _LATTICE),
 }
 
 
@@ -34,28 +49,32 @@ class Case(NamedTuple):
     weight: torch.dtype = float32
     grad: torch.dtype = float32
     stochastic: bool = False
+    corrected: bool = False
 
     @property
     def variant(self):
         rule, codec = RULES[self.rule_name].rule, CODECS[self.codec_name]
-        return Variant(rule, codec, self.weight, self.grad, self.stochastic)
+        return Variant(rule, codec, self.weight, self.grad, self.stochastic, self.corrected)
 
     def oracle(self, parameter, lr=LR):
-        _, optimizer, options = RULES[self.rule_name]
+        _, optimizer, options, _ = RULES[self.rule_name]
         return optimizer([parameter], lr=lr, **options)
 
     def hyper(self, lr=LR, **changes):
         group = self.oracle(torch.zeros(1)).param_groups[0]
-        return Hyper(lr, self.variant.rule.hyperparameters(group | changes))
+        return Hyper(
+            lr, self.variant.rule.hyperparameters(group | changes), group.get("maximize", False)
+        )
 
     def __str__(self):
         dtypes = [str(dtype).removeprefix("torch.") for dtype in (self.weight, self.grad)]
-        return "-".join([*self[:2], *dtypes, *["stochastic"] * self.stochastic])
+        rounding = ["stochastic"] * self.stochastic + ["corrected"] * self.corrected
+        return "-".join([*self[:2], *dtypes, *rounding])
 
 
 ADAMW = Case("adamw", "lattice")
 EACH_CODEC = [Case("adamw", codec) for codec in CODECS]
-EACH_RULE_AND_CODEC = [Case(rule, codec) for rule in RULES for codec in CODECS]
+EACH_RULE_AND_CODEC = [Case(rule, codec) for rule in RULES for codec in RULES[rule].codecs]
 # Between them: each 16-bit type with each rounding, each codec, and gradients of either width.
 HALF_WEIGHTS = [
     Case("adamw", "lattice", bfloat16, bfloat16, stochastic=True),
@@ -63,8 +82,16 @@ HALF_WEIGHTS = [
     Case("adamw", "lattice", float16, float16),
     Case("adamw", "fp32", float16, float32, stochastic=True),
 ]
+CORRECTED = [
+    Case("adamw", "lattice", bfloat16, bfloat16, corrected=True),
+    Case("lamb", "fp32", float16, float32, corrected=True),
+]
 # fp32 weights have nothing to round, whatever `stochastic` says.
-EACH_DTYPE = [*HALF_WEIGHTS, Case("adamw", "lattice", float32, bfloat16, stochastic=True)]
+EACH_DTYPE = [
+    *HALF_WEIGHTS,
+    *CORRECTED,
+    Case("adamw", "lattice", float32, bfloat16, stochastic=True),
+]
 ALL = [*EACH_RULE_AND_CODEC, *EACH_DTYPE]
 
 

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from shardq8.backends import kernel_for
-from shardq8.backends.work import Segment
+from shardq8.backends import census, kernel_for
+from shardq8.backends.work import PLAIN, Segment
+from shardq8.rules import Layerwise
 
 CPU = torch.device("cpu")
 
@@ -17,7 +18,29 @@ class Backend(NamedTuple):
     """Weights per unit of work."""
 
     def kernel(self, case):
-        return kernel_for(self.name, case.variant, self.device)
+        return with_census(kernel_for(self.name, case.variant, self.device), case.variant)
+
+
+def with_census(kernel, variant):
+    """Measures first where the rule needs norms. Runs of one tensor are one parameter."""
+    if not isinstance(variant.rule, Layerwise):
+        return kernel
+
+    def measure_and_step(work, controls=PLAIN):
+        if controls.census is not None:
+            return kernel(work, controls)
+        places, placed = {}, []
+        for each, grad, hyper in work:
+            place = places.setdefault(id(each.weight), len(places))
+            run = each.start, each.start + each.count
+            placed.append(
+                (Segment(each.weight, each.state, variant, *run, each.seed, place), grad, hyper)
+            )
+        controls = controls._replace(census=census.empty(len(places), each.weight.device))
+        kernel(placed, controls._replace(measuring=True))
+        return kernel(placed, controls)
+
+    return measure_and_step
 
 
 def random(shape, seed, dtype=torch.float32, device=CPU):
@@ -30,7 +53,7 @@ def random(shape, seed, dtype=torch.float32, device=CPU):
 def new_segment(case, weight, start=0, stop=None, seed=7):
     """A run of `weight`, with zero state."""
     variant, stop = case.variant, weight.numel() if stop is None else stop
-    state = variant.codec.zeros(variant.rule, stop - start, weight.device)
+    state = {field.name: field.zeros(stop - start, weight.device) for field in variant.fields()}
     state["step"] = torch.zeros((), dtype=torch.int64, device=weight.device)
     return Segment(weight, state, variant, start, stop, seed)
 

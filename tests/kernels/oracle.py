@@ -3,6 +3,8 @@
 import torch
 
 from shardq8 import _rowmajor
+from shardq8.codecs import CORRECTION
+from shardq8.codecs.rounding import corrected
 from tests.kernels.cases import LR
 
 
@@ -26,6 +28,8 @@ def spacing(values, dtype):
 
 def _weights(segment):
     flat = _rowmajor.read(segment.weight, segment.start, segment.start + segment.count)
+    if CORRECTION.name in segment.state:
+        flat = corrected(flat, segment.state[CORRECTION.name])
     return flat.to("cpu", torch.float64, copy=True)
 
 
@@ -40,15 +44,18 @@ def _exact_step(case, segment, grad):
     optimizer = case.oracle(weight)
     state = optimizer.state[weight]
     state["step"] = torch.tensor(float(step))
-    for slot, values in zip(rule.slots, codec.decode(rule, _stored(segment)), strict=True):
-        state[slot.name] = values.double()
+    if step:
+        decoded = [values.double() for values in codec.decode(rule, _stored(segment))]
+        state.update(zip(rule.torch_names, rule.to_torch(decoded), strict=True))
+    else:
+        state.clear()  # torch's first step sets it up
     optimizer.step()
-    return weight, [state[slot.name] for slot in rule.slots], step + 1
+    return weight, rule.from_torch([state[name] for name in rule.torch_names]), step + 1
 
 
 def _assert_rounded_from(actual, exact, case):
     limit = 3e-7 * exact.abs() + 1e-4 * LR
-    if case.weight != torch.float32:
+    if case.weight != torch.float32 and not case.corrected:
         limit += spacing(exact, case.weight) * (1 if case.stochastic else 0.5)
     excess = ((actual - exact).abs() / limit).max()
     assert excess <= 1, f"a weight of {len(exact)} is off by {excess:.3g} times the limit"

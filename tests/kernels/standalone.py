@@ -7,11 +7,14 @@ import subprocess
 import torch
 
 from shardq8.backends import table
+from shardq8.backends.work import PLAIN
+from shardq8.codecs import CORRECTION
 from tests.kernels import native
-from tests.kernels.harness import CPU
+from tests.kernels.harness import CPU, with_census
 
-_ROW_WORDS = 16
-_STEP_WORD = 9
+_ROW_WORDS = 18
+_STEP_WORD, _CORRECTION_WORD = 9, 16
+_CENSUS_WORD = -3  # from the scratch space
 
 
 class KernelCrashedError(Exception):
@@ -22,11 +25,14 @@ def load(variant, chunk, command, launcher=()):
     """`command` compiles csrc. With CUDA's defines in it, the kernel is the emulator's."""
     program = native.build(command, "standalone.cpp")
 
-    def kernel(work):
-        packed = table.pack(work, variant, CPU, chunk)
+    def kernel(work, controls=PLAIN):
+        packed = table.pack(work, controls, variant, CPU, chunk)
         words = memoryview(packed.words).cast("q")
         buffers, relocations = [], []
-        for word, tensor in _addresses(work, variant):
+        census = (
+            [] if controls.census is None else [(packed.scratch + _CENSUS_WORD, controls.census)]
+        )
+        for word, tensor in [*_addresses(work, variant), *census]:
             words[word] -= tensor.untyped_storage().data_ptr()
             buffers.append(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
             relocations += [word, len(buffers)]
@@ -39,7 +45,7 @@ def load(variant, chunk, command, launcher=()):
         for buffer, result in zip(buffers, output.split(list(map(len, buffers))), strict=True):
             buffer.copy_(result)
 
-    return kernel
+    return with_census(kernel, variant)
 
 
 def _addresses(work, variant):
@@ -48,6 +54,8 @@ def _addresses(work, variant):
         first = row * _ROW_WORDS
         yield from [(first, segment.weight), (first + 1, grad)]
         yield first + _STEP_WORD, segment.state["step"]
+        if variant.corrected:
+            yield first + _CORRECTION_WORD, segment.state[CORRECTION.name]
         for index, slot in enumerate(variant.rule.slots):
             for part, field in enumerate(variant.codec.slot_fields(slot)):
                 yield first + _STEP_WORD + 1 + 2 * index + part, segment.state[field.name]

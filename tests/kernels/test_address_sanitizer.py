@@ -7,7 +7,7 @@ import pytest
 from shardq8.backends import compiler, cpu, cuda
 from shardq8.backends.work import Segment
 from tests.kernels import emulator, standalone
-from tests.kernels.cases import ADAMW, HALF_WEIGHTS, Case, over
+from tests.kernels.cases import ADAMW, CORRECTED, HALF_WEIGHTS, Case, over
 from tests.kernels.harness import mixed_segments, random, random_segment
 from tests.kernels.oracle import checked_step
 
@@ -25,7 +25,7 @@ def sanitized_kernel(device, variant):
     return standalone.load(variant, device.CHUNK, command)
 
 
-@over([ADAMW, HALF_WEIGHTS[1], Case("amsgrad", "fp32")])
+@over([ADAMW, HALF_WEIGHTS[1], Case("amsgrad", "fp32"), CORRECTED[1]])
 def test_every_path_stays_in_bounds(device, case):
     segments = mixed_segments(case, device.CHUNK)
     grads = [random((2 * segment.count,), 1, case.grad)[1::2] for segment in segments]

@@ -40,7 +40,7 @@ def test_a_result_is_built_once_for_each_recipe_and_source(folder, monkeypatch):
 
 
 def test_the_key_covers_defines_compiler_and_processor(folder, monkeypatch):
-    monkeypatch.setattr(compiler, "_run_ninja", lambda command, workspace: b"")
+    monkeypatch.setattr(compiler, "_run_ninja", lambda command, source, workspace: b"")
     paths = [compiler.build_library([]), compiler.build_library(["-DOTHER"])]
     upgraded = compiler.find_compiler()._replace(version="newer")
     monkeypatch.setattr(compiler, "find_compiler", lambda: upgraded)

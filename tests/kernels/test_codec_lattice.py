@@ -8,10 +8,11 @@ import torch
 from numpy import float32
 
 from shardq8.codecs import CODECS
-from shardq8.rules import Adam
+from shardq8.rules import Adam, Sgd
 
 CODEC, RULE = CODECS["lattice"], Adam()
 FLOOR = float32(2.0**-60)
+STEPS = {k: 2**k for k in range(8, 21)} | {21: 3 * 2**18}
 
 
 def bits(number):
@@ -39,10 +40,15 @@ def encode_block(ms, vs, first, step):
     high = max(map(bits, roots))
     low = round_down(min((bits(s) for s in roots if s > FLOOR), default=high), 19)
     k = min(max(math.ceil(math.log2(max(high - low, 1) / 254)), 8), 20)
-    if k == 20:
+    if k == 20 and high - (low - low % (3 * 2**19)) <= 254 * STEPS[21]:
+        k, low = 21, low - low % (3 * 2**19)
+    elif k == 20:
         low = max(round_down(low, 20), round_up(high, 20) - 254 * 2**20)
     cs = [
-        0 if s == FLOOR else 1 + ((max(bits(s), low) - low + (r >> (32 - k))) >> k)
+        0
+        if s == FLOOR
+        else 1
+        + (max(bits(s), low) - low + (3 * (r >> 14) if k == 21 else r >> (32 - k))) // STEPS[k]
         for s, r in zip(roots, dithers, strict=True)
     ]
 
@@ -56,15 +62,16 @@ def encode_block(ms, vs, first, step):
 
 
 def decode_block(qs, cs, scale, low, k):
-    roots = np.array([FLOOR if c == 0 else from_bits(low + ((c - 1) << k)) for c in cs], float)
+    roots = np.array([FLOOR if c == 0 else from_bits(low + (c - 1) * STEPS[k]) for c in cs], float)
     return np.array(qs) * (float(scale) / 127) * roots, roots * roots
 
 
 def moments():
     """Blocks for every grid exponent, for each special value, and a short one."""
     generator = torch.Generator().manual_seed(0)
-    # Roots whose bits span 200 steps of 2^k. The widest is more than the coarsest grid reaches.
-    offsets = [torch.randint(200 << k, (128,), generator=generator) for k in range(7, 22)]
+    # Roots whose bits span 200 steps of each grid. The widest is more than the coarsest reaches.
+    steps = [2**7, *STEPS.values(), 2**21]
+    offsets = [torch.randint(200 * step, (128,), generator=generator) for step in steps]
     second = [(bits(2.0**-30) + offset).int().view(torch.float32) ** 2 for offset in offsets]
     special = torch.rand(128, generator=generator)
     special[:5] = torch.tensor([0, 2.0**-120, 1e-37, torch.inf, torch.nan])
@@ -90,7 +97,7 @@ def test_the_codec_follows_the_format(first, step):
         for ours, expected in zip(decoded, decode_block(*encoded), strict=True):
             np.testing.assert_allclose(ours[part].numpy(), expected, rtol=3e-7, atol=1e-44)
         exponents.add(k)
-    assert exponents == set(range(8, 21))
+    assert exponents == set(STEPS)
 
 
 def test_roots_on_the_lattice_stay_put_under_any_dither():
@@ -108,3 +115,27 @@ def test_a_slow_average_keeps_moving():
     for step in range(1, 701):
         first, second = CODEC.decode(RULE, CODEC.encode(RULE, [first, second * 0.999], 0, step))
     assert (second / start).mean() == pytest.approx(0.999**700, rel=0.05)
+
+
+def encode_unbounded_block(values, first, step):
+    """Returns the codes, the exponent field e of the grid's origin, and its exponent k."""
+    exponents = [bits(abs(x)) >> 23 for x in values if bits(abs(x)) >> 23]
+    mean = math.floor(np.mean(exponents) + 0.5) if exponents else 0
+    e = min(max(mean + 1, max(exponents, default=0) - 125, 27), 253)
+    offsets = [int(np.sign(x)) * (bits(abs(x) + from_bits(e << 23)) - (e << 23)) for x in values]
+    k = next(k for k in range(8, 24) if max(map(abs, offsets)) <= 127 * 2**k)
+    dithers = [((first + i) * 0xC13FA9A9 + step * 0x9E3779B9) % 2**32 for i in range(len(values))]
+    return [(d + (r >> (32 - k))) >> k for d, r in zip(offsets, dithers, strict=True)], e, k
+
+
+def test_a_signed_slot_without_a_bound_follows_the_format():
+    blocks = torch.randn(7, 128) * torch.tensor([1, 1, 1, 1e-30, 0, 1e-36, 1e36])[:, None]
+    blocks[1, ::2], blocks[2, 5], blocks[3, 9] = 0, 1e9, -8e37
+    stored = CODEC.encode(Sgd(), [blocks.view(-1)], 256, 77)
+    (decoded,) = CODEC.decode(Sgd(), stored)
+    for block, values in enumerate(blocks.numpy()):
+        codes, e, k = encode_unbounded_block(values, 256 + 128 * block, 77)
+        assert stored["momentum_buffer_codes"].view(7, 128)[block].tolist() == codes
+        assert int(stored["momentum_buffer_scales"][block]) % 2**16 == (e << 8) + k - 8
+        sizes = [from_bits((e << 23) + (abs(c) << k)) - from_bits(e << 23) for c in codes]
+        assert decoded.view(7, 128)[block].tolist() == (np.sign(codes) * sizes).tolist()

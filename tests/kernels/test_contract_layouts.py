@@ -114,7 +114,7 @@ def test_any_cut_into_runs_gives_the_same_bits(backend, case, transposed):
         runs = [new_segment(case, weight, *run) for run in itertools.pairwise(edges)]
         train(kernel, case, runs, steps=2, arrange=arrange)
 
-        fields = case.variant.codec.fields(case.variant.rule)
+        fields = case.variant.fields()
         joined = {f.name: torch.cat([run.state[f.name] for run in runs]) for f in fields}
         for run in runs:
             assert_same_bits(

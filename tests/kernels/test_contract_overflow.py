@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from shardq8.rules import Layerwise
 from tests.kernels.cases import ALL, HALF_WEIGHTS, over
 from tests.kernels.harness import gradient, new_segment, random_segment
 
@@ -10,8 +11,18 @@ SIZE = 1100
 VICTIMS = [0, 200, 511, SIZE - 1]  # in whole blocks, and in the short last one
 
 
-@over(ALL)
-@pytest.mark.parametrize("wild", [float("nan"), float("inf"), -float("inf"), 1e21, -3e38])
+def has_second_moment(case):
+    return not all(slot.signed for slot in case.variant.rule.slots)
+
+
+# Where nothing is squared, a huge finite gradient is only an outlier: see tests/optim.
+WILD = [
+    *((case, wild) for case in ALL for wild in (float("nan"), float("inf"), -float("inf"))),
+    *((case, wild) for case in filter(has_second_moment, ALL) for wild in (1e21, -3e38)),
+]
+
+
+@pytest.mark.parametrize(("case", "wild"), WILD, ids=str)
 def test_a_wild_gradient_harms_only_its_own_weight(backend, case, wild):
     kernel, variant = backend.kernel(case), case.variant
     ours, calm = (random_segment(case, (SIZE,), backend.device) for _ in range(2))
@@ -26,9 +37,11 @@ def test_a_wild_gradient_harms_only_its_own_weight(backend, case, wild):
             grad = grad.index_put((~others,), torch.tensor(wild).to(grad))
         kernel([(ours, grad, case.hyper())])
         if step == 1:
-            assert torch.equal(ours.weight.cpu()[others], calm.weight.cpu()[others])
-            if not grad.isfinite().all():
-                assert ours.weight[VICTIMS].isnan().all(), "as in torch, the fault must show"
+            if not isinstance(variant.rule, Layerwise):  # whose norms lose the victims
+                assert torch.equal(ours.weight.cpu()[others], calm.weight.cpu()[others])
+            # As in torch, the fault must show.
+            if grad.isnan().any() or (has_second_moment(case) and grad.isinf().any()):
+                assert ours.weight[VICTIMS].isnan().all()
 
     # A block that loses a member may take another scale, and so round differently.
     actual, expected = (segment.weight.cpu().double()[others] for segment in (ours, calm))

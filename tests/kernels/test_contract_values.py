@@ -50,9 +50,10 @@ def test_fp32_state_follows_a_whole_run_of_torch(backend, case):
     train(backend.kernel(case), case, [segment], steps=40)
 
     torch.testing.assert_close(segment.weight.cpu().double(), exact, rtol=5e-6, atol=1e-6)
-    for slot in case.variant.rule.slots:
-        ours = segment.state[slot.name].cpu().double()
-        torch.testing.assert_close(ours, optimizer.state[exact][slot.name], rtol=1e-5, atol=1e-7)
+    rule = case.variant.rule
+    state = rule.to_torch([segment.state[slot.name].cpu().double() for slot in rule.slots])
+    for name, ours in zip(rule.torch_names, state, strict=True):
+        torch.testing.assert_close(ours, optimizer.state[exact][name], rtol=1e-5, atol=1e-7)
 
 
 @over(EACH_CODEC)

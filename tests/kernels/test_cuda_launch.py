@@ -88,13 +88,6 @@ def test_the_table_is_uploaded_from_pinned_memory_without_waiting(monkeypatch):
             return args[0]
 
     calls = []
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     with Recorder():
         runtime.upload(bytearray(8), GPUS[1])
     assert calls == [("pin_memory", (), {}), ("to", (GPUS[1],), {"non_blocking": True})]
-
-
-def test_graph_capture_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.raises(RuntimeError, match="cannot be captured"):
-        runtime.upload(bytearray(8), GPUS[0])

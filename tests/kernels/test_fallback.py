@@ -53,7 +53,9 @@ def unloadable_library(monkeypatch, tmp_path):
 def wrong_kernel(monkeypatch, tmp_path):
     def load(variant, device):
         kernel = reference.load(variant)
-        return lambda work: kernel([(s, grad, hyper._replace(lr=0.101)) for s, grad, hyper in work])
+        return lambda work, *rest: kernel(
+            [(s, grad, hyper._replace(lr=0.101)) for s, grad, hyper in work], *rest
+        )
 
     monkeypatch.setattr(cpu, "load", load)
     return "failed its self-check: weights differ"
@@ -113,8 +115,8 @@ def test_the_self_check_sees_a_wrong_tail_in_any_tensor(case):
         *(field.name for field in case.variant.codec.fields(case.variant.rule)),
     ]:
 
-        def faulty(work, name=name):
-            sound(work)
+        def faulty(work, controls, name=name):
+            sound(work, controls)
             for segment, _, _ in work:
                 tensor = segment.weight[-1] if name == "weight" else segment.state[name].view(-1)
                 tensor[-max(1, len(tensor) // 100) :] = 0

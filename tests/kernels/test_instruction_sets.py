@@ -7,18 +7,29 @@ import torch
 
 from shardq8.backends import compiler, cpu
 from tests.kernels import standalone
-from tests.kernels.cases import ADAMW, HALF_WEIGHTS, over
-from tests.kernels.harness import CPU, assert_same_segments, gradient, mixed_segments, train
+from tests.kernels.cases import ADAMW, HALF_WEIGHTS, Case, over
+from tests.kernels.harness import (
+    CPU,
+    assert_same_segments,
+    gradient,
+    mixed_segments,
+    train,
+    with_census,
+)
 from tests.kernels.oracle import checked_step
 
-CASES = [ADAMW, *HALF_WEIGHTS]
+CASES = [ADAMW, *HALF_WEIGHTS, Case("lars", "lattice", torch.bfloat16, corrected=True)]
 NATIVE = compiler.instruction_set()
 CROSS_COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
 
+def native_build(case):
+    return with_census(cpu.load(case.variant, CPU), case.variant)
+
+
 def built_for(instruction_set, case, monkeypatch):
     monkeypatch.setattr(compiler, "instruction_set", lambda: instruction_set)
-    return cpu.load(case.variant, CPU)
+    return native_build(case)
 
 
 def segments_to_step(case):
@@ -68,7 +79,7 @@ def test_the_neon_build_matches_torch_and_the_bits_of_avx(case):
     neon = standalone.load(case.variant, cpu.CHUNK, command, launcher=[QEMU])
     check_against_torch(neon, case)
     if NATIVE != "portable":
-        assert_same_segments(trained(neon, case), trained(cpu.load(case.variant, CPU), case))
+        assert_same_segments(trained(neon, case), trained(native_build(case), case))
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,14 @@
 
 import copy
 import io
+from typing import NamedTuple
 
+import pytest
 import torch
 from torch import nn
+
+from shardq8.optim.classes import BY_RULE_NAME
+from tests.kernels import papers
 
 # 8-bit in whole blocks, 8-bit with a short last block, and too small to quantize.
 SHAPES = [(64, 128), (67, 71), (30,)]
@@ -72,3 +77,36 @@ def next_update_error(ours, theirs, step=100):
         train(optimizer, 1, first=step)
         updates.append(nn.utils.parameters_to_vector(params_of(optimizer)).detach() - before)
     return float((updates[0] - updates[1]).norm() / updates[1].norm())
+
+
+class Family(NamedTuple):
+    oracle: type[torch.optim.Optimizer]
+    options: dict
+
+
+# A new class is one more line here.
+FAMILIES = {
+    "adam": Family(torch.optim.Adam, {"weight_decay": 0.1}),
+    "adamw": Family(torch.optim.AdamW, {}),
+    "sgd": Family(torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+    "rmsprop": Family(torch.optim.RMSprop, {"momentum": 0.5, "centered": True}),
+    "adagrad": Family(torch.optim.Adagrad, {"initial_accumulator_value": 0.5}),
+    "lion": Family(papers.Lion, {"weight_decay": 0.1}),
+    "ademamix": Family(papers.AdEMAMix, {"t_alpha": 4, "t_beta3": 7}),
+    "lamb": Family(papers.LAMB, {"weight_decay": 0.1}),
+    "lars": Family(papers.LARS, {"weight_decay": 0.1, "lr": 1.0}),
+}
+each_rule = pytest.mark.parametrize("rule", BY_RULE_NAME)
+
+
+def ours(rule, params=None, **options):
+    return BY_RULE_NAME[rule](params or parameters(), **FAMILIES[rule].options | options)
+
+
+def oracle(rule, params=None, **options):
+    return FAMILIES[rule].oracle(params or parameters(), **FAMILIES[rule].options | options)
+
+
+def assert_close_weights(actual, expected, atol=1e-6):
+    doubles = ([p.detach().double() for p in params_of(each)] for each in (actual, expected))
+    torch.testing.assert_close(*doubles, rtol=2e-6, atol=atol)

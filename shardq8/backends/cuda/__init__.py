@@ -1,19 +1,24 @@
 """Loads and launches the CUDA kernels."""
 
 import torch
+from torch import Tensor
 
-from shardq8.backends import table
+from shardq8 import _rowmajor
+from shardq8.backends import quantizer, table
 from shardq8.backends.cuda import nvrtc, runtime
 from shardq8.backends.cuda.driver import Module
-from shardq8.backends.work import Kernel, Variant, Work
+from shardq8.backends.work import PLAIN, Controls, Kernel, Variant, Work
 
 THREADS = 128
 CHUNK = 8192
 """Weights per thread block: enough to pay for its search of the table."""
+_PARCEL = 500
+"""Words per launch under capture. Every card takes 4 KiB of arguments."""
 
 
 def defines(variant: Variant) -> list[str]:
-    return [*variant.defines(), f"-DSQ_CHUNK={CHUNK}", f"-DSQ_THREADS={THREADS}"]
+    sizes = {"CHUNK": CHUNK, "THREADS": THREADS, "PARCEL": _PARCEL}
+    return [*variant.defines(), *(f"-DSQ_{name}={size}" for name, size in sizes.items())]
 
 
 def describe(device: torch.device) -> str:
@@ -22,21 +27,59 @@ def describe(device: torch.device) -> str:
 
 
 def load(variant: Variant, device: torch.device) -> Kernel:
-    image = nvrtc.build(defines(variant), nvrtc.target_for(runtime.capability(device)))
-    module = Module(image, runtime.ordinal(device))
-    prepare, step = module.function("shardq8_prepare"), module.function("shardq8_step")
+    module = _module("cuda/kernel.cu", defines(variant), device)
+    prepare, measure, step, deliver = (
+        module.function(f"shardq8_{name}") for name in ("prepare", "measure", "step", "deliver")
+    )
 
-    def kernel(work: Work) -> None:
+    def send(packed: table.Table, stream: int) -> Tensor:
+        if not runtime.is_capturing():
+            return runtime.upload(packed.words, device)
+        # A captured copy would read host memory again at each replay, long after it was reused.
+        words, content = (
+            runtime.allocate(len(packed.words), device),
+            memoryview(packed.words).cast("q"),
+        )
+        for start, stop in _rowmajor.spans(0, packed.scratch, _PARCEL):
+            padding = (0,) * (_PARCEL - (stop - start))
+            parcel = (words.data_ptr() + 8 * start, stop - start, *content[start:stop], *padding)
+            module.launch_with_struct(deliver, 1, THREADS, stream, parcel)
+        return words
+
+    def kernel(work: Work, controls: Controls = PLAIN) -> None:
         if not work:
             return
-        packed = table.pack(work, variant, device, CHUNK)
-        # Freeing it on return is safe: torch reuses memory only in this stream's order.
-        words = runtime.upload(packed.words, device)
-        arguments = (words.data_ptr(), packed.segments, packed.scratch)
+        packed = table.pack(work, controls, variant, device, CHUNK)
         stream = runtime.current_stream(device)
         with module.current():
+            # Freeing it on return is safe: torch reuses memory only in this stream's order.
+            words = send(packed, stream)
+            arguments = (words.data_ptr(), packed.segments, packed.scratch)
             module.launch(prepare, -(-packed.segments // THREADS), THREADS, stream, arguments)
             if packed.chunks:
-                module.launch(step, packed.chunks, THREADS, stream, arguments)
+                function = measure if controls.measuring else step
+                module.launch(function, packed.chunks, THREADS, stream, arguments)
 
     return kernel
+
+
+def quantizer_defines(dtype: torch.dtype) -> list[str]:
+    return [*quantizer.defines(dtype), f"-DSQ_THREADS={THREADS}"]
+
+
+def load_quantizer(dtype: torch.dtype, device: torch.device) -> quantizer.Quantizer:
+    module = _module("cuda/quantize.cu", quantizer_defines(dtype), device)
+    function = module.function("shardq8_quantize")
+
+    def run(task: quantizer.Task) -> None:
+        if blocks := -(-task.values.numel() // THREADS):
+            stream = runtime.current_stream(device)
+            with module.current():
+                module.launch_with_struct(function, blocks, THREADS, stream, task.words())
+
+    return run
+
+
+def _module(source: str, defines: list[str], device: torch.device) -> Module:
+    image = nvrtc.build(defines, nvrtc.target_for(runtime.capability(device)), source)
+    return Module(image, runtime.ordinal(device))

@@ -1,6 +1,7 @@
 """Loads and launches compiled code through the CUDA driver."""
 
 import ctypes
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,7 +36,23 @@ class Module:
         self, function: Any, blocks: int, threads: int, stream: int, words: tuple[int, ...]
     ) -> None:
         """Queues a kernel whose arguments are all 64 bits wide. Call it inside `current()`."""
-        arguments = (words, (ctypes.c_longlong,) * len(words))
+        self._launch(function, blocks, threads, stream, (words, (ctypes.c_longlong,) * len(words)))
+
+    def launch_with_struct(
+        self, function: Any, blocks: int, threads: int, stream: int, words: tuple[int, ...]
+    ) -> None:
+        """Queues a kernel whose one argument is a struct of exactly these 64-bit words."""
+        argument = _struct_of(len(words))(words)
+        self._launch(function, blocks, threads, stream, ((argument,), (None,)))
+
+    def _launch(
+        self, function: Any, blocks: int, threads: int, stream: int, arguments: Any
+    ) -> None:
         shape = (blocks, 1, 1, threads, 1, 1)
         queue = self._driver.CUstream(stream)
         call(self._driver.cuLaunchKernel, function, *shape, 0, queue, arguments, 0)
+
+
+@functools.cache
+def _struct_of(words: int) -> type:
+    return type("Words", (ctypes.Structure,), {"_fields_": [("words", ctypes.c_longlong * words)]})

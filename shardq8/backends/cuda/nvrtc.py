@@ -6,7 +6,6 @@ from shardq8.backends import cache
 from shardq8.backends.cuda.bindings import call, library
 from shardq8.backends.work import BackendError
 
-_MAIN = "cuda/kernel.cu"
 _OPTIONS = (
     "--std=c++17",
     "--ftz=true",
@@ -33,20 +32,21 @@ def target_for(capability: int) -> str:
     return f"compute_{max(number for number in known if number < capability)}"
 
 
-def build(defines: Sequence[str], target: str) -> bytes:
+def build(defines: Sequence[str], target: str, source: str = "cuda/kernel.cu") -> bytes:
     options = [*_OPTIONS, f"--gpu-architecture={target}", *defines]
     try:
-        path = cache.cached([version(), *options], ".cubin", lambda _: _compile(options, target))
+        recipe = [version(), source, *options]
+        path = cache.cached(recipe, ".cubin", lambda _: _compile(source, options, target))
         return path.read_bytes()
     except OSError as error:
         raise BackendError(f"the CUDA kernel cannot be stored: {error}") from error
 
 
-def _compile(options: Sequence[str], target: str) -> bytes:
+def _compile(source: str, options: Sequence[str], target: str) -> bytes:
     nvrtc = library("nvrtc")
     files = cache.sources()
     headers = len(files), list(files.values()), [name.encode() for name in files]
-    program = call(nvrtc.nvrtcCreateProgram, files[_MAIN], b"kernel.cu", *headers)
+    program = call(nvrtc.nvrtcCreateProgram, files[source], b"main.cu", *headers)
     try:
         encoded = [option.encode() for option in options]
         if nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)[0] != 0:

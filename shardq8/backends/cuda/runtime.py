@@ -25,10 +25,15 @@ def current_stream(device: torch.device) -> int:
     return torch.cuda.current_stream(device).cuda_stream
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def allocate(size: int, device: torch.device) -> Tensor:
+    """Under capture the memory is the graph's own, and stays so for as long as the graph lives."""
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
 def upload(content: bytearray, device: torch.device) -> Tensor:
     """Copies without waiting. torch keeps the pinned buffer until the copy has run."""
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "shardq8's step cannot be captured in a CUDA graph. Call it outside the capture."
-        )
     return torch.frombuffer(content, dtype=torch.uint8).pin_memory().to(device, non_blocking=True)

@@ -49,6 +49,28 @@ class EmulatedGpu:
         """torch's current stream by device. The default is 0."""
         self.uploads = []
         """The device that each table was sent to."""
+        self.capturing = False
+        self._graph_memory = []
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Records launches for `replay`. Unlike a real graph, it lets torch's operations run."""
+        self.capturing, self._graph_memory = True, []
+        self._double.double_capture(True)
+        try:
+            yield
+        finally:
+            self.capturing = False
+            self._double.double_capture(False)
+
+    def replay(self):
+        for memory in self._graph_memory:
+            memory.fill_(0xAB)  # other work of the graph may have had it in between
+        assert self._double.double_replay() == 0
+
+    def allocate(self, size, device):
+        self._graph_memory.append(torch.empty(size, dtype=torch.uint8))
+        return self._graph_memory[-1]
 
     def take_calls(self):
         """The driver calls since the last look."""
@@ -84,14 +106,21 @@ def emulated_cuda():
             capability=lambda device: 90,
             current_stream=gpu.current_stream,
             upload=gpu.upload,
+            allocate=gpu.allocate,
+            is_capturing=lambda: gpu.capturing,
         ),
     ):
-        backends.kernel_for.cache_clear()
+        _forget_kernels()
         gpu.take_calls()
         try:
             yield gpu
         finally:
-            backends.kernel_for.cache_clear()
+            _forget_kernels()
+
+
+def _forget_kernels():
+    backends.kernel_for.cache_clear()
+    backends.quantizer_for.cache_clear()
 
 
 @functools.cache
@@ -117,7 +146,7 @@ def _driver_is_installed():
     return True
 
 
-def _build_image(defines, target):
+def _build_image(defines, target, source):
     command = [*_compiler(), *FLAGS, *_LIBRARY, "-Wl,-Bsymbolic", *defines]
     return os.fsencode(native.build(command, "emulator/module.cpp"))
 

@@ -20,6 +20,10 @@ inline unsigned __shfl_xor_sync(unsigned mask, unsigned value, int gap,
   return emulator::this_lane().received;
 }
 
+// Fibers never run at once.
+inline void atomicAdd(unsigned long long* to, unsigned long long amount) { *to += amount; }
+inline void atomicMax(unsigned* to, unsigned value) { *to = *to > value ? *to : value; }
+
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {

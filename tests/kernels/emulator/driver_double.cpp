@@ -33,8 +33,17 @@ struct Module {
 };
 struct Function {
   int (*launch)(unsigned blocks, unsigned threads, void** arguments);
+  void** (*copy_arguments)(void** arguments);
   Context* context;
 };
+// As in a CUDA graph, a captured launch does not run, and owns a copy of its arguments.
+struct Node {
+  Function* function;
+  unsigned blocks, threads;
+  void** arguments;
+};
+std::vector<Node> graph;
+bool capturing;
 
 constexpr int kDevices = 4;
 Context primary[kDevices] = {{0}, {1}, {2}, {3}};
@@ -100,7 +109,10 @@ int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   record(__func__);
   void* launch = dlsym(module->library, ("launch_" + std::string(name)).c_str());
   if (!launch) return kNotFound;
-  *function = new Function{reinterpret_cast<decltype(Function::launch)>(launch), module->context};
+  void* copy = dlsym(module->library, ("copy_" + std::string(name)).c_str());
+  *function =
+      new Function{reinterpret_cast<decltype(Function::launch)>(launch),
+                   reinterpret_cast<decltype(Function::copy_arguments)>(copy), module->context};
   return kSuccess;
 }
 
@@ -113,7 +125,9 @@ int cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, unsig
   if (!blocks || !threads || threads > 1024 || !arguments || extra) return kInvalidValue;
   if (blocks_y * blocks_z * threads_y * threads_z != 1 || shared_bytes) return kNotSupported;
   const std::lock_guard lock(launching);  // a module has one set of fibers
-  return function->launch(blocks, threads, arguments);
+  if (!capturing) return function->launch(blocks, threads, arguments);
+  graph.push_back({function, blocks, threads, function->copy_arguments(arguments)});
+  return kSuccess;
 }
 
 // Every other function gets a stub of its own, so that a call to it is recorded by name.
@@ -168,6 +182,17 @@ extern "C" const char* double_take_calls() {
   const std::lock_guard lock(recording);
   taken = std::exchange(calls, {});
   return taken.c_str();
+}
+
+extern "C" void double_capture(bool on) {
+  if ((capturing = on)) graph.clear();
+}
+
+extern "C" int double_replay() {
+  for (const Node& node : graph)
+    if (int status = node.function->launch(node.blocks, node.threads, node.arguments))
+      return status;
+  return kSuccess;
 }
 
 #pragma GCC visibility pop

@@ -2,7 +2,12 @@
 #include <utility>
 
 #include "builtins.h"
+
+#ifdef SQ_RULE
 #include "cuda/kernel.cu"
+#else
+#include "cuda/quantize.cu"
+#endif
 
 namespace {
 
@@ -17,14 +22,29 @@ void call(void (*kernel)(Parameters...), void** arguments) {
   unpack(kernel, arguments, std::index_sequence_for<Parameters...>{});
 }
 
+template <class... Parameters>
+void** copy(void (*)(Parameters...), void** arguments) {
+  return new void*[sizeof...(Parameters)]{
+      new Parameters(*static_cast<Parameters*>(*arguments++))...};
+}
+
 }  // namespace
 
-#define EXPORT_KERNEL(name)                                                \
-  extern "C" __attribute__((visibility("default"))) int launch_##name(     \
-      unsigned blocks, unsigned threads, void** arguments) {               \
-    const auto body = [](void** arguments) { call(sq::name, arguments); }; \
-    return emulator::run_grid(body, blocks, threads, arguments);           \
+#define EXPORT_KERNEL(name)                                                                \
+  extern "C" __attribute__((visibility("default"))) int launch_##name(                     \
+      unsigned blocks, unsigned threads, void** arguments) {                               \
+    const auto body = [](void** arguments) { call(sq::name, arguments); };                 \
+    return emulator::run_grid(body, blocks, threads, arguments);                           \
+  }                                                                                        \
+  extern "C" __attribute__((visibility("default"))) void** copy_##name(void** arguments) { \
+    return copy(sq::name, arguments);                                                      \
   }
 
+#ifdef SQ_RULE
 EXPORT_KERNEL(shardq8_prepare)
+EXPORT_KERNEL(shardq8_measure)
 EXPORT_KERNEL(shardq8_step)
+EXPORT_KERNEL(shardq8_deliver)
+#else
+EXPORT_KERNEL(shardq8_quantize)
+#endif

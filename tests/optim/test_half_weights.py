@@ -1,0 +1,80 @@
+"""bf16 and fp16 weights learn at rates far below their spacing."""
+
+import pytest
+import torch
+
+import shardq8
+from shardq8 import AdamW8bit
+from shardq8.codecs.rounding import corrected
+from tests.optim.common import (
+    assert_identical,
+    clones,
+    parameters,
+    params_of,
+    snapshot,
+    through_a_file,
+    train,
+)
+
+each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+
+
+def progress(cls, dtype, weight_dtype=None, **options):
+    """How far 300 steps move each weight, under gradients with a steady drift."""
+    start = parameters([(8192,)], dtype)[0].detach()
+    weight, generator = start.to(weight_dtype or dtype, copy=True), torch.Generator().manual_seed(1)
+    optimizer = cls([weight], lr=1e-5, **options)
+    for _ in range(300):
+        weight.grad = (1 + torch.randn(8192, generator=generator)).to(dtype).to(weight.dtype)
+        optimizer.step()
+    return start.double() - weight.double(), optimizer
+
+
+@each_half
+def test_stochastic_rounding_makes_the_mean_progress_of_fp32(dtype):
+    exact = float(progress(torch.optim.AdamW, dtype, torch.float64)[0].mean())
+    assert float(progress(AdamW8bit, dtype)[0].mean()) == pytest.approx(exact, rel=0.02)
+    assert progress(AdamW8bit, dtype, stochastic_rounding=False)[0].mean() < 0.1 * exact
+
+
+@each_half
+def test_correction_bits_give_the_precision_of_master_weights(dtype):
+    (exact,) = params_of(progress(torch.optim.AdamW, dtype, torch.float64)[1])
+    (plain,) = params_of(progress(torch.optim.AdamW, dtype, torch.float32)[1])
+    optimizer = progress(AdamW8bit, dtype, codec="fp32", master_weights=True)[1]
+    ((weight, state),) = optimizer.state.items()
+    master = corrected(weight, state["weight_correction"])
+    assert (master - exact).norm() <= 1.1 * (plain - exact).norm()
+    assert ((weight - master).abs() <= (master.to(dtype) - master).abs()).all()
+
+
+def test_correction_bits_cost_two_bytes_and_survive_a_file():
+    def make(params, on=True):
+        return AdamW8bit(params, master_weights=on)
+
+    unbroken, plain = (train(make(parameters(dtype=torch.bfloat16), on)) for on in (True, False))
+    count = sum(param.numel() for param in params_of(plain))
+    assert shardq8.state_size(unbroken).bytes - shardq8.state_size(plain).bytes == 2 * count
+    assert_identical(
+        train(make(parameters())).state_dict()["state"],
+        train(AdamW8bit(parameters())).state_dict()["state"],
+    )
+
+    resumed = make(clones(unbroken))
+    resumed.load_state_dict(through_a_file(unbroken.state_dict()))
+    assert_identical(snapshot(train(resumed, first=3)), snapshot(train(unbroken, first=3)))
+
+    # The option is the running program's choice.
+    saved = plain.state_dict()
+    plain.load_state_dict(unbroken.state_dict())
+    unbroken.load_state_dict(saved)
+    assert not any("weight_correction" in state for state in plain.state.values())
+    assert not any(state["weight_correction"].any() for state in unbroken.state.values())
+
+
+def test_weights_overwritten_by_hand_are_not_spoilt_by_old_corrections():
+    optimizer = train(AdamW8bit(parameters(dtype=torch.bfloat16), master_weights=True))
+    optimizer.param_groups[0]["lr"] = 0.0
+    for param in params_of(optimizer):
+        param.data.mul_(0)
+    assert all(param.abs().max() < 1e-30 for param in params_of(train(optimizer, 1)))
