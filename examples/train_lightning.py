@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a file to learn from")
     parser.add_argument("--dir", type=Path, default=Path("runs/lightning"))
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--steps-per-epoch", type=int, default=200)
+    parser.add_argument("--steps-per-epoch", type=int, default=150)
     parser.add_argument("--devices", type=int, default=min(torch.cuda.device_count(), 2) or 2)
     parser.add_argument("--stage", type=int, default=1, choices=(1, 2))
     parser.add_argument("--layout", default="single", choices=("single", "sharded"))

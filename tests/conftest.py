@@ -11,7 +11,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["gloo", "strict", pytest.param("nccl", marks=pytest.mark.nccl)])
+@pytest.fixture(params=["direct", "strict", pytest.param("nccl", marks=pytest.mark.nccl)])
 def on_ranks(request):
     """`ranks.run` over each transport."""
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from shardq8.distributed import exchange
 from tests.strict_collectives import strict_collectives
 
 # Forking from a server that has these imported starts a rank in milliseconds.
@@ -26,7 +27,8 @@ _CONTEXT.set_forkserver_preload(
 def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
     """Returns each rank's result. With `may_die`, a rank that was killed gives None.
 
-    `transport` is "gloo", "strict" for gloo behind the strict double, or "nccl".
+    `transport` is "gloo", "nccl", "strict" for gloo behind the strict double, or "direct" for gloo
+    with a test's small tensors sent as large ones would be.
     """
     with tempfile.TemporaryDirectory() as folder:
         details = (size, folder, transport, dict(os.environ), function, args)
@@ -62,6 +64,8 @@ def _main(rank, size, folder, transport, environment, function, args):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.manual_seed(0)
     try:
+        if transport == "direct":
+            exchange.DIRECT_ELEMENTS = 256
         if transport == "nccl":
             torch.cuda.set_device(rank)
             torch.set_default_device(f"cuda:{rank}")

@@ -4,7 +4,7 @@ import functools
 import os
 import pickle
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,9 @@ from torch import Tensor
 from shardq8 import _rowmajor
 
 _STAGING_BYTES = 1 << 24
+_TAG = 0x5138  # keeps our messages apart from the user's
+
+Messages = Sequence[tuple[Tensor, int]]
 
 Pending = Callable[[], Tensor]
 """Waits for a collective and returns its result. It keeps the buffers alive until then."""
@@ -95,6 +98,23 @@ class Group:
         received = torch.empty_like(rows)
         work = dist.all_to_all_single(received, rows, group=self.handle, async_op=True)
         return functools.partial(_finish, work, lambda: torch.sum(received, 0, out=rows[0]), rows)
+
+    @property
+    def peers(self) -> list[int]:
+        """Starting with the next, so that not every rank turns to rank 0 first."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def exchange(self, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """Starts sending and receiving over gloo, and returns the way to wait for it."""
+        options: dict[str, Any] = {"group": self.handle, "tag": _TAG}
+        works: list[Any] = [dist.irecv(t, group_src=peer, **options) for t, peer in receives]
+        works += [dist.isend(t, group_dst=peer, **options) for t, peer in sends]
+
+        def wait() -> None:
+            for work in works:
+                work.wait()
+
+        return wait
 
     def all_reduce(self, tensor: Tensor, op: str = "SUM") -> None:
         if self.size > 1:

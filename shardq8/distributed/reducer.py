@@ -7,7 +7,7 @@ they had left. Only the moment at which a bucket leaves is a rank's own decision
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from shardq8 import _torch_private
+from shardq8.distributed import exchange
 from shardq8.distributed.buckets import Bucket, copy_each
-from shardq8.distributed.collectives import Pending
-from shardq8.distributed.partition import Transfer
 from shardq8.distributed.sharded_grad import GradShare, ShardedGrad
 from shardq8.distributed.stage1 import ShardedState
 from shardq8.optim import checks
@@ -31,8 +30,10 @@ class _Backward:
     arrivals: Counter[Tensor] = field(default_factory=Counter)
     last_arrival: dict[Bucket, int] = field(default_factory=dict)
     shares: dict[Tensor, GradShare] = field(default_factory=dict)
+    blank: set[Tensor] = field(default_factory=set)
+    """Those whose share is new, and is overwritten rather than added to."""
     used: set[Tensor] = field(default_factory=set)
-    in_flight: tuple[Bucket, Transfer, Pending] | None = None
+    in_flight: Callable[[], exchange.Reduced] | None = None
     clock: int = 0
 
 
@@ -83,6 +84,8 @@ class Reducer:
     def abandon_failed_pass(self) -> None:
         if self._backward is not None and not _torch_private.in_backward():
             self._land(self._backward)
+            for param in self._backward.blank:
+                self._backward.shares[param].values.zero_()
             self._backward = None
 
     @torch.no_grad()
@@ -115,20 +118,7 @@ class Reducer:
         dtypes = {backward.shares[p].values.dtype for p in bucket.params if p in backward.shares}
         for transfer in bucket.transfers:
             self._land(backward)
-            rows = bucket.buffer(self._group.size, transfer.columns, dtypes=dtypes)
-            pairs: list[tuple[Tensor, Tensor]] = []
-            for patch in transfer.patches:
-                if (grad := grads[patch.member]) is None:
-                    bucket.area(rows, patch).zero_()
-                else:
-                    pairs += bucket.pair(rows, patch, grad)
-            copy_each(pairs)
-            if transfer is bucket.transfers[-1]:
-                del grads[:], pairs, grad  # before the receiving buffer is allocated
-            # Dividing first, as DDP does, keeps a 16-bit sum from overflowing.
-            pending = self._group.reduce_scatter(rows.div_(self._group.size))
-            backward.in_flight = bucket, transfer, pending
-            del rows, pending
+            backward.in_flight = exchange.start_reduce(self._group, bucket, transfer, grads, dtypes)
 
     def _take(self, backward: _Backward, param: Tensor) -> Tensor | None:
         """Returns the local gradient, and leaves a ShardedGrad in its place."""
@@ -138,12 +128,14 @@ class Reducer:
         if isinstance(grad, ShardedGrad):
             if param not in backward.shares or grad.share.unreduced is not None:
                 backward.used.add(param)
+            backward.blank.discard(param)
             share = grad.share
             grad, share.unreduced = share.unreduced, None
         else:
             start, stop = self._state.run(param)
             dtype = getattr(param, "grad_dtype", None) or param.dtype
-            share = GradShare(self._group, start, param.new_zeros(stop - start, dtype=dtype))
+            share = GradShare(self._group, start, param.new_empty(stop - start, dtype=dtype))
+            backward.blank.add(param)
             param.grad = ShardedGrad.standing_for(param, share)
         if grad is not None:
             checks.check_grad(param, grad, lambda p: f"parameter {self._state.name(p)!r}")
@@ -154,14 +146,21 @@ class Reducer:
     def _land(self, backward: _Backward) -> None:
         if backward.in_flight is None:
             return
-        (bucket, transfer, pending), backward.in_flight = backward.in_flight, None
-        targets, sources = [], []
-        for param, start, view in bucket.own(pending(), transfer, self._group.rank):
-            if share := backward.shares.get(param):
-                targets.append(share.values[start - share.start :][: view.numel()])
-                sources.append(view)
-        if targets:
-            _torch_private.foreach_add_(targets, sources)
+        finish, backward.in_flight = backward.in_flight, None
+        copies, sums = [], []
+        for param, start, mean in finish():
+            if (share := backward.shares.get(param)) is None:
+                continue
+            target = share.values[start - share.start :][: mean.numel()]
+            if param not in backward.blank:
+                sums.append((target, mean))
+            elif mean.untyped_storage().nbytes() == share.values.nbytes == mean.nbytes:
+                share.values = mean.to(target.dtype)
+            else:
+                copies.append((target, mean))
+        copy_each(copies)
+        if sums:
+            _torch_private.foreach_add_(*zip(*sums, strict=True))
 
     @torch.no_grad()
     def _finish(self) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardq8 import _rowmajor, _torch_private
+from shardq8 import _torch_private
 from shardq8.codecs import CODECS, FP32, Codec
+from shardq8.distributed import exchange
 from shardq8.distributed.buckets import Bucket, copy_each
-from shardq8.distributed.collectives import Group, Pending
-from shardq8.distributed.partition import Lanes, Transfer, fill_buckets
+from shardq8.distributed.collectives import Group
+from shardq8.distributed.partition import Lanes, fill_buckets
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.sharing import Sharing
 
@@ -110,34 +111,16 @@ class ShardedState(Sharing):
             return
         # Frozen buckets stay home. Whether a gradient exists is no guide: ranks could disagree.
         live = (p for p in optimizer._params() if p.requires_grad or p.grad is not None)
-        in_flight = None
+        finish = None
         for number in sorted({self.phase(param) for param in live}):
-            update(number)
-            bucket = self.buckets[number]
-            for transfer in bucket.transfers:
-                if in_flight:
-                    _unpack(*in_flight)
-                    in_flight = None
-                in_flight = bucket, transfer, self._start_gather(bucket, transfer)
-        if in_flight:
-            _unpack(*in_flight)
-
-    def _start_gather(self, bucket: Bucket, transfer: Transfer) -> Pending:
-        lane = bucket.buffer(transfer.columns, dtypes=(param.dtype for param in bucket.params))
-        own = bucket.own(lane, transfer, self.group.rank)
-        copy_each(
-            pair for p, start, view in own for pair in _rowmajor.pair_with(view, p.data, start)
-        )
-        return self.group.all_gather(lane)
-
-
-def _unpack(bucket: Bucket, transfer: Transfer, pending: Pending) -> None:
-    rows = pending()
-    copy_each(
-        (weights, area)
-        for patch in transfer.patches
-        for area, weights in bucket.pair(rows, patch, bucket.params[patch.member].data)
-    )
+            update(number)  # while the bucket before is on its way
+            for transfer in self.buckets[number].transfers:
+                if finish:
+                    finish()
+                    finish = None  # frees its buffers before the next are made
+                finish = exchange.start_gather(self.group, self.buckets[number], transfer)
+        if finish:
+            finish()
 
 
 @torch.no_grad()

@@ -259,7 +259,7 @@ def _freed_as_they_go():
         param.register_post_accumulate_grad_hook(watch)
     model, _ = shardq8.shard(module, optimizer, 2, bucket_cap_mb=2 * 64 * 64 * 4 / 2**20)
     model(torch.randn(4, 64)).sum().backward()
-    assert most_alive == 2
+    assert 2 <= most_alive <= 4, "one bucket fills while another travels"
     assert sum(param.grad.share.values.numel() for param in module.parameters()) == 6 * 64 * 64
 
 
