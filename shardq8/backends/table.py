@@ -12,6 +12,7 @@ from shardq8.backends.work import Controls, Hyper, Variant, Work
 
 _ROW_WORDS = 18
 _PREPARED_WORDS = 8
+_pack_row_start = struct.Struct("6q").pack
 
 
 class Table(NamedTuple):
@@ -26,7 +27,7 @@ def pack(
     work: Work, controls: Controls, variant: Variant, device: torch.device, chunk: int
 ) -> Table:
     """This loop runs once per tensor and step, so it is written for speed."""
-    rows: list[int] = []
+    rows = bytearray()
     extras: list[int] = []
     extras_start = len(work) * _ROW_WORDS
     weight_size, grad_size = variant.weight.itemsize, variant.grad.itemsize
@@ -57,7 +58,9 @@ def pack(
             grad_strides = append(_stride_words((start + segment.count,), (stride,)))
         else:
             grad_strides = append(_stride_words(grad.shape, grad.stride()))
-        rows += (weight_address, grad_address, weight_strides, grad_strides, hyper_at, chunks)
+        rows += _pack_row_start(
+            weight_address, grad_address, weight_strides, grad_strides, hyper_at, chunks
+        )
         rows += segment.fixed_words
         chunks -= -segment.count // chunk
         weights += segment.count
@@ -66,9 +69,8 @@ def pack(
     extras += (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
     extras += (controls.skips_nonfinite, controls.measuring)
     scratch = extras_start + len(extras)
-    words = bytearray(8 * (scratch + len(work) * _PREPARED_WORDS))
-    struct.pack_into(f"{scratch}q", words, 0, *rows, *extras)
-    return Table(words, len(work), scratch, chunks, weights)
+    rows += struct.pack(f"{len(extras)}q{8 * len(work) * _PREPARED_WORDS}x", *extras)
+    return Table(rows, len(work), scratch, chunks, weights)
 
 
 def _hyper_words(hyper: Hyper, device: torch.device) -> list[int]:

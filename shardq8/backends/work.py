@@ -1,5 +1,6 @@
 """What a back end is asked to do."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -107,14 +108,8 @@ class Segment:
                 addresses[2 * index + part] = state[field.name].data_ptr()
         addresses.append(state[CORRECTION.name].data_ptr() if variant.corrected else 0)
         # The end of this segment's row in csrc/table.h.
-        self.fixed_words = (
-            start,
-            self.count,
-            seed,
-            state["step"].data_ptr(),
-            *addresses,
-            parameter,
-        )
+        words = start, self.count, seed, state["step"].data_ptr(), *addresses, parameter
+        self.fixed_words = struct.pack(f"{len(words)}q", *words)
 
 
 Work = Sequence[tuple[Segment, Tensor, Hyper]]

@@ -35,3 +35,8 @@ def test_lattice_error_up_to_outliers_of_a_million(stream):
     # Lasting outliers of 1e6 miss the aim of 5%: they give 5.2%.
     limit = 0.053 if stream == "outliers of 1e6" else 0.05
     assert figures("AdamW, beta2 0.95", stream, 300).error <= limit
+
+
+def test_lattice_follows_a_second_moment_all_the_way_down():
+    """At beta2 = 0.999 it takes 9,000 steps to follow a 100-fold drop."""
+    assert figures("AdamW", "half drops 100-fold", 12_000).error <= 0.10
