@@ -6,7 +6,7 @@ BIN := .venv/bin
 unexport TEXT
 export DEMO_TEXT := $(value TEXT)
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py --text="$$DEMO_TEXT"
@@ -20,6 +20,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# It installs nothing, so it takes whichever Python is there.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu_check
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

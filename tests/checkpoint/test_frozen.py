@@ -1,0 +1,105 @@
+"""Checkpoints that a release wrote. They are never rewritten: every later release must open them.
+
+For a new format version, run `python -m tests.checkpoint.test_frozen` and commit what it adds.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import shardq8
+from shardq8.optim import schema
+from shardq8.optim.classes import BY_RULE_NAME
+from tests import ranks
+from tests.lightning.common import Plain, fit
+from tests.models import assert_identical
+
+FROZEN = Path(__file__).parent / "frozen"
+VERSIONS = [f"v{version}" for version in range(1, schema.FORMAT_VERSION + 1)]
+RULES = {
+    "adam": {"amsgrad": True},
+    "adamw": {},
+    "sgd": {"momentum": 0.9},
+    "rmsprop": {"momentum": 0.9, "centered": True},
+    "adagrad": {},
+    "lion": {},
+    "ademamix": {},
+    "lamb": {},
+    "lars": {"momentum": 0.9},
+}
+CODECS = ("lattice", "dynamic", "fp32")
+
+
+def _run():
+    """Each rule in each codec, and bf16 weights with their correction bits."""
+    module, optimizers = nn.ParameterDict(), []
+    for rule, options in RULES.items():
+        groups = []
+        for codec in CODECS if rule == "adamw" else CODECS[:1]:
+            module[f"{rule}_{codec}"] = torch.randn(3, 100)
+            groups.append({"params": [module[f"{rule}_{codec}"]], "codec": codec})
+        if rule == "adamw":
+            module["bf16"] = torch.randn(300).bfloat16()
+            groups.append({"params": [module["bf16"]], "master_weights": True})
+        options = {"lr": 0.01, "min_8bit_size": 0, "backend": "reference", **options}
+        optimizers.append(BY_RULE_NAME[rule](groups, **options))
+    return shardq8.shard(module, optimizers)
+
+
+def _step(model, optimizers, step):
+    for param in model.parameters():
+        param.grad = (torch.arange(300.0) * step).sin().view(param.shape).to(param.dtype)
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+class Small(Plain):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(64, 64)
+
+
+def _freeze(folder):
+    model, optimizers = _run()
+    for step in (1, 2, 3):
+        _step(model, optimizers, step)
+    for layout in ("single", "sharded"):
+        shardq8.save(folder / layout, model, optimizers, layout, {"step": 3})
+    _step(model, optimizers, 4)
+    fit(Small(), shardq8.ShardQ8Strategy(), max_epochs=1).save_checkpoint(folder / "lightning")
+    later = Small()
+    fit(later, shardq8.ShardQ8Strategy())
+    return {"plain": model.module.state_dict(), "lightning": later.state_dict()}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("layout", ["single", "sharded"])
+def test_a_frozen_checkpoint_opens_whole_and_takes_the_step_it_took_then(version, layout):
+    model, optimizers = _run()
+    assert shardq8.load(FROZEN / version / layout, model, optimizers) == {"step": 3}
+    saved = torch.load(FROZEN / version / "single")
+    assert_identical(model.module.state_dict(), saved["state_dict"])
+    for optimizer, state_dict in zip(optimizers, saved["optimizer_states"], strict=True):
+        assert_identical(optimizer.state_dict()["state"], state_dict["state"])
+    _step(model, optimizers, 4)
+    expected = torch.load(FROZEN / version / "expected.pt")["plain"]
+    torch.testing.assert_close(model.module.state_dict(), expected)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_frozen_lightning_checkpoint_resumes(version):
+    module = Small()
+    fit(module, shardq8.ShardQ8Strategy(), 1, FROZEN / version / "lightning")
+    expected = torch.load(FROZEN / version / "expected.pt")["lightning"]
+    # Another order of summation can move a code by one.
+    torch.testing.assert_close(module.state_dict(), expected, rtol=0, atol=1e-3)
+
+
+if __name__ == "__main__":
+    from tests.checkpoint import test_frozen  # under this name the ranks can import `_freeze`
+
+    (FROZEN / VERSIONS[-1]).mkdir(parents=True)
+    results = ranks.run(test_frozen._freeze, 2, FROZEN / VERSIONS[-1])
+    torch.save(results[0], FROZEN / VERSIONS[-1] / "expected.pt")

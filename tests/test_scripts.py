@@ -1,0 +1,68 @@
+"""Keeps the docs' code, the benchmarks and `make gpu-check` working."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+
+from tests import programs, ranks
+
+PAGES = [programs.ROOT / "README.md", *sorted((programs.ROOT / "docs").glob("*.md"))]
+_CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def _execute(page, folder):
+    os.chdir(folder)
+    names = {"__name__": "docs"}
+    for block in _CODE.findall(page.read_text()):
+        exec(compile(block, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if _CODE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    ranks.run(_execute, 1, page, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_gpu_check_writes_its_report(tmp_path):
+    programs.run(sys.executable, "-m", "tests.gpu_check", "--brief", "--report", tmp_path / "r.md")
+    report = (tmp_path / "r.md").read_text()
+    assert report.count(": passed") >= 6
+    assert "traffic only" in report
+
+
+def test_the_speed_benchmark_writes_json_and_a_plot(tmp_path):
+    options = ("--models=gpt-1m", "--dtypes=fp32", "--rounds=1", "--peers=bitsandbytes")
+    outputs = ("--json", tmp_path / "a.json", "--plot", tmp_path / "a.png")
+    programs.run(sys.executable, "-m", "benchmarks.speed", *options, *outputs)
+    results = json.loads((tmp_path / "a.json").read_text())["results"]
+    assert {row["contender"] for row in results} >= {"torch fused", "lattice", "bitsandbytes"}
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (
+            ("sharding", "--ranks=2", "--layers=1", "--steps=1", "--contenders", "stage 2"),
+            "stage 2",
+        ),
+        (("checkpoints", "--millions=1"), "background"),
+    ],
+)
+def test_a_benchmark_runs(arguments, expected):
+    name, *options = arguments
+    assert expected in programs.run(sys.executable, "-m", f"benchmarks.{name}", *options)
