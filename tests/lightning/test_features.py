@@ -61,6 +61,10 @@ class OneCycle(Plain):
 
 
 class Overflows(Observed):
+    def configure_optimizers(self):
+        fused = isinstance(self.trainer.strategy, ShardQ8Strategy)  # DDP could not clip with it
+        return torch.optim.AdamW(self.parameters(), lr=0.05, eps=0.01, fused=fused)
+
     def training_step(self, batch):
         if self.global_step == 2 and self.global_rank == 1:
             spike = torch.zeros_like(self.net[0].weight)

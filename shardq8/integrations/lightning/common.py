@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardq8 import _torch_private
 from shardq8.checkpoint import layouts, single
 from shardq8.checkpoint.storage import PathLike
 from shardq8.codecs import codec_named
@@ -74,6 +75,8 @@ class CommonStrategy(StrategyInternals):
     def attach(self, wrapper: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         guard = self.fp32_state is not None
         api.attach(wrapper, optimizers, self.codec, self.fp32_state or (), guard_embeddings=guard)
+        for optimizer in optimizers:  # Lightning refuses to clip for one that unscales by itself
+            _torch_private.leave_unscaling_to_the_scaler(optimizer)
 
     def shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
         """No collective here: Lightning may ask on one rank alone."""
