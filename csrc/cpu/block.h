@@ -57,6 +57,23 @@ struct CpuBlock {
     return fold(x, [](auto a, auto b) { return a + b; });
   }
 
+  // A block is so much work that the processor never looks far enough ahead by itself.
+  SQ_FN void prefetch() const {
+    prefetch_after(weights);
+    prefetch_after(grads);
+    if (kCorrected) prefetch_after(corrections);
+    SQ_UNROLL
+    for (int slot = 0; slot < Rule::kSlots; ++slot) prefetch_after(values[slot]);
+  }
+  // The address may lie past the tensor's end, where a prefetch does nothing.
+  template <class T>
+  static SQ_FN void prefetch_after(const T* block) {
+    constexpr u64 kElementsAhead = 1024, kLine = 64;
+    SQ_UNROLL
+    for (u64 offset = 0; offset < Codec::kBlock * sizeof(T); offset += kLine)
+      __builtin_prefetch(reinterpret_cast<void*>(u64(block) + kElementsAhead * sizeof(T) + offset));
+  }
+
   SQ_FN void advance() {
     if (kCorrected) corrections += Codec::kBlock;
     weights += Codec::kBlock;

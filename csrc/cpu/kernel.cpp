@@ -16,7 +16,10 @@ __attribute__((noinline)) void step_blocks(const CpuBlock& start, i64 blocks,
   // Local copies, which the compiler knows that no store can change.
   const Prepared<Rule> prepared = shared;
   CpuBlock block = start;
-  for (; blocks > 0; --blocks, block.advance()) step_block(block, prepared);
+  for (; blocks > 0; --blocks, block.advance()) {
+    block.prefetch();
+    step_block(block, prepared);
+  }
 }
 
 // A chunk's part of the census. Threads would fight over the shared one.
@@ -39,8 +42,10 @@ struct Tally {
 __attribute__((noinline)) void measure_blocks(CpuBlock block, i64 blocks,
                                               const Prepared<Rule>& prepared, Tally& tally) {
   const auto add = [](u64& counter, u32 amount) { counter += amount; };
-  for (; blocks > 0; --blocks, block.advance())
+  for (; blocks > 0; --blocks, block.advance()) {
+    Rule::kLayerwise ? block.prefetch() : block.prefetch_after(block.grads);
     measure_block(block, prepared, tally.nonfinite, &tally.norms, add);
+  }
 }
 
 // Measures into `tally` if there is one, and otherwise steps.
@@ -164,6 +169,7 @@ extern "C" __attribute__((visibility("default"))) void shardq8_step(i64* words, 
                                                                     i64 scratch, i64 chunks,
                                                                     int threads, ThreadPool pool) {
   Job job{{words, segments, scratch}, chunks, 0};
+  for (i64 row = 0; row < segments; ++row) __builtin_prefetch(job.table.segment(row).step);
   for (i64 row = 0; row < segments; ++row) prepare_segment<Rule>(job.table, row);
   run_on_threads<work>(&job, threads, pool);
 }
