@@ -153,14 +153,18 @@ void take_chunk(const Table& table, i64 chunk) {
 struct Job {
   Table table;
   i64 chunks;
+  i64 turn;  // chunks that a thread takes at once
   alignas(64) i64 next_chunk;
 };
 
 void work(void* shared) {
   Job& job = *static_cast<Job*>(shared);
   const FlushDenormals flush;
-  for (i64 chunk; (chunk = __atomic_fetch_add(&job.next_chunk, 1, __ATOMIC_RELAXED)) < job.chunks;)
-    take_chunk(job.table, chunk);
+  // Neighbouring chunks tend to be neighbours in memory, which prefetching runs on into.
+  for (i64 first;
+       (first = __atomic_fetch_add(&job.next_chunk, job.turn, __ATOMIC_RELAXED)) < job.chunks;)
+    for (i64 chunk = first; chunk < min(first + job.turn, job.chunks); ++chunk)
+      take_chunk(job.table, chunk);
 }
 
 }  // namespace
@@ -168,7 +172,7 @@ void work(void* shared) {
 extern "C" __attribute__((visibility("default"))) void shardq8_step(i64* words, i64 segments,
                                                                     i64 scratch, i64 chunks,
                                                                     int threads, ThreadPool pool) {
-  Job job{{words, segments, scratch}, chunks, 0};
+  Job job{{words, segments, scratch}, chunks, min<i64>(1 + chunks / (32 * max(threads, 1)), 16), 0};
   for (i64 row = 0; row < segments; ++row) __builtin_prefetch(job.table.segment(row).step);
   for (i64 row = 0; row < segments; ++row) prepare_segment<Rule>(job.table, row);
   run_on_threads<work>(&job, threads, pool);
