@@ -59,7 +59,10 @@ def _contenders(
 def _case(args: argparse.Namespace, model: str, dtype: str, rule: str) -> Iterator[dict[str, Any]]:
     device, shapes = torch.device(args.device), MODELS[model]
     sizes = [torch.Size(shape).numel() for shape in shapes]
-    weights, grads = (torch.randn(sum(sizes), device=device).to(DTYPES[dtype]) for _ in range(2))
+    weights, grads = (
+        torch.randn(sum(sizes), device=device).mul_(scale).to(DTYPES[dtype])
+        for scale in (1, args.grad_scale)
+    )
     params = []
     for shape, weight, grad in zip(shapes, weights.split(sizes), grads.split(sizes), strict=True):
         params.append(weight.view(shape).requires_grad_())
@@ -152,6 +155,7 @@ def main() -> None:
     parser.add_argument("--rules", nargs="+", choices=BY_RULE_NAME, default=["adamw"])
     parser.add_argument("--codecs", nargs="+", default=["lattice", "dynamic"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--grad-scale", type=float, default=1, help="1e-40 makes them denormal")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--json", type=Path)

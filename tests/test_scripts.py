@@ -6,7 +6,9 @@ import re
 import sys
 
 import pytest
+import torch
 
+import shardq8
 from tests import programs, ranks
 
 PAGES = [programs.ROOT / "README.md", *sorted((programs.ROOT / "docs").glob("*.md"))]
@@ -15,7 +17,12 @@ _CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 def _execute(page, folder):
     os.chdir(folder)
-    names = {"__name__": "docs"}
+    # What a page may take for granted.
+    model, tensor = torch.nn.Linear(70, 70), torch.randn(3, 70)
+    names = {"torch": torch, "shardq8": shardq8, "model": model, "tensor": tensor}
+    names |= {"loss": model(tensor).sum(), "optimizer": shardq8.AdamW8bit(model.parameters())}
+    if page.name == "README.md":
+        names = {}
     for block in _CODE.findall(page.read_text()):
         exec(compile(block, page.name, "exec"), names)
 

@@ -13,9 +13,27 @@ _log = logging.getLogger("shardq8")
 _MOST_SNAPSHOTS = 2
 
 
+class _Outcome(Future[None]):
+    """Notes whether the caller has asked for it, so that a failure is raised only once."""
+
+    seen = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+    def peek(self) -> BaseException | None:
+        return super().exception()
+
+
 class _Task(NamedTuple):
     path: str | None
-    done: Future[None]
+    done: _Outcome
 
 
 class Background:
@@ -43,7 +61,7 @@ class Background:
         earlier = [task.done for task in self._tasks]
 
         def if_all_succeeded() -> None:
-            if not any(done.exception() for done in earlier):
+            if not any(done.peek() for done in earlier):
                 work()
 
         if earlier:
@@ -52,7 +70,7 @@ class Background:
             work()
 
     def wait(self) -> None:
-        """Raises the error of a save that failed."""
+        """Raises the error of a failed save, unless its Future has done so."""
         while self._tasks:
             self._finish_oldest()
 
@@ -61,20 +79,25 @@ class Background:
             self._finish_oldest()
 
     def _submit(self, path: str | None, work: Callable[[], None]) -> Future[None]:
-        def logged() -> None:
+        done = _Outcome()
+        done.set_running_or_notify_cancel()  # the other ranks count on it, so it cannot be cancelled
+
+        def run() -> None:
             try:
                 work()
-            except Exception as error:  # nobody may ever ask for the result
-                _log.error("A background checkpoint failed: %r", error)
-                raise
+            except BaseException as error:
+                _log.error("A background checkpoint failed: %r", error)  # nobody may ever ask
+                done.set_exception(error)
+            else:
+                done.set_result(None)
 
-        self._tasks.append(_Task(path, self._thread.submit(logged)))
-        return self._tasks[-1].done
+        self._thread.submit(run)
+        self._tasks.append(_Task(path, done))
+        return done
 
     def _finish_oldest(self) -> None:
-        error = self._tasks[0].done.exception()
-        self._tasks.popleft()
-        if error:
+        error = self._tasks[0].done.peek()
+        if not self._tasks.popleft().done.seen and error:
             raise error
 
 

@@ -81,6 +81,16 @@ def test_a_failure_on_one_rank_raises_the_real_error_on_all(layout, background, 
     ranks.run(_failing_saves, 2, tmp_path / "ckpt", layout, background)
 
 
+def test_a_background_failure_that_was_handled_does_not_stop_the_retry(tmp_path):
+    run = sharded_run(1)
+    (tmp_path / "file").touch()
+    done = shardq8.save(tmp_path / "file" / "ckpt", *run, "sharded", background=True)
+    with pytest.raises(NotADirectoryError):
+        done.result()
+    shardq8.save(tmp_path / "ckpt", *run, extra="retried")
+    assert shardq8.load(tmp_path / "ckpt", *run) == "retried"
+
+
 def _own_disks(folder):
     run = sharded_run(1)
     # Each rank finds another folder under the same name.
