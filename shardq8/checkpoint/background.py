@@ -80,7 +80,7 @@ class Background:
 
     def _submit(self, path: str | None, work: Callable[[], None]) -> Future[None]:
         done = _Outcome()
-        done.set_running_or_notify_cancel()  # the other ranks count on it, so it cannot be cancelled
+        done.set_running_or_notify_cancel()  # the other ranks need it, so it has no cancel
 
         def run() -> None:
             try:
