@@ -19,6 +19,7 @@ import shardq8
 from benchmarks import measure
 from benchmarks.shapes import MODELS
 from shardq8._text import format_bytes, format_table
+from shardq8.codecs import CODECS
 from shardq8.optim.classes import BY_RULE_NAME
 
 BASELINE, LIMIT = "torch fused", "traffic only"
@@ -153,7 +154,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument("--rules", nargs="+", choices=BY_RULE_NAME, default=["adamw"])
-    parser.add_argument("--codecs", nargs="+", default=["lattice", "dynamic"])
+    parser.add_argument("--codecs", nargs="+", choices=CODECS, default=["lattice", "dynamic"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--grad-scale", type=float, default=1, help="1e-40 makes them denormal")
     parser.add_argument("--threads", type=int, default=2)
@@ -161,6 +162,12 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
+    if min(args.rounds, args.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    if args.device != "cpu" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    for output in filter(None, (args.json, args.plot)):
+        output.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     measure.return_freed_memory()
