@@ -35,7 +35,11 @@ def tensor_without_storage(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+def backward_id() -> int:
+    return torch._C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -61,12 +61,22 @@ def load(
     group = spread_over or collectives.Group()
     content, location, _ = layouts.read(path, group, weights_only)
     with group.together(), sealed.blaming(location):
-        if not isinstance(content, Mapping) or "state_dict" not in content:
-            raise CheckpointError("it has no 'state_dict'. Use torch.load and load_state_dict")
-        pairs = restoring.pair_optimizers(optimizers, content.get("optimizer_states"))
-        extra = layouts.detach(content.get("extra"))
-    restoring.restore(location, group, [(unwrapped(model), content["state_dict"])], pairs)
+        rest = dict(content) if isinstance(content, Mapping) else {}
+        weights = _take(rest, restoring.WEIGHT_KEYS, required=True)
+        states = _take(rest, restoring.OPTIMIZER_KEYS, required=bool(optimizers))
+        pairs = restoring.pair_optimizers(
+            optimizers, [states] if isinstance(states, Mapping) else states
+        )
+        extra = layouts.detach(rest["extra"] if rest.keys() == {"extra"} else rest)
+    restoring.restore(location, group, [(unwrapped(model), weights)], pairs)
     return extra
+
+
+def _take(content: dict[str, Any], keys: Sequence[str], required: bool) -> Any:
+    key = next((key for key in keys if key in content), None)
+    if key is None and required:
+        raise CheckpointError(f"it has none of the keys {list(keys)}")
+    return content.pop(key) if key else None
 
 
 def _listed(

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -51,7 +50,7 @@ def write(
         else:
             BACKGROUND.wait()
         check_layout(layout, background)
-        target = Location.of(path)
+        target = Location.of(path).destination()
         if tree.find(content, lambda node: type(node).__name__ == "DTensor"):
             raise TypeError("This model is sharded by FSDP2. Use torch.distributed.checkpoint.")
     # Rank 0 decides, since a path with a time in it differs from rank to rank.
@@ -81,10 +80,8 @@ def read(
     source: Manifest | sealed.Verified
     with group.together():
         BACKGROUND.wait()
-        location = Location.of(path)
+        location = Location.of(path).resolved()  # a save may move a link while we read
         location.refresh()
-        if location.is_link():  # a save may move the link while we read
-            location = Location(location.fs, os.path.realpath(location.path))
         if location.is_folder():
             source = sharded_read.read_manifest(location)
         elif location.is_file():

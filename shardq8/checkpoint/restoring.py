@@ -13,6 +13,10 @@ from shardq8.optim import loading
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.saved import CheckpointError
 
+# Ours come first. The others are what plain training loops tend to use.
+WEIGHT_KEYS = ("state_dict", "model", "model_state_dict")
+OPTIMIZER_KEYS = ("optimizer_states", "optimizer", "optimizer_state_dict")
+
 
 class Undo:
     """A host copy of a model's tensors, to put back if the load fails later."""

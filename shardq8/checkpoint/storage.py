@@ -10,6 +10,7 @@ import errno
 import glob
 import hashlib
 import os
+import pathlib
 import posixpath
 import secrets
 import shutil
@@ -57,6 +58,18 @@ class Location:
 
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)
+
+    def resolved(self) -> "Location":
+        return Location(self.fs, os.path.realpath(self.path)) if self.is_link() else self
+
+    def destination(self) -> "Location":
+        """Where a save goes: through a link, unless that names a neighbour, as `last.ckpt` does."""
+        real = self.resolved()
+        if real != self and pathlib.Path(real.path).is_relative_to(
+            os.path.realpath(self.parent.path)
+        ):
+            return self
+        return real
 
     def is_file(self) -> bool:
         return bool(self.fs.isfile(self.path))

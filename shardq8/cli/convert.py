@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from shardq8.checkpoint import folders, layouts, sealed, sharded_read, storage, tensorfile, tree
+from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.storage import Location
 from shardq8.cli import reading
 from shardq8.distributed.collectives import Group
@@ -33,6 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
     output = Location.of(arguments.output)
     if not arguments.force and (output.is_file() or output.is_folder()):
         raise FileExistsError(f"{output} exists. Pass --force to replace it.")
+    if (
+        arguments.to == "safetensors"
+        and output.resolved() == Location.of(arguments.path).resolved()
+    ):
+        raise ValueError("The weights alone would replace the checkpoint. Choose another output.")
     content, location, _ = reading.read(arguments, show_progress=True)
     with sealed.blaming(location):
         if arguments.to == "safetensors":
@@ -79,9 +85,9 @@ def _shared(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write_weights(content: Any, output: Location) -> None:
     top = content if isinstance(content, Mapping) else {}
-    weights = top.get("state_dict", top.get("model"))
+    weights = next((top[key] for key in WEIGHT_KEYS if key in top), None)
     if not isinstance(weights, Mapping):
-        raise CheckpointError("it has no weights under 'state_dict' or 'model'")
+        raise CheckpointError(f"it has no weights under any of {list(WEIGHT_KEYS)}")
     for name, values in weights.items():
         if (
             type(values) is not Tensor

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardq8 import _torch_private
 from shardq8.distributed import agreement, collectives
+from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.stage1 import ShardedState
 from shardq8.distributed.stage2 import ShardedGradients
 from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
@@ -112,6 +113,8 @@ def wrap(
         # Without the bucket views DDP would hold every gradient twice.
         options = {"gradient_as_bucket_view": True, **options, "process_group": group.handle}
         wrapper = Stage1Model(module, **options) if group.size > 1 else LocalModel(module)
+        if group.size > 1 and options["gradient_as_bucket_view"]:
+            state.view_guard = BucketViewGuard(module.parameters())
     _states[wrapper] = state
     return wrapper
 
@@ -195,6 +198,8 @@ def release(wrapper: nn.Module) -> None:
         state.reducer.stop()
     elif state is not None and isinstance(wrapper, Stage1Model):
         _torch_private.remove_ddp_hooks(wrapper)
+        if state.view_guard:
+            state.view_guard.stop()
 
 
 def wrapper_of(optimizer: Optimizer) -> nn.Module:

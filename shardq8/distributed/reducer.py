@@ -17,6 +17,7 @@ from torch import Tensor
 from shardq8 import _torch_private
 from shardq8.distributed import exchange
 from shardq8.distributed.buckets import Bucket, copy_each
+from shardq8.distributed.hooks import on_each_gradient
 from shardq8.distributed.sharded_grad import GradShare, ShardedGrad
 from shardq8.distributed.stage1 import ShardedState
 from shardq8.optim import checks
@@ -54,19 +55,10 @@ class Reducer:
         if not new:
             return
         position = {param: index for index, param in enumerate(self._state.module.parameters())}
-        this = weakref.ref(self)  # a parameter must not keep a discarded wrapper at work
-
-        def hook(param: Tensor) -> None:
-            if reducer := this():
-                reducer._on_gradient(param)
-
         for bucket in new:
             self._turn[bucket] = -min(position.get(param, 0) for param in bucket.params)
-            for param in filter(Tensor.is_floating_point, bucket.params):
-                self._bucket_of[param] = bucket
-                trainable = param.requires_grad  # a frozen parameter may be unfrozen at any time
-                self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
-                param.requires_grad_(trainable)
+            self._bucket_of |= dict.fromkeys(bucket.params, bucket)
+            self._hooks += on_each_gradient(bucket.params, weakref.WeakMethod(self._on_gradient))
 
     def stop(self) -> None:
         for hook in self._hooks:

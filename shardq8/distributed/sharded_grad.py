@@ -41,6 +41,15 @@ class ShardedGrad(Tensor):
         grad.share = share
         return grad
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, ShardedGrad) or value.share is not self.share:
+            raise _misuse("an assignment to .data")
+
     def full_tensor(self) -> Tensor:
         """A copy of the whole gradient. Call it on every rank."""
         share = _reduced(self)

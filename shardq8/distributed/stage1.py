@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardq8 import _torch_private
 from shardq8.codecs import CODECS, FP32, Codec
 from shardq8.distributed import exchange
+from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.buckets import Bucket, copy_each
 from shardq8.distributed.collectives import Group
 from shardq8.distributed.partition import Lanes, fill_buckets
@@ -31,6 +32,7 @@ class ShardedState(Sharing):
         self.optimizers: weakref.WeakKeyDictionary[Optimizer8bit, list[int]] = (
             weakref.WeakKeyDictionary()
         )
+        self.view_guard: BucketViewGuard | None = None
         self._bucket_bytes = bucket_bytes
         self._places: dict[Tensor, tuple[Bucket, int]] = {}
         self._names: dict[Tensor, str] = {}

@@ -15,7 +15,17 @@ from shardq8.distributed.stage2 import ShardedGradients
 _BROADCAST_BYTES = 1 << 24
 
 
-class LocalModel(nn.Module):
+class _EvenInputs:
+    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "Every rank must take every step, since each updates its part of the weights, so "
+            "join() cannot work. Give the ranks equally many batches, as DistributedSampler does."
+        )
+
+    join_hook = join
+
+
+class LocalModel(_EvenInputs, nn.Module):
     """Stage 1 in a single process, where there is nothing to reduce."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -30,7 +40,7 @@ class LocalModel(nn.Module):
         yield
 
 
-class Stage1Model(DistributedDataParallel):
+class Stage1Model(_EvenInputs, DistributedDataParallel):
     """DDP that follows freezing and unfreezing.
 
     Plain DDP reduces only what was trainable when it was built, so a layer unfrozen later would

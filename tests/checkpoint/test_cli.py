@@ -74,6 +74,12 @@ def test_convert_replaces_a_file_only_with_force(saved, tmp_path, capsys):
     assert main([*command, "--force"]) == 0
 
 
+def test_convert_never_replaces_a_checkpoint_by_its_weights(saved, capsys):
+    assert main(["convert", str(saved), str(saved), "--to", "safetensors", "--force"]) == 1
+    assert "another output" in capsys.readouterr().err
+    assert main(["inspect", str(saved)]) == 0
+
+
 def test_errors_are_one_line_of_plain_text(tmp_path, capsys):
     path = tmp_path / "a\x1b[2J\nb"
     assert main(["inspect", str(path)]) == 1

@@ -151,6 +151,17 @@ def test_saving_over_a_link_leaves_its_target(layout, old, tmp_path):
     assert [shardq8.load(tmp_path / name, *run) for name in ("best", "last")] == ["best", "last"]
 
 
+@both_layouts
+def test_a_link_to_another_place_is_written_through(layout, tmp_path):
+    run, link = sharded_run(1), tmp_path / "home" / "ckpt"
+    link.parent.mkdir()
+    link.symlink_to(tmp_path / "scratch")
+    for extra in (1, 2):
+        shardq8.save(link, *run, layout, extra)
+        assert link.is_symlink()
+        assert shardq8.load(tmp_path / "scratch", *run) == extra
+
+
 def test_layouts_replace_each_other_where_names_cannot_be_swapped(tmp_path):
     run = sharded_run(1)
     with mock.patch.object(storage, "_exchange", return_value=False):

@@ -191,6 +191,19 @@ def test_several_optimizers(layout, tmp_path):
     ranks.run(_several_optimizers, 2, tmp_path / "ckpt", layout)
 
 
+@pytest.mark.parametrize("suffix", ["", "_state_dict"])
+def test_a_plain_loops_torch_checkpoint_resumes(suffix, tmp_path):
+    module, loaded = Awkward(), sharded_run(seed=1, codec="fp32")
+    optimizer = torch.optim.AdamW(module.parameters(), lr=0.1)
+    train(module, optimizer, 2)
+    parts = {f"model{suffix}": module.state_dict(), f"optimizer{suffix}": optimizer.state_dict()}
+    torch.save(parts | {"epoch": 3}, tmp_path / "ckpt")
+    assert shardq8.load(tmp_path / "ckpt", *loaded) == {"epoch": 3}
+    for run in ((module, optimizer), loaded):
+        train(*run, 1, first=2)
+    torch.testing.assert_close(loaded[0].module.state_dict(), module.state_dict())
+
+
 @both_layouts
 def test_what_load_returns_outlives_the_file(layout, tmp_path):
     model, optimizer = sharded_run(1)

@@ -52,6 +52,8 @@ def _refusals():
     for partial in (optimizer.state_dict, lambda: copy.deepcopy(optimizer)):
         with pytest.raises(RuntimeError, match="shardq8.save"):
             partial()
+    with pytest.raises(RuntimeError, match="equally many batches"):
+        model.join()
     assert_identical(copy.deepcopy(model).state_dict(), model.state_dict())
 
 
@@ -103,6 +105,7 @@ def test_a_launch_without_a_process_group_is_refused(monkeypatch):
         lambda p: p.grad.norm(1),
         lambda p: p.grad.norm(dim=0),
         lambda p: p.grad[0],
+        lambda p: setattr(p.grad, "data", torch.zeros_like(p)),
         lambda p: p.grad.add_(p),
         lambda p: p.grad.mul_(torch.ones_like(p)),
         lambda p: p.data.add_(p.grad),

@@ -71,6 +71,19 @@ def test_accumulation_and_zeroing(on_ranks, stage):
     on_ranks(_accumulate, 3, stage)
 
 
+def _swap_grad_data():
+    pair = Pair(mlp(64, 70, 3), 1)
+    for set_to_none in (True, True, False, False, True):
+        pair.backward()
+        for param in (*pair.module.parameters(), *pair.twin.parameters()):
+            param.grad.data = param.grad.data.clamp(-0.01, 0.01)
+        pair.step(set_to_none=set_to_none)
+
+
+def test_assigning_to_grad_data_at_stage_1_spoils_no_later_gradient(on_ranks):
+    on_ranks(_swap_grad_data, 2)
+
+
 def _clip(stage):
     pair = Pair(mlp(64, 70, 3), stage)
     ours, theirs = list(pair.module.parameters()), list(pair.twin.parameters())

@@ -25,7 +25,9 @@ def main(how, folder):
         module = Launched()
         callback = QuantizedCheckpoint(folder, f"stage{stage}")
         strategy = shardq8.ShardQ8Strategy(stage, **options)
-        trainer(strategy, callbacks=[callback], limit_val_batches=0, **shape).fit(module)
+        run = trainer(strategy, callbacks=[callback], limit_val_batches=0, **shape)
+        run.fit(module)
+        run.save_checkpoint(folder / "after.ckpt")
         if lightning.pytorch.utilities.rank_zero_only.rank == 0:
             saved = Launched.load_from_checkpoint(folder / f"stage{stage}.ckpt")
             assert saved.net[0].weight.equal(module.net[0].weight)

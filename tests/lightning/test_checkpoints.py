@@ -107,7 +107,7 @@ def _policies(folder, layout, background):
     loaded = Plain()
     trainer(ShardQ8Strategy()).validate(loaded, data(), folder / "weights" / names[0], False)
     assert_identical(loaded.state_dict(), fitted.lightning_module.state_dict())
-    with pytest.raises(shardq8.CheckpointError, match="only weights"):
+    with pytest.raises(shardq8.CheckpointError, match="none of the keys.*optimizer_states"):
         shardq8.load(folder / "weights" / names[0], loaded, fitted.optimizers)
 
 
@@ -238,6 +238,14 @@ def _refused(path, layout):
 @both_layouts
 def test_a_checkpoint_that_does_not_fit_leaves_the_model_untouched(layout, tmp_path):
     ranks.run(_refused, 2, tmp_path / "ckpt", layout)
+
+
+def test_a_hook_can_start_the_optimizer_afresh(tmp_path):
+    fit(Plain(), ShardQ8Strategy(), 1).save_checkpoint(tmp_path / "ckpt")
+    module = Plain()
+    module.on_load_checkpoint = lambda checkpoint: checkpoint.update(optimizer_states=[])
+    run = fit(module, ShardQ8Strategy(), 1, tmp_path / "ckpt", max_epochs=3)
+    assert {int(state["step"]) for state in run.optimizers[0].state.values()} == {4}
 
 
 class Fails(Plain):

@@ -36,6 +36,12 @@ class LogsNorm(Observed):
         self.seen = self.seen + grad_norm(self, 2)["grad_2.0_norm_total"]
 
 
+class HoldsShards(LogsNorm):
+    def on_after_backward(self):
+        if getattr(self.trainer.strategy, "stage", 1) == 2:
+            assert all(param.grad.share.unreduced is None for param in self.parameters())
+
+
 class LogsRates(Scheduled):
     def __init__(self):
         super().__init__()
@@ -219,7 +225,7 @@ FEATURES = {
     "clip by value": Feature(
         LogsNorm, _with(gradient_clip_val=1e-3, gradient_clip_algorithm="value")
     ),
-    "accumulation": Feature(LogsNorm, _with(accumulate_grad_batches=3, gradient_clip_val=0.05)),
+    "accumulation": Feature(HoldsShards, _with(accumulate_grad_batches=3, gradient_clip_val=0.05)),
     # In 16 bits a last-bit difference in a weight can flip a rounding downstream.
     "bf16-mixed": Feature(trainer=_with(precision="bf16-mixed"), tolerance=5e-4),
     "bf16-true": Feature(trainer=_with(precision="bf16-true"), tolerance=6e-3),
@@ -351,8 +357,9 @@ class SkipsSteps(Plain):
 @both_stages
 def test_one_device_needs_no_process_group(stage):
     ours, theirs = SkipsSteps(), SkipsSteps()
-    run = fit(ours, ShardQ8Strategy(stage, "fp32"), 1)
-    fit(theirs, "auto", 1)
+    options = {"use_distributed_sampler": True, "accumulate_grad_batches": 2}
+    run = fit(ours, ShardQ8Strategy(stage, "fp32"), 1, **options)
+    fit(theirs, "auto", 1, **options)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=2e-6)
     assert isinstance(run.optimizers[0], shardq8.AdamW8bit)
     assert run.predict(ours, data())

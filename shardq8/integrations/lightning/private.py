@@ -25,6 +25,10 @@ def raised_while_dumping(error: BaseException) -> bool:
     return {"save_checkpoint", "dump_checkpoint"} <= {frame.f_code.co_name for frame, _ in frames}
 
 
+def keep_users_sampler(trainer: Any) -> None:
+    trainer._accelerator_connector.use_distributed_sampler = False
+
+
 class StrategyInternals(_Strategy):
     def wrap(self, module: nn.Module) -> Any:
         raise NotImplementedError

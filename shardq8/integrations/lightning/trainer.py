@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
@@ -28,6 +28,7 @@ class TrainerStrategy(CommonStrategy):
     _in_background = False
     _roll_call: RollCall | None = None
     _loading_from = ""
+    _saved_optimizers = 0
     _undo: tuple[restoring.Undo, ...] = ()
 
     @property
@@ -44,6 +45,8 @@ class TrainerStrategy(CommonStrategy):
 
     def setup(self, trainer: Any) -> None:
         self.check_io(self.checkpoint_layout)
+        if self.is_one_process:  # as under Lightning's default strategy
+            private.keep_users_sampler(trainer)
         if trainer.state.fn == "fit" or not self.is_one_process:
             super().setup(trainer)
             return
@@ -64,6 +67,12 @@ class TrainerStrategy(CommonStrategy):
     def _real_optimizers(self) -> list[Optimizer]:
         return [_inner(each) for each in self.optimizers if not private.is_mock(each)]
 
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Stage 2 reduces every micro-batch, or accumulating would hold whole gradients."""
+        with super().block_backward_sync() if self.stage == 1 else nullcontext():
+            yield
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         BACKGROUND.poll()
 
@@ -82,7 +91,8 @@ class TrainerStrategy(CommonStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        error = sys.exception() if self._trainer.interrupted else None
+        error = sys.exception() if self._roll_call else None
+        error = error if error and self._trainer.interrupted else None
         if error is not None and self._roll_call and not self._roll_call.all_failed():
             self.on_exception(error)
             error.add_note(
@@ -120,6 +130,7 @@ class TrainerStrategy(CommonStrategy):
         with sealed.blaming(self._loading_from):
             if not isinstance(content, Mapping) or "pytorch-lightning_version" not in content:
                 raise CheckpointError("no Trainer saved it. Use shardq8.load or load_state_dict")
+        self._saved_optimizers = len(content.get("optimizer_states", ()))
         return layouts.detach(content, but=("state_dict", "optimizer_states"))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -136,8 +147,10 @@ class TrainerStrategy(CommonStrategy):
         undo, self._undo = self._undo, ()
         with restoring.undoing(undo):
             with sealed.blaming(self._loading_from):
-                optimizers = self._real_optimizers()
-                pairs = restoring.pair_optimizers(optimizers, checkpoint["optimizer_states"])
+                optimizers, states = self._real_optimizers(), checkpoint["optimizer_states"]
+                if len(states) < self._saved_optimizers:  # a hook wants the others to start afresh
+                    optimizers = optimizers[: len(states)]
+                pairs = restoring.pair_optimizers(optimizers, states)
             restoring.restore(self._loading_from, self.group, optimizers=pairs)
 
     def teardown(self) -> None:

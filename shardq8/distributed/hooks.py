@@ -1,0 +1,22 @@
+import weakref
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+
+def on_each_gradient(
+    params: Iterable[Tensor], method: weakref.WeakMethod[Callable[[Tensor], None]]
+) -> list[RemovableHandle]:
+    """The method is held weakly: a parameter must not keep a discarded wrapper at work."""
+
+    def hook(param: Tensor) -> None:
+        if alive := method():
+            alive(param)
+
+    handles = []
+    for param in filter(Tensor.is_floating_point, params):
+        trainable = param.requires_grad  # a frozen parameter may be unfrozen at any time
+        handles.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
+        param.requires_grad_(trainable)
+    return handles
