@@ -1,5 +1,6 @@
 """Every use of an underscored torch API, so that a new torch release is checked in one place."""
 
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -86,7 +87,33 @@ def is_scheduler_wrapper(step: object) -> bool:
 
 def version(tensor: Tensor) -> int:
     """It rises with every change in place."""
-    return tensor._version
+    if type(tensor) is Tensor:
+        return tensor._version
+    # FSDP2 accumulates into the local shard, behind the DTensor's back.
+    return tensor._version + getattr(tensor, "_local_tensor", tensor)._version
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """Unlike `to_local`, it makes no new view on each call."""
+    return dtensor._local_tensor
+
+
+def shard_offsets(dtensor: Any) -> tuple[int, ...]:
+    """Where the local shard lies, by torch.distributed.checkpoint's own reckoning."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return tuple(chunk.offsets)
+
+
+def steps_only_to_make_state() -> bool:
+    """Whether the caller is `get_state_dict` or its kin, which step on zero gradients at lr 0.
+
+    The values alone cannot tell: a warm-up starts at lr 0, and a shard's gradients may all be 0.
+    """
+    return any(
+        frame.f_code.co_name == "_init_optim_state"
+        and frame.f_globals.get("__name__", "").startswith("torch.")
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def unscale_in_step(optimizer: Optimizer) -> None:

@@ -12,6 +12,7 @@ from shardq8.nn import stable_parameters
 from shardq8.optim import checks, loading, schema
 from shardq8.optim.clipping import PendingClip
 from shardq8.optim.controls import SkipCount
+from shardq8.optim.partitions import PartitionGuard
 from shardq8.optim.saved import CheckpointError
 from shardq8.optim.sharing import Sharing
 from shardq8.optim.stepper import Stepper
@@ -98,7 +99,7 @@ class Optimizer8bit(Optimizer):
     def _adopt(self, defaults: Mapping[str, Any]) -> None:
         """Adds what a torch optimizer lacks to become one of ours."""
         self._sharing, self._stepper, self._clip = Sharing(), Stepper(), PendingClip()
-        self._skipped = SkipCount()
+        self._skipped, self._partitions = SkipCount(), PartitionGuard()
         self._fp32_params: set[Tensor] = set()
         self.defaults = {**defaults, **self.defaults}
         checks.check_options(self.defaults)
@@ -121,6 +122,7 @@ class Optimizer8bit(Optimizer):
             if param.requires_grad:
                 checks.check_dtype(param, param.dtype, self._label)
         self._fp32_params.update(stable_parameters().intersection(group["params"]))
+        self._partitions.note(self, group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -155,6 +157,7 @@ class Optimizer8bit(Optimizer):
     @torch.no_grad()
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of all gradients together, at any stage. Call it on every rank."""
+        self._partitions.check_norm(self)
         params = self._unique_params()
         factor = self._clip.factor_for(params)
         norm = self._sharing.grad_norm(params, float(norm_type))
@@ -203,6 +206,7 @@ class Optimizer8bit(Optimizer):
             **super().__getstate__(),
             "_fp32_params": self._fp32_params,
             "_skipped": self._skipped,
+            "_partitions": self._partitions,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardq8 import backends
 from shardq8.backends.work import NATIVE_DTYPES, is_plain
 from shardq8.codecs import codec_named
+from shardq8.optim import mesh
 
 Label = Callable[[Tensor], str]
 
@@ -37,8 +38,12 @@ def check_dtype(param: Tensor, dtype: torch.dtype, label: Label) -> None:
         )
 
 
-def check_weight(param: Tensor, label: Label) -> None:
+def check_weight(param: Tensor, label: Label, shard: Tensor | None = None) -> None:
     """Kernels write through raw pointers, so the memory must be plain and the parameter's own."""
+    if shard is not None and shard is not param:
+        mesh.check(param, label)
+        check_weight(shard, lambda _: label(param))
+        return
     check_dtype(param, param.dtype, label)
     if not is_plain(param) or param.is_neg():
         raise TypeError(
@@ -66,15 +71,15 @@ def check_grad(param: Tensor, grad: Tensor, label: Label) -> None:
 
 def check_disjoint(params: Sequence[Tensor], label: Label) -> None:
     """Two threads, or two ranks, must never update the same memory."""
-    dense = [param for param in params if param.numel()]
-    dense.sort(key=lambda param: (str(param.device), param.data_ptr()))
-    for first, second in itertools.pairwise(dense):
+    dense = [(weight, param) for param in params if (weight := mesh.local(param)).numel()]
+    dense.sort(key=lambda pair: (str(pair[0].device), pair[0].data_ptr()))
+    for (first, one), (second, other) in itertools.pairwise(dense):
         gap = second.data_ptr() - first.data_ptr()
         # Strided tensors may interleave without touching, so for those only the start counts.
         end = first.nbytes if first.is_contiguous() else 1
         if first.device == second.device and gap < end:
             raise ValueError(
-                f"{label(first)} and {label(second)} share memory. To tie weights, assign the "
+                f"{label(one)} and {label(other)} share memory. To tie weights, assign the "
                 "same Parameter to both modules."
             )
 

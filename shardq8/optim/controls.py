@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardq8.backends import census
 from shardq8.backends.work import Controls, Kernel, Work
+from shardq8.optim import mesh
 from shardq8.rules import Layerwise
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ def _sum_everywhere(optimizer: "Optimizer8bit", parts: Iterable[Tensor | None]) 
     for other in others:
         total += other.to(total.device)
     optimizer._sharing.sum_(total)
+    if optimizer._stepper.has_shards:
+        mesh.sum_census_(total, optimizer._params())
     for other in others:
         other.copy_(total)
     return total

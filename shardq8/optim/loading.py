@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from shardq8 import _torch_private
 from shardq8.codecs import CORRECTION
-from shardq8.optim import bitsandbytes, foreign, schema
-from shardq8.optim.saved import CheckpointError
+from shardq8.optim import bitsandbytes, foreign, mesh, schema, shards
+from shardq8.optim.saved import CheckpointError, Saved
+from shardq8.rules import Rule
 
 if TYPE_CHECKING:
     from shardq8.optim.base import Optimizer8bit
@@ -70,12 +72,10 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
     staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps)
     group_of = {param: group for group in groups for param in group["params"]}
     for param, entry in _pair_up(optimizer, state_dict):
-        rule, shape = optimizer._rule(group_of[param]), tuple(param.shape)
+        if mesh.is_dtensor(param):
+            mesh.check(param, optimizer._label)
         try:
-            if schema.is_ours(entry):
-                saved = schema.read_entry(entry, rule, shape, param.numel())
-            else:
-                saved = foreign.read_entry(entry, rule, shape, from_bitsandbytes)
+            saved = _read(entry, optimizer._rule(group_of[param]), param, from_bitsandbytes)
         except CheckpointError as error:
             label = optimizer._label(param)
             raise CheckpointError(f"The state of {label} does not fit: {error}") from None
@@ -85,9 +85,23 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
         staged.state[param] = saved.restore(codec, *run, param.device)
         if optimizer._is_corrected(param, group_of[param]):
             staged.state[param][CORRECTION.name] = saved.corrections(*run, param.device)
-        if saved.codec != codec:
-            staged.recoded[saved.codec.name if saved.codec else "another layout", codec.name] += 1
+        source = saved.recoded_from(codec)
+        if mesh.is_dtensor(param):
+            # One line for the job, from rank 0, whose own shard may have been spared.
+            anywhere = any(flag for (flag,) in mesh.Spread.of(param).gather([source is not None]))
+            source = (source or "other shards") if anywhere and dist.get_rank() == 0 else None
+        if source:
+            staged.recoded[source, codec.name] += 1
     return staged
+
+
+def _read(entry: Mapping[str, Any], rule: Rule, param: Tensor, from_bitsandbytes: bool) -> Saved:
+    dtensor = param if mesh.is_dtensor(param) else None
+    if schema.is_ours(entry):
+        return schema.read_entry(entry, rule, tuple(param.shape), param.numel(), dtensor)
+    if dtensor is not None:
+        entry = shards.foreign_part(entry, dtensor)
+    return foreign.read_entry(entry, rule, tuple(mesh.local(param).shape), from_bitsandbytes)
 
 
 def _check_outline(state_dict: Any) -> None:

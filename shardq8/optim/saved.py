@@ -91,6 +91,12 @@ class Saved:
                 state[field.name][field.entries(begin - start, end - start)] = chunk[field.name]
         return {"step": torch.tensor(self.step, dtype=torch.int64, device=device), **state}
 
+    def recoded_from(self, codec: Codec) -> str | None:
+        """After `restore`: what the state was, unless it has kept its bytes."""
+        if self.codec == codec:
+            return None
+        return self.codec.name if self.codec else "another layout"
+
     def corrections(self, start: int, stop: int, device: torch.device) -> Tensor:
         """A new tensor for a run. It is zero if none were saved."""
         values = CORRECTION.zeros(stop - start, device)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from shardq8.codecs import CODECS
+from shardq8.optim import mesh, shards
 from shardq8.optim.saved import CheckpointError, Deferred, Saved, codec_of, fields_in, is_unstarted
 from shardq8.rules import Rule
 
@@ -54,6 +55,8 @@ def _entry(
     if codec is None:
         raise RuntimeError(f"The state of {optimizer._label(param)} does not fit its param group.")
     fields = fields_in(state, codec, rule)
+    if mesh.is_dtensor(param):
+        return shards.write(param, state, codec, fields)
     entry = {"codec": codec.name, "step": state["step"], **{f.name: state[f.name] for f in fields}}
     if as_shares:
         start, _ = optimizer._sharing.run(param)
@@ -77,8 +80,16 @@ def is_ours(entry: Mapping[str, Any]) -> bool:
     return "codec" in entry
 
 
-def read_entry(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...], count: int) -> Saved:
-    codec = CODECS.get(entry["codec"]) if isinstance(entry["codec"], str) else None
+def read_entry(
+    entry: Mapping[str, Any],
+    rule: Rule,
+    shape: tuple[int, ...],
+    count: int,
+    dtensor: Tensor | None = None,
+) -> Saved:
+    """The whole parameter's state, or that of `dtensor`'s local shard."""
+    name, _, layout = str(entry["codec"]).partition(" ")
+    codec = CODECS.get(name)
     if codec is None:
         raise CheckpointError(f"the codec {entry['codec']!r} is unknown")
     check_shape(entry.get("shape"), shape)
@@ -86,12 +97,14 @@ def read_entry(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...], cou
         values = entry.get(field.name)
         if not isinstance(values, Tensor | Deferred):
             raise CheckpointError(f"{field.name} is missing")
-        if (values.dtype, values.numel()) != (field.dtype, field.length(count)):
+        dtype = shards.carrier(field) if layout else field.dtype
+        if (values.dtype, values.numel()) != (dtype, field.length(count)):
             raise CheckpointError(
-                f"{field.name} should hold {field.length(count)} of {field.dtype}, "
+                f"{field.name} should hold {field.length(count)} of {dtype}, "
                 f"but holds {values.numel()} of {values.dtype}"
             )
-    return Saved(rule, codec, entry, read_step(entry.get("step")))
+    saved = Saved(rule, codec, entry, read_step(entry.get("step")))
+    return shards.narrow(saved, layout, shape, dtensor) if layout or dtensor is not None else saved
 
 
 def check_shape(saved: object, live: tuple[int, ...]) -> None:

@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from shardq8.optim import mesh
+
 if TYPE_CHECKING:
     from shardq8.optim.base import Optimizer8bit
 
 
 class Sharing:
-    """Which part of each parameter this process steps. Here: all of it.
+    """Which part of each parameter this process steps. Here: all that it holds.
 
     shardq8.distributed overrides this, so that the optimizers know nothing of ranks.
     """
@@ -21,8 +23,8 @@ class Sharing:
         """Finds a place for parameters that were added since the last call."""
 
     def run(self, param: Tensor) -> tuple[int, int]:
-        """The row-major elements whose state is here."""
-        return 0, param.numel()
+        """The row-major elements whose state is here. A DTensor's count from its local shard."""
+        return 0, mesh.local(param).numel()
 
     def name(self, param: Tensor) -> str | None:
         return None
@@ -44,4 +46,6 @@ class Sharing:
 
     def grad_norm(self, params: Sequence[Tensor], order: float) -> Tensor:
         grads = [param.grad for param in params if param.grad is not None]
+        if any(type(grad) is not Tensor and mesh.is_dtensor(grad) for grad in grads):
+            return mesh.grad_norm(params, order)
         return torch.nn.utils.get_total_norm(grads, order)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardq8.codecs import CORRECTION
+from shardq8.optim import mesh
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.saved import codec_of
 
@@ -29,10 +30,14 @@ class StateSize:
 
 def state_size(optimizer: Optimizer) -> StateSize:
     """Measures the storage of an optimizer's state, which exists from the first step on."""
+    if isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer8bit):
+        optimizer = inner  # as Accelerate and DeepSpeed wrap it
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"state_size takes an optimizer, not {type(optimizer).__name__}.")
     sizes: Counter[str] = Counter()
-    groups = {param: group for group in optimizer.param_groups for param in group["params"]}
+    # Between steps, ZeRO-3 keeps its partitions in no group.
+    groups = dict.fromkeys(optimizer.state, optimizer.param_groups[0])
+    groups |= {param: group for group in optimizer.param_groups for param in group["params"]}
     for param, group in groups.items():
         state = {k: v for k, v in optimizer.state.get(param, {}).items() if isinstance(v, Tensor)}
         kinds = {"step": "steps"}
@@ -48,5 +53,5 @@ def state_size(optimizer: Optimizer) -> StateSize:
             sizes["fp32_bytes"] += sum(4 * v.numel() for v in whole if v.shape == param.shape)
         for name, values in state.items():
             kind = kinds.get(name, "fp32" if values.is_floating_point() else "codes")
-            sizes[kind] += values.untyped_storage().nbytes()
+            sizes[kind] += mesh.local(values).untyped_storage().nbytes()
     return StateSize(**sizes)

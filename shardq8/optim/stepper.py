@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardq8 import backends
+from shardq8 import _torch_private, backends
 from shardq8.backends.cuda import runtime
 from shardq8.backends.work import Hyper, Segment, Variant, Work
 from shardq8.codecs import CORRECTION, Codec
-from shardq8.optim import checks, controls
+from shardq8.nn import stable_parameters
+from shardq8.optim import checks, controls, mesh
 from shardq8.optim.controls import Call
 from shardq8.optim.saved import Saved, codec_of, fields_in, is_unstarted
+from shardq8.optim.sharing import Sharing
 from shardq8.rules import Rule
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ class Stepper:
     def __init__(self) -> None:
         self._bindings: dict[int, _Binding] = {}
         self._calls: dict[Call, Call] = {}  # equal calls are one object, which is faster to compare
+        self.has_shards = False
 
     def forget(self) -> None:
         self._bindings.clear()
@@ -46,7 +49,12 @@ class Stepper:
     def step(self, optimizer: "Optimizer8bit") -> None:
         """Whatever can be refused is refused before the first weight changes."""
         optimizer._sharing.admit(optimizer)
+        is_first = not optimizer.state
+        if is_first:  # Accelerate swaps the parameters for DTensors after they were given
+            optimizer._fp32_params |= stable_parameters().intersection(optimizer._params())
         calls, stepped = self._collect(optimizer)
+        if is_first and _torch_private.steps_only_to_make_state():
+            return
         by_device = controls.gather(optimizer, calls)
         phases = defaultdict(list)
         for call, work in calls.items():
@@ -84,37 +92,60 @@ class Stepper:
                 grad, key = param.grad, id(param)
                 if grad is None or key in stepped:
                     continue
-                stepped[key] = param
+                stepped[key] = weight = param
                 if shards_gradients:
                     grad = sharing.local_grad(param, grad)
                 elif type(grad) is not Tensor or grad.is_sparse or grad.shape != param.shape:
-                    _check_whole_grad(optimizer, param, grad)
+                    weight, grad = self._unwrap(optimizer, param, grad)
                 binding, state = bindings.get(key), states.get(param)
                 if (
                     binding is None
                     or binding.segment.state is not state
                     or binding.settings != settings
                     or binding.segment.seed != index
-                    or binding.signature != _signature(param, grad, state)
+                    or binding.signature != _signature(weight, grad, state)
                 ):
                     if capturing:  # every replay would make the state afresh
                         raise RuntimeError(
                             f"Take one step of {optimizer._label(param)} before capturing it."
                         )
+                    checks.check_weight(param, optimizer._label, weight)
                     state = new_states[param] = _usable_state(optimizer, param, group, rule)
                     segment, new_call = _bind(optimizer, param, grad, group, state, index)
                     new_call = self._calls.setdefault(new_call, new_call)
-                    binding = _Binding(_signature(param, grad, state), settings, segment, new_call)
-                    new_bindings[key] = binding
+                    signature = _signature(weight, grad, state)
+                    binding = new_bindings[key] = _Binding(signature, settings, segment, new_call)
                 if binding.call is not call:
                     call, work = binding.call, calls.setdefault(binding.call, [])
                 work.append((binding.segment, grad, hyper))
 
         if new_bindings:
+            optimizer._partitions.check_step(optimizer)
             checks.check_disjoint(list(stepped.values()), optimizer._label)
             states.update(new_states)
             bindings.update(new_bindings)
         return calls, list(stepped.values())
+
+    def _unwrap(
+        self, optimizer: "Optimizer8bit", param: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The weight and gradient that a kernel can reach, where the gradient is unusual."""
+        if not mesh.is_dtensor(param):
+            _check_whole_grad(optimizer, param, grad)
+            return param, grad
+        if type(optimizer._sharing) is not Sharing:
+            raise TypeError(
+                f"{optimizer._label(param)} is a DTensor, which is sharded already. Use the "
+                "optimizer without shardq8.shard or ShardQ8Strategy."
+            )
+        self.has_shards = True
+        weight, grad = mesh.local(param), mesh.local_grad(param).contiguous()
+        if not weight.is_contiguous() or grad.shape != weight.shape:
+            raise ValueError(
+                f"The local shard of {optimizer._label(param)} must be contiguous, and have the "
+                "shape of its gradient's."
+            )
+        return weight, grad
 
 
 def _lr(lr: Tensor | float) -> Tensor | float:
@@ -139,9 +170,9 @@ def _usable_state(
 ) -> dict[str, Tensor]:
     """The parameter's state: created, moved to its device or re-encoded, as need be."""
     checks.check_options(group)
-    checks.check_weight(param, optimizer._label)
     codec, (start, stop) = optimizer._codec(param, group), optimizer._sharing.run(param)
-    if start < stop and any(edge % codec.block and edge < param.numel() for edge in (start, stop)):
+    count = mesh.local(param).numel()
+    if start < stop and any(edge % codec.block and edge < count for edge in (start, stop)):
         raise RuntimeError(f"{optimizer._label(param)} was not sharded for the {codec.name} codec.")
     held = optimizer.state.get(param, {})
     state = _moments(optimizer, param, held, codec, rule)
@@ -161,6 +192,9 @@ def _moments(
         step = torch.zeros((), dtype=torch.int64, device=param.device)
         return {"step": step, **codec.zeros(rule, stop - start, param.device)}
 
+    if isinstance(count := state.get("step"), Tensor) and count.is_floating_point():
+        # torch.optim's form, as DeepSpeed's universal loader writes it over whatever was here.
+        state = {"step": count.long(), **{n: state[n] for n in rule.torch_names if n in state}}
     held = codec_of(rule, state)
     if held is None or not _is_sound(state, held, rule, stop - start):
         raise RuntimeError(
@@ -203,5 +237,12 @@ def _bind(
     rule, codec = optimizer._rule(group), optimizer._codec(param, group)
     variant = Variant(rule, codec, param.dtype, grad.dtype, stochastic, corrected)
     kernel = backends.kernel_for(group["backend"], variant, param.device)
-    segment = Segment(param, state, variant, *optimizer._sharing.run(param), index, index)
+    start, stop = optimizer._sharing.run(param)
+    if mesh.is_dtensor(param):
+        # Rounding noise follows the index in the whole parameter, and addresses that in the shard.
+        origin = mesh.box(param).origin(param.shape)
+        segment = Segment(mesh.local(param), state, variant, origin, origin + stop, index, index)
+        segment.start = 0
+    else:
+        segment = Segment(param, state, variant, start, stop, index, index)
     return segment, Call(optimizer._sharing.phase(param), kernel, param.device)

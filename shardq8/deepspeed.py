@@ -1,0 +1,77 @@
+"""For checkpoints that DeepSpeed wrote. Training under DeepSpeed needs nothing from here."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardq8.optim.export import export_state_dict
+from shardq8.optim.saved import CheckpointError
+
+__all__ = ["to_universal"]
+
+_MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
+
+
+def to_universal(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
+    """Converts a ZeRO checkpoint of Adam8bit or AdamW8bit, to resume on another number of ranks.
+
+    Call it in one process. Like DeepSpeed's own converter it unpickles the files, which can run
+    any code.
+
+    Args:
+        checkpoint: The tag's folder that `engine.save_checkpoint` wrote. It is only read.
+        output: A new folder for DeepSpeed's universal checkpoint, which holds fp32 state.
+    """
+    from deepspeed.checkpoint import ds_to_universal
+
+    source, target = Path(checkpoint).resolve(), Path(output).resolve()
+    partitions = sorted(source.glob("*zero_pp_rank_*_optim_states.pt"))
+    if not partitions:
+        raise FileNotFoundError(f"{source} has no ZeRO optimizer files. Pass the folder of a tag.")
+    if target.exists():
+        raise FileExistsError(f"{target} exists already.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        for file in source.iterdir():
+            if file in partitions:
+                torch.save(_with_fp32_state(file), Path(scratch, file.name))
+            else:
+                Path(scratch, file.name).symlink_to(file)
+        ds_to_universal.main(
+            argparse.Namespace(
+                input_folder=scratch,
+                output_folder=str(target),
+                num_extract_workers=1,
+                num_merge_workers=1,
+                keep_temp_folder=False,
+                strict=True,
+                inject_missing_state=True,
+            )
+        )
+
+
+def _with_fp32_state(file: Path) -> dict[str, Any]:
+    content = torch.load(file, "cpu", weights_only=False, mmap=True)
+    zero = content["optimizer_state_dict"]
+    at_stage_3 = "optimizer_state_dict" in zero
+    key = "optimizer_state_dict" if at_stage_3 else "base_optimizer_state"
+    zero[key] = export_state_dict(zero[key])
+    entries, groups = zero[key]["state"].values(), zero[key]["param_groups"]
+    if not entries or any(entry.keys() != _MOMENTS for entry in entries):
+        raise CheckpointError(
+            "DeepSpeed's universal checkpoints hold Adam's two moments and nothing else, and "
+            f"{file} has {sorted({name for entry in entries for name in entry})}. Resume on the "
+            "same number of ranks, or load the weights alone with load_module_only=True."
+        )
+    if at_stage_3:
+        # Its loader gives every group the first one's settings, so only common ones may stay.
+        groups[0] = {
+            name: value
+            for name, value in groups[0].items()
+            if name == "params" or all(group.get(name) == value for group in groups)
+        }
+    return content

@@ -1,0 +1,94 @@
+"""Sharded parameters whose gradients are chosen, so that one process can take the same steps."""
+
+import contextlib
+import logging
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+import shardq8
+
+# On 1 to 4 ranks their shards end on block edges. `narrow` has shards below min_8bit_size.
+ALIGNED = {"wide": (13, 512), "narrow": (24, 256), "one_row": (1, 4100), "small": (7, 3)}
+RAGGED = {"odd": (301, 67), "vector": (4099,), "conv": (25, 20, 3, 3), "two_rows": (2, 2100)}
+RULES = {
+    "adam": lambda params, **o: shardq8.Adam8bit(params, amsgrad=True, weight_decay=0.1, **o),
+    "adamw": shardq8.AdamW8bit,
+    "sgd": lambda params, **o: shardq8.SGD8bit(params, momentum=0.9, dampening=0.1, **o),
+    "rmsprop": lambda params, **o: shardq8.RMSprop8bit(params, momentum=0.9, centered=True, **o),
+    "adagrad": lambda params, **o: shardq8.Adagrad8bit(params, initial_accumulator_value=1, **o),
+    "lion": shardq8.Lion8bit,
+    "ademamix": shardq8.AdEMAMix8bit,
+    "lamb": shardq8.LAMB8bit,
+    "lars": shardq8.LARS8bit,
+}
+
+
+class Weights(nn.Module):
+    """Its loss is linear with small integer slopes, so any mean over ranks is exact."""
+
+    def __init__(self, shapes, dtype=torch.float32):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        for name, shape in shapes.items():
+            setattr(self, name, nn.Parameter(torch.randn(shape, generator=generator).to(dtype)))
+
+    def forward(self, step):
+        return sum((p * slope(p, step)).float().sum() for p in self.parameters())
+
+
+def slope(param, step):
+    """Rows differ in size, so a scale that lands on the wrong block shows."""
+    generator = torch.Generator().manual_seed(step)
+    sizes = 2.0 ** (torch.arange(param.numel()) // 300 % 4).view(param.shape)
+    return (torch.randint(-10, 11, param.shape, generator=generator) * 3 * sizes).to(param.dtype)
+
+
+def fsdp(module, shape=None, **options):
+    shape = shape or (dist.get_world_size(),)
+    names = ("replicate", "shard")[-len(shape) :]
+    return fully_shard(module, mesh=init_device_mesh("cpu", shape, mesh_dim_names=names), **options)
+
+
+def train(model, optimizer, steps, first=0):
+    for step in range(first, first + steps):
+        model(step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def placed(module, mesh, placements):
+    """Distributes the named parameters by hand, as tensor parallelism does."""
+    for name, places in placements.items():
+        setattr(module, name, nn.Parameter(distribute_tensor(getattr(module, name), mesh, places)))
+    return module
+
+
+def assign_grads(model, step):
+    for param in model.parameters():
+        grad = slope(param, step)
+        if isinstance(param, DTensor):
+            grad = distribute_tensor(grad, param.device_mesh, param.placements)
+        param.grad = grad
+
+
+def whole(model):
+    return {
+        name: (param.full_tensor() if isinstance(param, DTensor) else param).detach().clone()
+        for name, param in model.named_parameters()
+    }
+
+
+@contextlib.contextmanager
+def logged():
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("shardq8").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("shardq8").removeHandler(handler)
