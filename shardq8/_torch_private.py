@@ -35,6 +35,16 @@ def tensor_without_storage(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
     )
 
 
+is_unwritten_zero = Tensor._is_zerotensor
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """Autograd makes zeros that have no memory, and views whose memory has the opposite sign."""
+    if is_unwritten_zero(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg()
+
+
 def in_backward() -> bool:
     return backward_id() != -1
 

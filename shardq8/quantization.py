@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardq8 import backends
+from shardq8 import _torch_private, backends
 from shardq8.backends import quantizer
 from shardq8.backends.quantizer import Pass, Task
 from shardq8.backends.work import NATIVE_DTYPES, is_plain
@@ -47,7 +47,10 @@ def quantize(
     _check_tensor(tensor, "The tensor to quantize", tuple(NATIVE_DTYPES))
     if code_book not in _CODE_BOOKS:
         raise ValueError(f"Unknown code book {code_book!r}. Choose one of {_CODE_BOOKS}.")
-    shift, values = _block_shift(block_size), tensor.resolve_neg().contiguous().view(-1)
+    shift, values = (
+        _block_shift(block_size),
+        _torch_private.with_memory(tensor).contiguous().view(-1),
+    )
     run = backends.quantizer_for(backend, tensor.dtype, tensor.device)
     if not signed and values.numel() and values.min() < 0:
         raise ValueError("The tensor has negative values, which signed=False cannot hold.")
@@ -92,7 +95,9 @@ def dequantize(quantized: Quantized, *, backend: str = "auto") -> Tensor:
         raise TypeError(f"dtype must be one of {tuple(NATIVE_DTYPES)}, not {dtype}.")
 
     values = codes.new_empty(codes.numel(), dtype=dtype)
-    dense = (part.resolve_neg().contiguous().view(-1) for part in (codes, scales, book))
+    dense = (
+        _torch_private.with_memory(part).contiguous().view(-1) for part in (codes, scales, book)
+    )
     flat_codes, scales, book = dense
     run = backends.quantizer_for(backend, dtype, codes.device)
     run(Task(Pass.DECODE, values, flat_codes, scales, book, shift))

@@ -130,6 +130,7 @@ class Reducer:
             backward.blank.add(param)
             param.grad = ShardedGrad.standing_for(param, share)
         if grad is not None:
+            grad = _torch_private.with_memory(grad)
             checks.check_grad(param, grad, lambda p: f"parameter {self._state.name(p)!r}")
             backward.used.add(param)
         backward.shares[param], share.norm = share, None

@@ -63,6 +63,11 @@ class Optimizer8bit(Optimizer):
         skip_nonfinite: bool = False,
         **kwargs: Any,
     ) -> None:
+        if theirs := kwargs.keys() & {"optim_bits", "is_paged"}:
+            raise TypeError(
+                f"{min(theirs)} is an option of bitsandbytes. For 32-bit state pass codec='fp32', "
+                "and in place of paging use shardq8.shard."
+            )
         added = {"capturable": kwargs.pop("capturable", False)} if self._lacks_capturable else {}
         # torch's class checks its arguments on a stand-in, since Adagrad would make fp32 state.
         super().__init__([torch.zeros(())], *args, **kwargs)
@@ -169,6 +174,8 @@ class Optimizer8bit(Optimizer):
 
         The next step's kernel applies the factor, and `p.grad` stays as it is. So call it last.
         """
+        if not isinstance(max_norm, int | float | Tensor):
+            raise TypeError("This takes max_norm first. It clips the optimizer's own parameters.")
         if not max_norm >= 0:
             raise ValueError(f"max_norm must be at least 0, not {max_norm!r}.")
         norm = self.grad_norm(norm_type)
@@ -219,7 +226,7 @@ class Optimizer8bit(Optimizer):
         if self._sharing.world_size > 1:
             raise RuntimeError(
                 f"{what} of a sharded optimizer would hold one rank's state alone. Call "
-                "shardq8.save(path, model, optimizer) or trainer.save_checkpoint on every rank."
+                "shardq8.save, trainer.save_checkpoint or fabric.save on every rank."
             )
 
     def _params(self) -> list[Tensor]:

@@ -51,7 +51,7 @@ def translate(group: Mapping[str, Any], rule_name: str) -> dict[str, Any]:
         ours["trust_clip"] = True
         warnings.warn(
             f"bitsandbytes' {rule_name.upper()} caps the update's norm only where state is 32-bit. "
-            "shardq8 does so for every parameter (trust_clip=True), so updates may be smaller.",
+            "shardq8 does so for every parameter (trust_clip=True), so updates may differ in size.",
             stacklevel=1,
         )
     theirs = ("betas", "eps", "alpha", "t_alpha", "t_beta3")

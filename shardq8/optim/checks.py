@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardq8 import backends
+from shardq8 import _torch_private, backends
 from shardq8.backends.work import NATIVE_DTYPES, is_plain
 from shardq8.codecs import codec_named
 from shardq8.optim import mesh
@@ -45,7 +45,7 @@ def check_weight(param: Tensor, label: Label, shard: Tensor | None = None) -> No
         check_weight(shard, lambda _: label(param))
         return
     check_dtype(param, param.dtype, label)
-    if not is_plain(param) or param.is_neg():
+    if not is_plain(param) or param.is_neg() or _torch_private.is_unwritten_zero(param):
         raise TypeError(
             f"shardq8 steps dense tensors with memory of their own, but {label(param)} is a "
             f"{type(param).__name__} with layout {param.layout} on {param.device}."

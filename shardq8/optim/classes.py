@@ -21,6 +21,11 @@ class Adam8bit(Optimizer8bit, torch.optim.Adam):
     def _rule(cls, group: Group) -> rules.Rule:
         return rules.Adam(bool(group["amsgrad"]))
 
+    def _import_group(self, group: dict[str, Any]) -> dict[str, Any]:
+        if "maximize" in group and "amsgrad" not in group:  # RAdam's state looks like Adam's
+            raise CheckpointError(f"A param group holds {group}: another rule saved it.")
+        return super()._import_group(group)
+
 
 class AdamW8bit(Adam8bit, torch.optim.AdamW):
     """torch.optim.AdamW with 8-bit state."""

@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from shardq8 import _torch_private
@@ -22,6 +23,11 @@ class PendingClip:
 
     def hold(self, factor: Tensor, params: Sequence[Tensor]) -> None:
         version, grads = _torch_private.version, _grads(params)
+        if any(grad.is_inference() for grad in grads):  # these do not tell when they change
+            with torch.inference_mode():
+                for grad in grads:
+                    grad.mul_(factor.to(grad.device))
+            return
         self._factor = factor
         self._versions = {id(grad): (weakref.ref(grad), version(grad)) for grad in grads}
 
@@ -31,7 +37,7 @@ class PendingClip:
     def __bool__(self) -> bool:
         return self._factor is not None
 
-    def factor_for(self, params: Sequence[Tensor]) -> Tensor | None:
+    def factor_for(self, params: Sequence[Tensor], stepping: bool = False) -> Tensor | None:
         """The factor, if it holds for every gradient. If only for some, they are multiplied now."""
         if self._factor is None:
             return None
@@ -49,9 +55,9 @@ class PendingClip:
         for grad in untouched:
             grad.mul_(factor.to(grad.device))
         # Outside this range nothing was clipped, or the gradients had overflowed.
-        if edited and 0 < factor < 1:
+        if (edited or stepping) and 0 < factor < 1:
             warnings.warn(
-                "Gradients changed in place after optimizer.clip_grad_norm_, which takes effect "
+                "Gradients changed after optimizer.clip_grad_norm_, which takes effect "
                 "in the step, so they were not clipped. Call it last, or use "
                 "torch.nn.utils.clip_grad_norm_.",
                 RuntimeWarning,

@@ -23,7 +23,11 @@ class Call(NamedTuple):
 
 def gather(optimizer: "Optimizer8bit", calls: dict[Call, Work]) -> dict[torch.device, Controls]:
     """Takes the census, if one is needed. Nothing here makes the host wait for a device."""
-    clip = optimizer._clip.factor_for(optimizer._unique_params()) if optimizer._clip else None
+    clip = (
+        optimizer._clip.factor_for(optimizer._unique_params(), stepping=True)
+        if optimizer._clip
+        else None
+    )
     optimizer._clip.drop()
     # GradScaler sets these two for the length of the step.
     scale, found_inf = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))

@@ -87,7 +87,7 @@ def _named_slots(entry: Mapping[str, Any], rule: Rule) -> list[Tensor | _Quantiz
             raise CheckpointError(f"{name} is a {type(values).__name__} of {values.dtype}")
     known = {"step", "momentum_buffer", *rule.torch_names}  # SGD keeps it if momentum falls to 0
     if extra := [key for key in entry if key not in known and isinstance(entry[key], Tensor)]:
-        raise CheckpointError(f"it also holds {extra}: another rule saved it")
+        raise CheckpointError(f"it also holds {extra}: another rule saved it, or code of yours did")
     return slots
 
 

@@ -163,6 +163,21 @@ def _merged_groups(
     return groups
 
 
+def _check_grouping(
+    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any], by_name: Mapping[str, Tensor]
+) -> None:
+    """Hyperparameters, and schedulers, go by a group's position."""
+    groups = zip(optimizer.param_groups, state_dict["param_groups"], strict=True)
+    for number, (live, saved) in enumerate(groups):
+        members = set(live["params"])
+        for entry in filter(None, map(state_dict["state"].get, saved["params"])):
+            if by_name[entry["name"]] not in members:
+                raise CheckpointError(
+                    f"Parameter {entry['name']!r} was saved in param group {number}, and is now in "
+                    "another, so it would get the wrong hyperparameters."
+                )
+
+
 def _pair_up(
     optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]
 ) -> Iterator[tuple[Tensor, Mapping[str, Any]]]:
@@ -176,6 +191,7 @@ def _pair_up(
     by_name = {name: param for param, name in optimizer._names().items()}
     names = [entry.get("name") for entry in entries.values()]
     if all(isinstance(n, str) and n in by_name for n in names) and len(set(names)) == len(names):
+        _check_grouping(optimizer, state_dict, by_name)
         yield from ((by_name[entry["name"]], entry) for entry in entries.values())
         return
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardq8 import _torch_private, backends
 from shardq8.backends.cuda import runtime
-from shardq8.backends.work import Hyper, Segment, Variant, Work
+from shardq8.backends.work import Hyper, Segment, Variant, Work, is_plain
 from shardq8.codecs import CORRECTION, Codec
 from shardq8.nn import stable_parameters
 from shardq8.optim import checks, controls, mesh
@@ -21,7 +21,9 @@ from shardq8.rules import Rule
 if TYPE_CHECKING:
     from shardq8.optim.base import Optimizer8bit
 
-_address = Tensor.data_ptr
+_address, _is_unwritten_zero = Tensor.data_ptr, _torch_private.is_unwritten_zero
+# Turning off momentum or amsgrad keeps their state, as in torch.
+_MAY_REST = ("momentum_buffer", "max_exp_avg_sq")
 
 
 class _Binding(NamedTuple):
@@ -34,7 +36,16 @@ class _Binding(NamedTuple):
 
 
 def _signature(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Any, ...]:
-    return (_address(param), param.shape, param.dtype, grad.dtype, *map(_address, state.values()))
+    try:
+        return (
+            _address(param),
+            param.shape,
+            param.dtype,
+            grad.dtype,
+            *map(_address, state.values()),
+        )
+    except TypeError:  # not every value is a tensor, which binding anew will put right or refuse
+        return ()
 
 
 class Stepper:
@@ -95,7 +106,13 @@ class Stepper:
                 stepped[key] = weight = param
                 if shards_gradients:
                     grad = sharing.local_grad(param, grad)
-                elif type(grad) is not Tensor or grad.is_sparse or grad.shape != param.shape:
+                elif (
+                    type(grad) is not Tensor
+                    or grad.is_sparse
+                    or grad.shape != param.shape
+                    or _is_unwritten_zero(grad)
+                    or grad.is_neg()
+                ):
                     weight, grad = self._unwrap(optimizer, param, grad)
                 binding, state = bindings.get(key), states.get(param)
                 if (
@@ -131,6 +148,7 @@ class Stepper:
     ) -> tuple[Tensor, Tensor]:
         """The weight and gradient that a kernel can reach, where the gradient is unusual."""
         if not mesh.is_dtensor(param):
+            grad = _torch_private.with_memory(grad) if is_plain(grad) else grad
             _check_whole_grad(optimizer, param, grad)
             return param, grad
         if type(optimizer._sharing) is not Sharing:
@@ -192,20 +210,29 @@ def _moments(
         step = torch.zeros((), dtype=torch.int64, device=param.device)
         return {"step": step, **codec.zeros(rule, stop - start, param.device)}
 
-    if isinstance(count := state.get("step"), Tensor) and count.is_floating_point():
-        # torch.optim's form, as DeepSpeed's universal loader writes it over whatever was here.
-        state = {"step": count.long(), **{n: state[n] for n in rule.torch_names if n in state}}
+    count = state.get("step")
+    if isinstance(count, int | float) or (isinstance(count, Tensor) and count.is_floating_point()):
+        # torch.optim's form. DeepSpeed's universal loader writes all of it over what was here.
+        plain = {name: state[name] for name in rule.torch_names if name in state}
+        state = (plain or state) | {"step": torch.tensor(int(count))}
     held = codec_of(rule, state)
     if held is None or not _is_sound(state, held, rule, stop - start):
         raise RuntimeError(
-            f"The state of {optimizer._label(param)} no longer fits its shape or its param group. "
-            "Delete it from optimizer.state to start it afresh."
+            f"The state of {optimizer._label(param)}, which holds {list(state)}, does not fit its "
+            "shape or its param group. Undo the change, or delete the state to start it afresh."
+        )
+    own = {"step", CORRECTION.name, *(field.name for field in held.fields(rule))}
+    resting = {name: values for name, values in state.items() if name not in own}
+    if foreign := [name for name in resting if not str(name).startswith(_MAY_REST)]:
+        raise RuntimeError(
+            f"optimizer.state holds {foreign[0]!r} for {optimizer._label(param)}, which shardq8 "
+            "could neither shard nor save. Keep it outside the optimizer."
         )
     if held != codec:
         saved = Saved(rule, held, state, int(state["step"]), first=start)
         return saved.restore(codec, start, stop, param.device)
     names = "step", *(field.name for field in codec.fields(rule))
-    return {name: state[name].to(param.device).contiguous() for name in names}
+    return {name: state[name].to(param.device).contiguous() for name in names} | resting
 
 
 def _is_sound(state: dict[str, Any], codec: Codec, rule: Rule, count: int) -> bool:

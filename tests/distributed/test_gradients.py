@@ -280,6 +280,17 @@ def test_stage_2_frees_gradients_during_backward(on_ranks):
     on_ranks(_freed_as_they_go, 2)
 
 
+def _unwritten_zeros():
+    module = mlp(64, 70)
+    model, _ = shardq8.shard(module, torch.optim.AdamW(module.parameters()), 2)
+    model.module[0].weight.sgn().sum().backward()
+    assert module[0].weight.grad.full_tensor().count_nonzero() == 0
+
+
+def test_stage_2_reduces_a_gradient_that_has_no_memory(on_ranks):
+    on_ranks(_unwritten_zeros, 2)
+
+
 def _failed_backward():
     pair = Pair(mlp(64, 70, 90, 3), 2)
     hook = pair.module[0].weight.register_hook(lambda _: 1 / 0)

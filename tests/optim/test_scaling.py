@@ -94,11 +94,13 @@ def test_a_factor_holds_only_for_the_gradients_it_was_measured_on(then):
     backward(expected, 0)
     actual.clip_grad_norm_(1.0)
     nn.utils.clip_grad_norm_(params_of(expected), 1.0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         for optimizer in (actual, expected):
             then(optimizer)
             optimizer.step()
+    # A new gradient may have been computed from one that was meant to be clipped.
+    assert len(caught) == (then in (replace_one, module_zero_grad))
     assert_close_weights(actual, expected)
 
 
