@@ -3,11 +3,13 @@
 import argparse
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.export import export_state_dict
 from shardq8.optim.saved import CheckpointError
 
@@ -69,9 +71,15 @@ def _with_fp32_state(file: Path) -> dict[str, Any]:
         )
     if at_stage_3:
         # Its loader gives every group the first one's settings, so only common ones may stay.
-        groups[0] = {
-            name: value
-            for name, value in groups[0].items()
-            if name == "params" or all(group.get(name) == value for group in groups)
+        first = groups[0]
+        differing = {
+            k for k in first if k != "params" and any(g.get(k) != first[k] for g in groups)
         }
+        groups[0] = {name: value for name, value in first.items() if name not in differing}
+        if lost := sorted(differing - set(Optimizer8bit._option_names)):
+            warnings.warn(
+                f"At stage 3 a universal checkpoint cannot hold {lost}, which differ between param "
+                "groups. The resumed run keeps its own values, so set scheduled ones again.",
+                stacklevel=1,
+            )
     return content

@@ -16,7 +16,7 @@ from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.stage1 import ShardedState
 from shardq8.distributed.stage2 import ShardedGradients
 from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
-from shardq8.optim import loading, schema
+from shardq8.optim import loading, mesh, schema
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector, as_selectors, convert_with, select
 
@@ -126,6 +126,11 @@ def _check_module(module: object) -> None:
         raise TypeError(
             "This model is already data-parallel. Pass the plain module, with all of its "
             "optimizers in a list."
+        )
+    if any(map(mesh.is_dtensor, module.parameters())):
+        raise TypeError(
+            "This model is sharded already, as by FSDP2. Use a shardq8 optimizer by itself, "
+            "without shardq8.shard or ShardQ8Strategy."
         )
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ValueError("This model has lazy modules. Run one forward pass before sharding it.")

@@ -287,3 +287,24 @@ def _from_one_process():
 
 def test_shards_take_their_part_of_a_whole_state_dict():
     ranks.run(_from_one_process, 3)
+
+
+def _from_torch(codec):
+    model, expected = fsdp(Weights(ALIGNED)), fsdp(Weights(ALIGNED))
+    plain, unbroken = (torch.optim.AdamW(each.parameters()) for each in (model, expected))
+    train(model, plain, 2)
+    full = get_optimizer_state_dict(model, plain, options=FULL)
+    ours = shardq8.AdamW8bit(model.parameters(), codec=codec)
+    with pytest.raises(shardq8.CheckpointError, match="blank.*shardq8.convert"):
+        set_optimizer_state_dict(model, ours, full, options=FULL)
+    with pytest.raises(TypeError, match="sharded already"):
+        shardq8.shard(model, plain)
+
+    train(model, shardq8.convert(plain, codec=codec), 1, first=2)
+    train(expected, unbroken, 3)
+    torch.testing.assert_close(whole(model), whole(expected), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("codec", ["lattice", "dynamic"])
+def test_torchs_state_is_converted_or_refused_but_never_blanked(codec):
+    ranks.run(_from_torch, 2, codec)
