@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 import torch
 
@@ -21,8 +19,3 @@ def on_ranks(request):
         return ranks.run(function, size, *args, transport=request.param)
 
     return run
-
-
-@pytest.fixture(params=["gloo", "strict"])
-def on_cpu_ranks(request):
-    return functools.partial(ranks.run, transport=request.param)

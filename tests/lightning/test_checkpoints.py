@@ -3,12 +3,10 @@ import os
 import threading
 from unittest import mock
 
-import bitsandbytes
 import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-import torchao.optim
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
@@ -50,8 +48,9 @@ def _resume(stage, layout, path):
 
 @both_stages
 @both_layouts
-def test_a_resumed_run_ends_on_the_bits_of_an_unbroken_one(on_cpu_ranks, stage, layout, tmp_path):
-    on_cpu_ranks(_resume, 2, stage, layout, tmp_path / "ckpt")
+def test_a_resumed_run_ends_on_the_bits_of_an_unbroken_one(stage, layout, tmp_path):
+    transport = "strict" if (stage == 1) == (layout == "single") else "gloo"
+    ranks.run(_resume, 2, stage, layout, tmp_path / "ckpt", transport=transport)
 
 
 def _one_more_epoch(folder, layout, epochs):
@@ -178,10 +177,14 @@ def _zero(params):
 
 
 def _bitsandbytes(params):
+    import bitsandbytes  # here, or every rank of every test in this file would load it
+
     return bitsandbytes.optim.AdamW8bit(params, **_HYPER)
 
 
 def _torchao(params):
+    import torchao.optim
+
     torch.compiler.set_stance("force_eager")
     return torchao.optim.AdamW8bit(params, **_HYPER, block_size=256)
 

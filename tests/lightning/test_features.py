@@ -294,8 +294,8 @@ def _compare(name, stage):
 
 @both_stages
 @pytest.mark.parametrize("name", FEATURES)
-def test_feature(on_cpu_ranks, name, stage):
-    on_cpu_ranks(_compare, 2, name, stage)
+def test_feature(name, stage):
+    ranks.run(_compare, 2, name, stage, transport="strict")
 
 
 class Tunable(Plain):

@@ -32,21 +32,12 @@ def test_no_update_explodes_on_hostile_gradients(rule):
 @pytest.mark.parametrize("stream", [name for name in streams.HOSTILE if "1e9" not in name])
 def test_lattice_error_up_to_outliers_of_a_million(stream):
     assert figures("AdamW", stream).error <= 0.10
-
-
-_KNOWN_MISS = pytest.mark.xfail(strict=True, reason="5.2%: 254 codes must span over 20 octaves")
-
-
-@pytest.mark.parametrize(
-    "stream",
-    [
-        pytest.param(name, marks=_KNOWN_MISS if name == "outliers of 1e6" else ())
-        for name in streams.HOSTILE
-        if "1e9" not in name
-    ],
-)
-def test_lattice_error_with_a_fast_second_moment(stream):
     assert figures("AdamW, beta2 0.95", stream, 300).error <= 0.05
+
+
+@pytest.mark.xfail(strict=True, reason="5.2%: 254 codes must span over 20 octaves")
+def test_lattice_error_under_lasting_outliers_with_a_fast_second_moment():
+    assert figures("AdamW, beta2 0.95", "outliers of 1e6").error <= 0.05
 
 
 def test_lattice_follows_a_second_moment_all_the_way_down():
