@@ -248,7 +248,7 @@ FEATURES = {
         lambda: torch.compile(Plain(), backend="aot_eager"),
         strategy={"bucket_cap_mb": 1},  # the least that the compiler takes from DDP
     ),
-    "compile a part": Feature(Recompiles, _with(accumulate_grad_batches=2)),
+    "compile a part": Feature(Recompiles, _with(accumulate_grad_batches=2), {"bucket_cap_mb": 1}),
     "ReduceLROnPlateau": Feature(Plateau, _with(max_epochs=3)),
     "OneCycleLR": Feature(OneCycle),
     "LearningRateMonitor": Feature(

@@ -8,6 +8,7 @@ from shardq8.backends.work import BackendError
 
 _OPTIONS = (
     "--std=c++17",
+    "--device-as-default-execution-space",  # NVRTC 13.0 takes generic lambdas for host code
     "--ftz=true",
     "--prec-sqrt=false",
     "--fmad=false",  # the source says where to fuse, so dense and guarded tiles get the same bits
