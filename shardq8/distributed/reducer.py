@@ -159,12 +159,12 @@ class Reducer:
     def _finish(self) -> None:
         backward = self._backward
         assert backward is not None
-        todo = list(backward.waiting)
+        unsent = list(backward.waiting)
         while True:
-            for bucket in todo:
+            for bucket in unsent:
                 self._launch(backward, bucket)
             self._land(backward)
-            if not (todo := self._settle(backward)):
+            if not (unsent := self._settle(backward)):
                 break
         for param in backward.shares:
             self._expected[param] = max(backward.arrivals[param], self._expected.get(param, 0))
