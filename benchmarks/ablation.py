@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 import shardq8
-from benchmarks import tasks
+from benchmarks import sweep, tasks
 from shardq8._text import format_table
 
 
 class Variant(NamedTuple):
-    book: str | None
+    code_book: str | None
     block_size: int | None = None
     stable_embedding: bool = False
 
@@ -27,11 +27,21 @@ VARIANTS = {
     "+ block-wise": Variant("dynamic", 256),
     "+ stable embedding": Variant("dynamic", 256, stable_embedding=True),
     "+ lattice": Variant("lattice", stable_embedding=True),
+    # The stable embedding changes the model, so these two tell its effect from the state's.
+    "fp32, stable embedding": Variant(None, stable_embedding=True),
+    "lattice, plain embedding": Variant("lattice"),
 }
 
 
+class Case(NamedTuple):
+    variant: str
+    hyper: dict[str, Any]
+    steps: int
+    size: tasks.Size
+
+
 def _optimizer(variant: Variant, task: tasks.Task, hyper: dict[str, Any]) -> torch.optim.Optimizer:
-    if variant.book == "lattice":
+    if variant.code_book == "lattice":
         return shardq8.AdamW8bit(task.model.parameters(), **hyper)
     optimizer = torch.optim.AdamW(task.model.parameters(), **hyper, fused=True)
     exempt = task.model.embedding.weight if variant.stable_embedding else None
@@ -41,40 +51,57 @@ def _optimizer(variant: Variant, task: tasks.Task, hyper: dict[str, Any]) -> tor
             for name, signed in (("exp_avg", True), ("exp_avg_sq", False)):
                 if param.numel() >= 4096 and param is not exempt and state[name].isfinite().all():
                     options = {"signed": signed, "block_size": variant.block_size}
-                    packed = shardq8.quantize(state[name], variant.book, **options)
+                    packed = shardq8.quantize(state[name], variant.code_book, **options)
                     state[name] = shardq8.dequantize(packed)
 
-    if variant.book:
+    if variant.code_book:
         optimizer.register_step_post_hook(round_the_state)
     return optimizer
 
 
-def _loss(args: argparse.Namespace, variant: Variant, hyper: dict[str, Any]) -> float:
+def final_loss(case: Case) -> float:
     torch.manual_seed(0)
-    task = tasks.language_model(args.width)
-    if variant.stable_embedding:
-        task.model.embedding = shardq8.StableEmbedding(256, args.width)
-    return tasks.train(task, _optimizer(variant, task, hyper), args.steps, 0, 1)[args.steps]
+    variant = VARIANTS[case.variant]
+    task = tasks.language_model(case.size, variant.stable_embedding)
+    return tasks.train(task, _optimizer(variant, task, case.hyper), case.steps, 0, 1)[case.steps]
+
+
+def _byte_entropy(text: str) -> float:
+    counts = collections.Counter(text.encode())
+    total = counts.total()
+    return -sum(count * math.log(count / total) for count in counts.values()) / total
+
+
+def _betas(text: str) -> tuple[float, float]:
+    first, second = map(float, text.split(","))
+    return first, second
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--width", type=int, default=64)
-    parser.add_argument("--lr", type=float, nargs="+", default=[3e-3, 1e-2])
+    parser.add_argument("--steps", type=tasks.positive, default=600)
+    parser.add_argument("--lr", type=float, nargs="+", default=[3e-3, 1e-2, 3e-2])
     parser.add_argument("--eps", type=float, nargs="+", default=[1e-8, 1e-6])
+    pairs = [(0.9, 0.999), (0.87, 0.99), (0.93, 0.95)]
+    parser.add_argument("--betas", type=_betas, nargs="+", default=pairs, metavar="B1,B2")
+    tasks.Size.add_flags(parser)
+    sweep.add_flags(parser)
     args = parser.parse_args()
-    grid = itertools.product(args.lr, args.eps, [(0.9, 0.999), (0.87, 0.99)])
-    sweep = [{"lr": lr, "eps": eps, "betas": betas} for lr, eps, betas in grid]
-    counts = collections.Counter(tasks.text().encode())
-    guessing = -sum(n * math.log(n / counts.total()) for n in counts.values()) / counts.total()
+    grid = itertools.product(args.lr, args.eps, args.betas)
+    settings = [{"lr": lr, "eps": eps, "betas": betas} for lr, eps, betas in grid]
+    guessing = _byte_entropy(tasks.corpus(args.text))
+    size = tasks.Size.of(args)
+    cases = [Case(name, hyper, args.steps, size) for name in VARIANTS for hyper in settings]
+    stable: dict[str, list[float]] = {name: [] for name in VARIANTS}
+    for case, loss in zip(cases, sweep.run(final_loss, cases, args), strict=True):
+        if loss < guessing:
+            stable[case.variant].append(math.exp(loss))
 
     print(f"A run is unstable if it ends no better than byte frequencies: {math.exp(guessing):.1f}")
-    rows = [["state", "unstable runs", "median perplexity of the others"]]
-    for name, variant in VARIANTS.items():
-        stable = [loss for hyper in sweep if (loss := _loss(args, variant, hyper)) < guessing]
-        perplexity = f"{math.exp(statistics.median(stable)):.2f}" if stable else ""
-        rows.append([name, f"{len(sweep) - len(stable)} of {len(sweep)}", perplexity])
+    rows = [["state", "unstable runs", "perplexity of the others: median", "best", "worst"]]
+    for name, found in stable.items():
+        figures = (f"{pick(found):.2f}" if found else "" for pick in (statistics.median, min, max))
+        rows.append([name, f"{len(settings) - len(found)} of {len(settings)}", *figures])
     print(format_table(rows))
 
 

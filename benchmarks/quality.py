@@ -1,96 +1,159 @@
 """Trains with fp32 and with 8-bit state, on the same hyperparameters and seeds."""
 
 import argparse
-import json
-import statistics
-import sys
+import functools
+import itertools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 import shardq8
-from benchmarks import tasks
+from benchmarks import sweep, tasks
 from shardq8._text import format_table
 
 STATES = ("fp32", "lattice", "dynamic", "bitsandbytes")
-# Each task's steps, and the points on its curve.
-TASKS = {"lm": (5000, 20), "digits": (1000, 20), "distilgpt2": (20, 2), "distilgpt2-bf16": (20, 2)}
 
 
-def _task(name: str, width: int) -> tasks.Task:
-    if name.startswith("distilgpt2"):
-        return tasks.fine_tune(torch.bfloat16 if name.endswith("bf16") else torch.float32)
-    return tasks.language_model(width) if name == "lm" else tasks.digits()
+class Plan(NamedTuple):
+    make: Callable[[tasks.Size], tasks.Task]
+    title: str
+    steps: int
+    points: int
+    seeds: int
 
 
-def _optimizer(state: str, task: tasks.Task) -> torch.optim.Optimizer:
-    params = task.model.parameters()
+_fp32, _bf16 = (functools.partial(tasks.fine_tune, dtype=d) for d in (torch.float, torch.bfloat16))
+PLANS = {
+    "lm": Plan(tasks.language_model, "Language model from scratch", 5000, 20, 5),
+    "distilgpt2": Plan(_fp32, "distilgpt2, fine-tuned", 100, 5, 3),
+    "distilgpt2-bf16": Plan(_bf16, "distilgpt2 with bf16 weights", 100, 5, 3),
+    "digits": Plan(tasks.digits, "Digits, SGD with momentum", 1000, 20, 5),
+}
+
+
+class Case(NamedTuple):
+    task: str
+    state: str
+    seed: int
+    steps: int
+    size: tasks.Size
+
+
+class Curves(NamedTuple):
+    steps: list[int]
+    losses: dict[str, Tensor]
+    """For each state, a row per seed."""
+
+
+def _in_fp32(task: tasks.Task) -> Optimizer:
+    """On bf16 weights torch would keep bf16 state, so those get fp32 master weights."""
+    make = functools.partial(getattr(torch.optim, task.rule), **task.hyper, fused=True)
+    weights = list(task.model.parameters())
+    if weights[0].dtype == torch.float32:
+        return make(weights)
+    pairs = [(weight, weight.detach().float()) for weight in weights]
+
+    def copy_gradients(*_: object) -> None:
+        for weight, master in pairs:
+            master.grad = weight.grad.float()
+
+    def copy_weights(*_: object) -> None:
+        for weight, master in pairs:
+            weight.detach().copy_(master)
+
+    optimizer = make([master for _, master in pairs])
+    optimizer.register_step_pre_hook(copy_gradients)
+    optimizer.register_step_post_hook(copy_weights)
+    return optimizer
+
+
+def _optimizer(state: str, task: tasks.Task) -> Optimizer:
     if state == "fp32":
-        return getattr(torch.optim, task.rule)(params, **task.hyper, fused=True)
+        return _in_fp32(task)
+    name, params = f"{task.rule}8bit", task.model.parameters()
     if state == "bitsandbytes":
         import bitsandbytes
 
-        return getattr(bitsandbytes.optim, f"{task.rule}8bit")(params, **task.hyper)
-    return getattr(shardq8, f"{task.rule}8bit")(params, **task.hyper, codec=state)
+        return getattr(bitsandbytes.optim, name)(params, **task.hyper)
+    return getattr(shardq8, name)(params, **task.hyper, codec=state)
 
 
-def _run(args: argparse.Namespace, name: str, state: str, seed: int) -> dict[str, Any]:
-    torch.manual_seed(seed)
-    task, (steps, points) = _task(name, args.width), TASKS[name]
-    curve = tasks.train(
-        task, _optimizer(state, task), max(round(steps * args.scale), 1), seed, points
-    )
-    print(f"{name}, {state}, seed {seed}: {curve[max(curve)]:.4f}", file=sys.stderr, flush=True)
-    return {"task": name, "state": state, "steps": list(curve), "losses": list(curve.values())}
+def curve(case: Case) -> dict[int, float]:
+    torch.manual_seed(case.seed)
+    plan = PLANS[case.task]
+    task = plan.make(case.size)
+    return tasks.train(task, _optimizer(case.state, task), case.steps, case.seed, plan.points)
 
 
-def _table(runs: list[dict[str, Any]]) -> str:
-    finals: dict[tuple[str, str], list[float]] = {}
-    for run in runs:
-        finals.setdefault((run["task"], run["state"]), []).append(run["losses"][-1])
-    rows = [["task", "state", "mean", "lowest", "highest"]]
-    for key, losses in finals.items():
-        rows.append([*key, *(f"{f(losses):.4f}" for f in (statistics.fmean, min, max))])
+def _table(results: dict[str, Curves]) -> str:
+    rows = [["task", "state", "mean", "lowest", "highest", "minus fp32", "in fp32's range"]]
+    for name, (_, losses) in results.items():
+        exact = losses["fp32"][:, -1]
+        for state, curves in losses.items():
+            final = curves[:, -1]
+            row = [name, state, *(f"{x:.4f}" for x in (final.mean(), final.min(), final.max()))]
+            gaps = final - exact
+            error = f" ± {gaps.std() / len(gaps) ** 0.5:.4f}" if len(gaps) > 1 else ""
+            within = "yes" if exact.min() <= final.mean() <= exact.max() else "NO"
+            rows.append(row + ([f"{gaps.mean():+.4f}{error}", within], ["", ""])[state == "fp32"])
     return format_table(rows, text_columns=2)
 
 
-def plot(runs: list[dict[str, Any]], path: Path) -> None:
+def _plot(results: dict[str, Curves], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = list(dict.fromkeys(run["task"] for run in runs))
-    figure = Figure(figsize=(3.3 * len(names), 3.5), layout="constrained")
-    panels = figure.subplots(1, len(names), squeeze=False)[0]
-    for axes, name in zip(panels, names, strict=True):
-        for state, dashes in zip(STATES, ("-", "--", "-.", ":"), strict=True):
-            if chosen := [run for run in runs if (run["task"], run["state"]) == (name, state)]:
-                steps, losses = chosen[0]["steps"], torch.tensor([run["losses"] for run in chosen])
-                (line,) = axes.plot(steps, losses.mean(0), dashes, label=state)
-                bounds = losses.amin(0), losses.amax(0)
-                axes.fill_between(steps, *bounds, color=line.get_color(), alpha=0.12, linewidth=0)
-        axes.set(title=name, xlabel="step")
-    panels[0].set_ylabel("held-out loss: mean and range of the seeds")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.savefig(path, dpi=110)
+    figure = Figure(figsize=(3 * len(results) + 0.5, 5.2), layout="constrained")
+    panels = figure.subplots(2, len(results), sharex="col", squeeze=False)
+    for (above, below), (name, (steps, losses)) in zip(panels.T, results.items(), strict=True):
+        exact = losses["fp32"].mean(0)
+        styles = ("k-", "C0--", "C1-.", "C2:")
+        for state, style in zip(STATES, styles, strict=True):
+            if state in losses:
+                above.plot(steps, losses[state].mean(0), style, label=state)
+                below.plot(steps, losses[state].mean(0) - exact, style)
+        bounds = (bound - exact for bound in losses["fp32"].aminmax(dim=0))
+        below.fill_between(steps, *bounds, color="0.88", linewidth=0, label="fp32's seeds")
+        above.set_title(PLANS[name].title, fontsize=11)
+        below.set_xlabel("step")
+    panels[0, 0].set_ylabel("held-out loss, mean of the seeds")
+    panels[1, 0].set_ylabel("minus fp32's mean")
+    handles = [each for axes in panels[:, 0] for each in axes.get_legend_handles_labels()[0]]
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--states", nargs="+", choices=STATES, default=STATES)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--scale", type=float, default=1, help="multiplies each task's steps")
-    parser.add_argument("--width", type=int, default=64, help="of the language model")
-    parser.add_argument("--json", type=Path)
+    parser.add_argument("--tasks", nargs="+", choices=PLANS, default=list(PLANS))
+    parser.add_argument("--states", nargs="+", choices=STATES[1:], default=STATES[1:])
+    parser.add_argument("--seeds", type=tasks.positive, help="in place of each task's own number")
+    parser.add_argument("--steps", type=tasks.positive, help="likewise")
     parser.add_argument("--plot", type=Path)
+    tasks.Size.add_flags(parser)
+    sweep.add_flags(parser)
     args = parser.parse_args()
-    cases = [(t, s, seed) for t in args.tasks for s in args.states for seed in range(args.seeds)]
-    runs = [_run(args, *case) for case in cases]
-    print(_table(runs))
-    if args.json:
-        args.json.write_text(json.dumps(runs))
+    states = dict.fromkeys(["fp32", *args.states])
+    cases = [
+        Case(name, state, seed, args.steps or PLANS[name].steps, tasks.Size.of(args))
+        for name in dict.fromkeys(args.tasks)
+        for seed, state in itertools.product(range(args.seeds or PLANS[name].seeds), states)
+    ]
+    curves = dict(zip(cases, sweep.run(curve, cases, args), strict=True))
+
+    def losses(name: str, state: str) -> Tensor:
+        rows = [list(found.values()) for case, found in curves.items() if case[:2] == (name, state)]
+        return torch.tensor(rows, dtype=torch.float64)
+
+    steps = {case.task: list(map(int, found)) for case, found in curves.items()}
+    results = {name: Curves(steps[name], {s: losses(name, s) for s in states}) for name in steps}
+    print("Final held-out loss. The difference is taken seed by seed, with its standard error.")
+    print(_table(results))
     if args.plot:
-        plot(runs, args.plot)
+        _plot(results, args.plot)
 
 
 if __name__ == "__main__":

@@ -68,8 +68,8 @@ def test_the_speed_benchmark_writes_json_and_a_plot(tmp_path):
             "stage 2",
         ),
         (("checkpoints", "--millions=1"), "background"),
-        (("quality", "--tasks", "lm", "digits", "--scale=0.004", "--seeds=1"), "bitsandbytes"),
-        (("ablation", "--steps=2", "--lr=0.01", "--eps=1e-8"), "+ lattice"),
+        (("quality", "--tasks", "lm", "digits", "--steps=2", "--seeds=1"), "bitsandbytes"),
+        (("ablation", "--steps=2", "--lr=0.01", "--eps=1e-8", "--betas=0.9,0.99"), "+ lattice"),
     ],
 )
 def test_a_benchmark_runs(arguments, expected):
