@@ -15,12 +15,11 @@ from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.buckets import Bucket, copy_each
 from shardq8.distributed.collectives import Group
 from shardq8.distributed.partition import Lanes, fill_buckets
-from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.base import MIN_8BIT_SIZE, Optimizer8bit
 from shardq8.optim.sharing import Sharing
 
 # Cutting where every codec can lets a codec change, and two optimizers share a parameter.
 _BLOCK = max(codec.block for codec in CODECS.values())
-_SMALL = 4096
 
 
 class ShardedState(Sharing):
@@ -68,7 +67,7 @@ class ShardedState(Sharing):
         for param in dict.fromkeys([*reversed(self._read_names()), *codecs]):
             if param in codecs and param not in self._places:
                 wide = codecs[param] == FP32
-                block = FP32.block if wide and param.numel() < _SMALL else _BLOCK
+                block = FP32.block if wide and param.numel() < MIN_8BIT_SIZE else _BLOCK
                 kinds[param.dtype, param.device, param.requires_grad, wide, block].append(param)
         for (dtype, *_, block), params in kinds.items():
             capacity = max(self._bucket_bytes // dtype.itemsize, _BLOCK * self.world_size)

@@ -1,7 +1,8 @@
-"""Stand-ins for the classes that torch.optim lacks. They hold arguments, and cannot step."""
+"""Bases for the classes that do not inherit torch's. They hold arguments, and cannot step."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
@@ -37,6 +38,13 @@ def _betas(betas: Any, count: int) -> tuple[float, ...]:
         if not 0 <= beta < 1:
             raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
     return tuple(betas)
+
+
+class Adagrad(Optimizer):
+    """No subclass of torch's, since DeepSpeed replaces every such optimizer with a plain one."""
+
+    def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
+        super().__init__(params, torch.optim.Adagrad([torch.zeros(())], *args, **kwargs).defaults)
 
 
 class Lion(Optimizer):

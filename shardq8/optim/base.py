@@ -18,9 +18,11 @@ from shardq8.optim.sharing import Sharing
 from shardq8.optim.stepper import Stepper
 from shardq8.rules import Rule
 
+MIN_8BIT_SIZE = 4096
+
 
 class Optimizer8bit(Optimizer):
-    """Steps with 8-bit state. A subclass also inherits the torch class whose arguments it takes.
+    """Steps with 8-bit state. A subclass also inherits the class whose arguments it takes.
 
     Args:
         codec: "lattice", "dynamic" or "fp32". None means "lattice".
@@ -56,7 +58,7 @@ class Optimizer8bit(Optimizer):
         params: ParamsT,
         *args: Any,
         codec: str | None = None,
-        min_8bit_size: int = 4096,
+        min_8bit_size: int = MIN_8BIT_SIZE,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         master_weights: bool = False,
@@ -69,7 +71,7 @@ class Optimizer8bit(Optimizer):
                 "and in place of paging use shardq8.shard."
             )
         added = {"capturable": kwargs.pop("capturable", False)} if self._lacks_capturable else {}
-        # torch's class checks its arguments on a stand-in, since Adagrad would make fp32 state.
+        # The other base checks its arguments on a stand-in, so it makes nothing for real weights.
         super().__init__([torch.zeros(())], *args, **kwargs)
         Optimizer.__init__(self, params, self.defaults | added)
         self._adopt(

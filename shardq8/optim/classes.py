@@ -64,7 +64,7 @@ class RMSprop8bit(Optimizer8bit, torch.optim.RMSprop):
         return rules.Rmsprop(bool(group["momentum"]), bool(group["centered"]))
 
 
-class Adagrad8bit(Optimizer8bit, torch.optim.Adagrad):
+class Adagrad8bit(Optimizer8bit, arguments.Adagrad):
     """torch.optim.Adagrad with 8-bit state."""
 
     _rule_name = "adagrad"

@@ -19,7 +19,7 @@ from tests.models import assert_identical, mlp
 CLIP = 0.05
 STAGES = (1, 2, 3)
 CASES = list(itertools.product(STAGES, ("fp32", "bf16")))
-ELEMENT_WISE = ("adam", "sgd", "rmsprop", "lion", "ademamix")
+ELEMENT_WISE = ("adam", "sgd", "rmsprop", "adagrad", "lion", "ademamix")
 
 
 def _module():
@@ -100,7 +100,7 @@ def _refusal(make, stage, then=lambda engine: _train(engine, [0])):
         warnings.filterwarnings("error", ".*flat partitions")
         try:
             then(_engine(make, stage))
-        except (RuntimeError, RuntimeWarning, TypeError) as error:
+        except (RuntimeError, RuntimeWarning) as error:
             return str(error)
     return ""
 
@@ -117,8 +117,6 @@ REFUSED = {
     "gradient_clipping": (_ours, lambda engine: engine.basic_optimizer.clip_grad_norm_(1.0)),
     "StableEmbedding": (_with_stable_embedding,),
     "below min_8bit_size": (lambda module: shardq8.AdamW8bit(module.parameters()),),
-    # DeepSpeed itself tries to rebuild any Adagrad as torch's.
-    "Adagrad.__init__() got an unexpected keyword": (_rule("adagrad"),),
 }
 
 
@@ -144,6 +142,7 @@ def _on_two_ranks(folder):
     for name in ELEMENT_WISE:
         engine = _engine(_rule(name), 2)
         found[name] = _train(engine, range(6))
+        assert engine.optimizer.optimizer is engine.basic_optimizer, "DeepSpeed replaced it"
         if name == "lion":
             engine.save_checkpoint(folder / name, "tag")
     found["sub-groups"] = _train(_engine(_ours, 3, zero={"sub_group_size": 4000}), range(6))
