@@ -17,7 +17,8 @@ _CHUNK = 1 << 18
 
 
 class _Chunk(NamedTuple):
-    first: int
+    begin: int
+    """Counted from the segment's start."""
     weight: Tensor
     grad: Tensor
     stored: dict[str, Tensor]
@@ -60,7 +61,7 @@ def _chunks(variant: Variant, segment: Segment, grad: Tensor, factor: float) -> 
         if variant.corrected:
             weight = rounding.corrected(weight, stored[CORRECTION.name])
         values = _rowmajor.read(grad, grad_start + begin, grad_start + end).float() * factor
-        yield _Chunk(segment.start + begin, weight.float(), values, stored)
+        yield _Chunk(begin, weight.float(), values, stored)
 
 
 def _measure(
@@ -86,7 +87,8 @@ def _step(
     if isinstance(rule, Layerwise):
         assert controls.census is not None
         lr *= rule.trust_ratio(hyper.rest, *census.norms(controls.census, segment.parameter))
-    for first, weight, grad, stored in chunks:
+    for begin, weight, grad, stored in chunks:
+        first = segment.origin + begin
         weight, state = rule.update(weight, grad, codec.decode(rule, stored), lr, hyper.rest, step)
         encoded = codec.encode(rule, state, first, step)
         if variant.corrected:
@@ -96,6 +98,6 @@ def _step(
         elif variant.rounds_stochastically:
             noise = rounding.weight_noise(first, len(weight), step, segment.seed, weight.device)
             weight = rounding.round_stochastically(weight, variant.weight, noise)
-        _rowmajor.write(segment.weight, first, weight)
+        _rowmajor.write(segment.weight, segment.start + begin, weight)
         for name, values in encoded.items():
             stored[name].copy_(values)

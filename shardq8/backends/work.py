@@ -85,9 +85,10 @@ class Segment:
     """A run of whole blocks of one parameter, with its state. It may be empty.
 
     It records the state's addresses, so whoever keeps one must replace it when they change.
+    Where `weight` is a DTensor's shard, `offset` is its first index in the whole parameter.
     """
 
-    __slots__ = ("count", "fixed_words", "parameter", "seed", "start", "state", "weight")
+    __slots__ = ("count", "fixed_words", "origin", "parameter", "seed", "start", "state", "weight")
 
     def __init__(
         self,
@@ -98,9 +99,11 @@ class Segment:
         stop: int,
         seed: int,
         parameter: int = 0,
+        offset: int = 0,
     ) -> None:
         self.weight, self.state = weight, state
         self.start, self.count, self.seed = start, stop - start, seed
+        self.origin = offset + start  # rounding noise counts from here
         self.parameter = parameter  # its place in the census
         addresses = [0] * 6
         for index, slot in enumerate(variant.rule.slots):
@@ -108,7 +111,7 @@ class Segment:
                 addresses[2 * index + part] = state[field.name].data_ptr()
         addresses.append(state[CORRECTION.name].data_ptr() if variant.corrected else 0)
         # The end of this segment's row in csrc/table.h.
-        words = start, self.count, seed, state["step"].data_ptr(), *addresses, parameter
+        words = self.origin, self.count, seed, state["step"].data_ptr(), *addresses, parameter
         self.fixed_words = struct.pack(f"{len(words)}q", *words)
 
 

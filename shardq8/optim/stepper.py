@@ -265,11 +265,6 @@ def _bind(
     variant = Variant(rule, codec, param.dtype, grad.dtype, stochastic, corrected)
     kernel = backends.kernel_for(group["backend"], variant, param.device)
     start, stop = optimizer._sharing.run(param)
-    if mesh.is_dtensor(param):
-        # Rounding noise follows the index in the whole parameter, and addresses that in the shard.
-        origin = mesh.box(param).origin(param.shape)
-        segment = Segment(mesh.local(param), state, variant, origin, origin + stop, index, index)
-        segment.start = 0
-    else:
-        segment = Segment(param, state, variant, start, stop, index, index)
+    offset = mesh.box(param).origin(param.shape)
+    segment = Segment(mesh.local(param), state, variant, start, stop, index, index, offset)
     return segment, Call(optimizer._sharing.phase(param), kernel, param.device)

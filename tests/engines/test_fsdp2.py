@@ -34,12 +34,14 @@ def _every_rule(shape):
     cases += [
         ("adamw", torch.float32, {"codec": "dynamic"}),
         ("adamw", torch.bfloat16, {}),
+        ("adamw", torch.bfloat16, {"backend": "reference"}),
         ("adamw", torch.bfloat16, {"master_weights": True}),
     ]
     for name, dtype, options in cases:
         models = fsdp(Weights(ALIGNED, dtype), shape), Weights(ALIGNED, dtype)
         for model in models:
-            train(model, RULES[name](model.parameters(), lr=0.01, backend="cpu", **options), 4)
+            settings = {"lr": 0.01, "backend": "cpu"} | options
+            train(model, RULES[name](model.parameters(), **settings), 4)
         assert_identical(*map(whole, models), (name, dtype, options))
 
 
