@@ -32,6 +32,7 @@ class Staged:
     state: dict[Tensor, dict[str, Tensor]]
     recoded: collections.Counter[tuple[str, str]]
     skipped_steps: int
+    drops_master_weights: bool = False
 
     def commit(self, quiet: bool = False) -> None:
         # In place, since wrappers and schedulers hold these containers and a tensor lr.
@@ -47,6 +48,11 @@ class Staged:
         if self.recoded and not quiet:
             counts = (f"{n} from {old} to {new}" for (old, new), n in self.recoded.items())
             _log.warning("shardq8 re-encoded the state of parameters: %s.", ", ".join(counts))
+        if self.drops_master_weights and not quiet:
+            _log.warning(
+                "shardq8 dropped the checkpoint's master weights, and goes on from the 16-bit "
+                "ones. To keep them, pass master_weights=True."
+            )
 
     def announce(self) -> None:
         for hook in _torch_private.hooks(self.optimizer, "load_state_dict_post"):
@@ -71,6 +77,13 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
     optimizer._sharing.admit(optimizer)
     staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps)
     group_of = {param: group for group in groups for param in group["params"]}
+    # By the groups, since torch.distributed.checkpoint reads only the tensors that we have.
+    staged.drops_master_weights = any(
+        saved.get("master_weights") is True
+        and not live["master_weights"]
+        and any(param.element_size() == 2 for param in live["params"])
+        for live, saved in zip(groups, state_dict["param_groups"], strict=True)
+    )
     for param, entry in _pair_up(optimizer, state_dict):
         if mesh.is_dtensor(param):
             mesh.check(param, optimizer._label)

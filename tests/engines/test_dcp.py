@@ -308,3 +308,20 @@ def _from_torch(codec):
 @pytest.mark.parametrize("codec", ["lattice", "dynamic"])
 def test_torchs_state_is_converted_or_refused_but_never_blanked(codec):
     ranks.run(_from_torch, 2, codec)
+
+
+def _without_master_weights(folder):
+    first, second = (fsdp(Weights(ALIGNED, torch.bfloat16)) for _ in range(2))
+    saving = shardq8.AdamW8bit(first.parameters(), master_weights=True)
+    train(first, saving, 2)
+    dcp.save(_both(first, saving), checkpoint_id=folder)
+    resumed = shardq8.AdamW8bit(second.parameters())
+    lines = _load(second, resumed, folder)
+    train(second, resumed, 1, first=2)
+    assert resumed.state[second.wide]["step"] == 3
+    return lines
+
+
+def test_master_weights_that_dcp_passes_over_are_missed_aloud(tmp_path):
+    (line,) = ranks.run(_without_master_weights, 2, tmp_path)[0]
+    assert "master_weights=True" in line
