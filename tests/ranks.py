@@ -57,6 +57,8 @@ def _main(rank, size, folder, transport, environment, function, args):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=_loopback())
     warnings.filterwarnings("error", ".*falls back to the reference")
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("error", category=category, module="shardq8")
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):

@@ -43,12 +43,10 @@ def _exact_step(case, segment, grad):
     weight.grad = grad.cpu().double().reshape(-1)
     optimizer = case.oracle(weight)
     state = optimizer.state[weight]
-    state["step"] = torch.tensor(float(step))
-    if step:
+    if step:  # before that, torch sets the state up itself
+        state["step"] = torch.tensor(float(step))
         decoded = [values.double() for values in codec.decode(rule, _stored(segment))]
         state.update(zip(rule.torch_names, rule.to_torch(decoded), strict=True))
-    else:
-        state.clear()  # torch's first step sets it up
     optimizer.step()
     return weight, rule.from_torch([state[name] for name in rule.torch_names]), step + 1
 

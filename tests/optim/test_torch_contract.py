@@ -119,11 +119,16 @@ def test_state_dict_hooks_may_replace_the_dict():
 
 @each_rule
 def test_a_group_added_later_has_its_own_options_and_steps(rule):
-    pair = ours(rule, codec="fp32"), oracle(rule)
-    for optimizer in pair:
-        train(optimizer).add_param_group({"params": parameters([(50, 100)]), "lr": 0.05})
-        train(optimizer, first=3)
-    assert_close_weights(*pair)
+    optimizer = train(ours(rule, codec="fp32"))
+    optimizer.add_param_group({"params": parameters([(50, 100)]), "lr": 0.05})
+    # torch 2.11's Adagrad cannot add a group, so here it waits without gradients.
+    (late,) = parameters([(50, 100)])
+    expected = oracle(rule, [{"params": parameters()}, {"params": [late], "lr": 0.05}])
+    for step in range(3):
+        set_grads(expected, step)
+        late.grad = None
+        expected.step()
+    assert_close_weights(train(optimizer, first=3), train(expected, first=3))
 
 
 def test_a_bad_group_is_not_added():
