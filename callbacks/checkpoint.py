@@ -31,7 +31,7 @@ class CheckpointPolicy(CheckpointInternals):
         if isinstance(trainer.strategy, TrainerStrategy):
             layout = self.layout or trainer.strategy.checkpoint_layout
             layouts.check_layout(layout, self.background)
-            trainer.strategy.check_io(layout)
+            trainer.strategy._check_io(layout)
         elif stage == "fit" and (self.background or self.layout == "sharded"):
             raise ValueError("The sharded layout needs Trainer(strategy=ShardQ8Strategy()).")
         super().setup(trainer, pl_module, stage)
@@ -53,15 +53,15 @@ class CheckpointPolicy(CheckpointInternals):
         if self.state_key not in states and plain in states and not taken:
             self.load_state_dict(states[plain])
 
-    def save(self, trainer: Any, path: str) -> None:
+    def _save(self, trainer: Any, path: str) -> None:
         if isinstance(trainer.strategy, TrainerStrategy):
-            with trainer.strategy.saving_as(self.layout, self.background):
+            with trainer.strategy._saving_as(self.layout, self.background):
                 trainer.save_checkpoint(path, self.save_weights_only)
         else:
             trainer.save_checkpoint(path, self.save_weights_only)
         self._loggers_due = True
 
-    def link(self, trainer: Any, path: str, link_path: str) -> None:
+    def _link(self, trainer: Any, path: str, link_path: str) -> None:
         source, target = Location.of(path), Location.of(link_path)
         if trainer.is_global_zero and source != target:
             BACKGROUND.after_saves(functools.partial(folders.link, source, target))
@@ -75,15 +75,15 @@ class CheckpointPolicy(CheckpointInternals):
 
     def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         super().on_train_batch_start(trainer, *args, **kwargs)
-        self.announce(trainer)
+        self._announce(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_end(trainer, pl_module)
         BACKGROUND.wait()
-        self.announce(trainer)
+        self._announce(trainer)
 
-    def announce(self, trainer: Any) -> None:
+    def _announce(self, trainer: Any) -> None:
         """Loggers upload what they are told of, so they hear only of finished checkpoints."""
         if self._loggers_due and not BACKGROUND.paths:
             self._loggers_due = False
-            self.tell_loggers(trainer)
+            self._tell_loggers(trainer)

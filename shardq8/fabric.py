@@ -25,10 +25,10 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
 
     def setup_module(self, module: nn.Module) -> Any:
         private.FabricSyncControl().install(self)
-        return self.wrap(module)
+        return self._wrap(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self.attach(api.wrapper_of(optimizer), [optimizer])
+        self._attach(api.wrapper_of(optimizer), [optimizer])
         return optimizer
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
@@ -36,26 +36,26 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Outside `fabric.save`, a sharded optimizer refuses: it has only a part to give."""
-        return self.shares_of(optimizer) if self._saving else optimizer.state_dict()
+        return self._shares_of(optimizer) if self._saving else optimizer.state_dict()
 
     def save_checkpoint(  # type: ignore[override]
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         self._saving = True
         try:
-            with self.group.together():
+            with self._group.together():
                 content = private.fabric_state_as_dicts(self, state, filter)
         finally:
             self._saving = False
         models = [each for each in state.values() if isinstance(each, nn.Module)]
         spread = [unwrapped(model) for model in models if api.group_of(model)]
         alike = [weight for model in spread for weight in layouts.replicated_weights(model)]
-        self.write(content, path, storage_options, alike)
+        self._write(content, path, storage_options, alike)
 
     def load_checkpoint(  # type: ignore[override]
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        content = self.read(path, weights_only)
+        content = self._read(path, weights_only)
         if isinstance(state, nn.Module | Optimizer):  # fabric.load_raw
             state, content = {"": state}, {"": content}
         if not state:
@@ -70,7 +70,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         optimizers = {k: live for k, live in found.items() if isinstance(live, Optimizer8bit)}
         restoring.restore(
             path,
-            self.group,
+            self._group,
             [(model, content[key]) for key, model in models.items()],
             [(optimizer, content[key]) for key, optimizer in optimizers.items()],
             strict,

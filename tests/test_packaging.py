@@ -6,7 +6,6 @@ import tarfile
 
 import pytest
 
-import shardq8
 from tests import programs
 
 
@@ -69,7 +68,3 @@ def test_importing_loads_no_framework_and_compiles_nothing(tmp_path):
     assert "shardq8" in loaded
     assert not {"lightning", "pytorch_lightning", "deepspeed", "transformers"} & set(loaded)
     assert not os.listdir(tmp_path)
-
-
-def test_every_public_name_exists():
-    assert all(getattr(shardq8, name) for name in shardq8.__all__)

@@ -45,11 +45,11 @@ class CommonStrategy(StrategyInternals):
         if hasattr(sys, "ps1") or sys.flags.interactive:
             kwargs.setdefault("start_method", "fork")  # a notebook cannot be run again as a script
         super().__init__(gradient_as_bucket_view=gradient_as_bucket_view, **kwargs)
-        api.check_stage(stage, self.ddp_options)
+        api.check_stage(stage, self._ddp_options)
         layouts.check_layout(checkpoint_layout)
-        if stage == 2 and self.has_comm_hook:
+        if stage == 2 and self._has_comm_hook:
             raise ValueError("Stage 2 does not use DDP, so it takes no comm hook. Use stage=1.")
-        if self.averages_models:
+        if self._averages_models:
             raise ValueError(
                 "Model averaging lets the ranks' weights differ, which sharded state cannot "
                 "follow. Use DDPStrategy with shardq8.AdamW8bit."
@@ -63,44 +63,44 @@ class CommonStrategy(StrategyInternals):
         registry.register(strategy_registry, cls)
 
     @property
-    def group(self) -> Group:
-        return Group(alone=self.is_one_process)
+    def _group(self) -> Group:
+        return Group(alone=self._is_one_process)
 
-    def wrap(self, module: nn.Module) -> Any:
-        options = dict(self.ddp_options)
+    def _wrap(self, module: nn.Module) -> Any:
+        options = dict(self._ddp_options)
         if self.stage == 1 and self.root_device.type != "cpu":
             options["device_ids"] = [self.root_device.index]
-        return api.wrap(module, self.stage, self.group, options)
+        return api.wrap(module, self.stage, self._group, options)
 
-    def attach(self, wrapper: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def _attach(self, wrapper: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         guard = self.fp32_state is not None
         api.attach(wrapper, optimizers, self.codec, self.fp32_state or (), guard_embeddings=guard)
         for optimizer in optimizers:  # Lightning refuses to clip for one that unscales by itself
             _torch_private.leave_unscaling_to_the_scaler(optimizer)
 
-    def shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
+    def _shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
         """No collective here: Lightning may ask on one rank alone."""
         if isinstance(optimizer, Optimizer8bit):
-            return optimizer._state_dict(as_shares=not self.is_one_process or self.saves_sharded)
+            return optimizer._state_dict(as_shares=not self._is_one_process or self._saves_sharded)
         return optimizer.state_dict()
 
     @property
-    def saves_sharded(self) -> bool:
+    def _saves_sharded(self) -> bool:
         return self.checkpoint_layout == "sharded"
 
     @property
-    def has_own_io(self) -> bool:
+    def _has_own_io(self) -> bool:
         """Whether the user has set a CheckpointIO plugin."""
         return type(self.checkpoint_io).__name__ != "TorchCheckpointIO"
 
-    def check_io(self, layout: str) -> None:
-        if self.has_own_io and layout != "single":
+    def _check_io(self, layout: str) -> None:
+        if self._has_own_io and layout != "single":
             raise ValueError(
                 f"The plugin {type(self.checkpoint_io).__name__} writes one file, so it needs the "
                 "single layout. For background saves, use QuantizedCheckpoint(background=True)."
             )
 
-    def write(
+    def _write(
         self,
         content: dict[str, Any],
         path: PathLike,
@@ -108,20 +108,22 @@ class CommonStrategy(StrategyInternals):
         replicated: Sequence[Tensor],
         background: bool = False,
     ) -> None:
-        self.check_io(self.checkpoint_layout)
-        if self.has_own_io:
+        self._check_io(self.checkpoint_layout)
+        if self._has_own_io:
             save = functools.partial(self._save_through_plugin, path, storage_options)
-            single.save(content, self.group, save)
+            single.save(content, self._group, save)
         elif storage_options is not None:
             raise TypeError("storage_options needs a CheckpointIO plugin that understands them.")
         else:
-            layouts.write(content, path, self.group, self.checkpoint_layout, replicated, background)
+            layouts.write(
+                content, path, self._group, self.checkpoint_layout, replicated, background
+            )
 
     def _save_through_plugin(self, path: Any, storage_options: Any, content: Any) -> None:
         self.checkpoint_io.save_checkpoint(content, path, storage_options=storage_options)
 
-    def read(self, path: Any, weights_only: bool | None) -> Any:
-        if not self.has_own_io:
-            return layouts.read(path, self.group, weights_only is not False).content
-        with self.group.together():
+    def _read(self, path: Any, weights_only: bool | None) -> Any:
+        if not self._has_own_io:
+            return layouts.read(path, self._group, weights_only is not False).content
+        with self._group.together():
             return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)

@@ -30,31 +30,31 @@ def keep_users_sampler(trainer: Any) -> None:
 
 
 class StrategyInternals(_Strategy):
-    def wrap(self, module: nn.Module) -> Any:
+    def _wrap(self, module: nn.Module) -> Any:
         raise NotImplementedError
 
     @property
-    def ddp_options(self) -> dict[str, Any]:
+    def _ddp_options(self) -> dict[str, Any]:
         return self._ddp_kwargs
 
     @property
-    def has_comm_hook(self) -> bool:
+    def _has_comm_hook(self) -> bool:
         hooks = ("_ddp_comm_hook", "_ddp_comm_wrapper", "_ddp_comm_state")
         return any(getattr(self, hook, None) is not None for hook in hooks)
 
     @property
-    def averages_models(self) -> bool:
+    def _averages_models(self) -> bool:
         return getattr(self, "_model_averaging_period", None) is not None
 
     @property
-    def is_one_process(self) -> bool:
+    def _is_one_process(self) -> bool:
         return self.num_processes * self.num_nodes == 1 and self.world_size == 1
 
     def _setup_model(self, model: nn.Module) -> Any:
-        return self.wrap(model)
+        return self._wrap(model)
 
     def _register_ddp_hooks(self) -> None:
-        if self.has_comm_hook and not self.is_one_process:
+        if self._has_comm_hook and not self._is_one_process:
             super()._register_ddp_hooks()
 
     def _configure_launcher(self) -> None:
@@ -62,7 +62,7 @@ class StrategyInternals(_Strategy):
             super()._configure_launcher()
 
     def _setup_distributed(self) -> None:  # Fabric's name
-        if not self.is_one_process:
+        if not self._is_one_process:
             super()._setup_distributed()  # type: ignore[misc]
 
 
@@ -81,27 +81,27 @@ def fabric_state_as_dicts(strategy: Any, state: dict[str, Any], filters: Any) ->
 class CheckpointInternals(_Checkpoint):
     """Routes ModelCheckpoint's steps to methods of ours."""
 
-    def save(self, trainer: Any, path: str) -> None:
+    def _save(self, trainer: Any, path: str) -> None:
         raise NotImplementedError
 
-    def link(self, trainer: Any, path: str, link_path: str) -> None:
+    def _link(self, trainer: Any, path: str, link_path: str) -> None:
         raise NotImplementedError
 
-    def announce(self, trainer: Any) -> None:
+    def _announce(self, trainer: Any) -> None:
         raise NotImplementedError
 
-    def tell_loggers(self, trainer: Any) -> None:
+    def _tell_loggers(self, trainer: Any) -> None:
         for logger in trainer.loggers if trainer.is_global_zero else ():
             logger.after_save_checkpoint(proxy(self))
 
     def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
-        self.save(trainer, filepath)
+        self._save(trainer, filepath)
         self._last_global_step_saved = trainer.global_step
         self._last_checkpoint_saved = filepath
-        self.announce(trainer)
+        self._announce(trainer)
 
     def _link_checkpoint(self, trainer: Any, filepath: str, linkpath: str) -> None:  # type: ignore[override]
-        self.link(trainer, filepath, linkpath)
+        self._link(trainer, filepath, linkpath)
 
     def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
         # `last.ckpt` may still point at it.

@@ -37,17 +37,17 @@ class TrainerStrategy(CommonStrategy):
         return self.lightning_module.trainer
 
     def setup_distributed(self) -> None:
-        if self.is_one_process:
+        if self._is_one_process:
             self.set_world_ranks()
         else:
             super().setup_distributed()
-            self._roll_call = RollCall(self.group)
+            self._roll_call = RollCall(self._group)
 
     def setup(self, trainer: Any) -> None:
-        self.check_io(self.checkpoint_layout)
-        if self.is_one_process:  # as under Lightning's default strategy
+        self._check_io(self.checkpoint_layout)
+        if self._is_one_process:  # as under Lightning's default strategy
             private.keep_users_sampler(trainer)
-        if trainer.state.fn == "fit" or not self.is_one_process:
+        if trainer.state.fn == "fit" or not self._is_one_process:
             super().setup(trainer)
             return
         # DDPStrategy would broadcast the weights, which needs a process group.
@@ -61,7 +61,7 @@ class TrainerStrategy(CommonStrategy):
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
         assert self.model is not None
-        self.attach(self.model, self._real_optimizers())
+        self._attach(self.model, self._real_optimizers())
         self.optimizers = self.optimizers  # Lightning's wrappers must subclass the new classes
 
     def _real_optimizers(self) -> list[Optimizer]:
@@ -77,10 +77,10 @@ class TrainerStrategy(CommonStrategy):
         BACKGROUND.poll()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self.shares_of(_inner(optimizer))
+        return self._shares_of(_inner(optimizer))
 
     @contextmanager
-    def saving_as(self, layout: str | None, background: bool) -> Iterator[None]:
+    def _saving_as(self, layout: str | None, background: bool) -> Iterator[None]:
         before = self.checkpoint_layout, self._in_background
         self.checkpoint_layout, self._in_background = layout or before[0], background
         try:
@@ -100,7 +100,7 @@ class TrainerStrategy(CommonStrategy):
                 "rank holds only its own part of the state."
             )
             raise error  # the only way past the barriers that follow in Lightning
-        group = self.group
+        group = self._group
         with group.together():  # where a rank whose hook raised reports it
             if checkpoint.get("optimizer_states") == [] and group.size < self.world_size:
                 warnings.warn(
@@ -110,23 +110,23 @@ class TrainerStrategy(CommonStrategy):
                 )
         assert self.lightning_module is not None
         alike = layouts.replicated_weights(self.lightning_module)
-        self.write(checkpoint, filepath, storage_options, alike, self._in_background and not error)
+        self._write(checkpoint, filepath, storage_options, alike, self._in_background and not error)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         self._undo = ()
         if private.raised_while_dumping(exception):
-            self.group.report(exception)
+            self._group.report(exception)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self.has_own_io:
+        if self._has_own_io:
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
             layouts.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         self._loading_from = os.fspath(checkpoint_path)
-        content = self.read(checkpoint_path, weights_only)
+        content = self._read(checkpoint_path, weights_only)
         with sealed.blaming(self._loading_from):
             if not isinstance(content, Mapping) or "pytorch-lightning_version" not in content:
                 raise CheckpointError("no Trainer saved it. Use shardq8.load or load_state_dict")
@@ -140,7 +140,7 @@ class TrainerStrategy(CommonStrategy):
         resuming = self._trainer.state.fn == "fit" and "optimizer_states" in checkpoint
         undo = (restoring.Undo(module),) if resuming else ()
         weights = [(module, checkpoint["state_dict"])]
-        restoring.restore(self._loading_from, self.group, models=weights, strict=strict)
+        restoring.restore(self._loading_from, self._group, models=weights, strict=strict)
         self._undo = undo
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -151,7 +151,7 @@ class TrainerStrategy(CommonStrategy):
                 if len(states) < self._saved_optimizers:  # a hook wants the others to start afresh
                     optimizers = optimizers[: len(states)]
                 pairs = restoring.pair_optimizers(optimizers, states)
-            restoring.restore(self._loading_from, self.group, optimizers=pairs)
+            restoring.restore(self._loading_from, self._group, optimizers=pairs)
 
     def teardown(self) -> None:
         try:
