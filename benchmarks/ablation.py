@@ -12,6 +12,7 @@ import torch
 import shardq8
 from benchmarks import sweep, tasks
 from shardq8._text import format_table
+from shardq8.optim.base import MIN_8BIT_SIZE
 
 
 class Variant(NamedTuple):
@@ -45,11 +46,12 @@ def _optimizer(variant: Variant, task: tasks.Task, hyper: dict[str, Any]) -> tor
         return shardq8.AdamW8bit(task.model.parameters(), **hyper)
     optimizer = torch.optim.AdamW(task.model.parameters(), **hyper, fused=True)
     exempt = task.model.embedding.weight if variant.stable_embedding else None
+    rounded = {p for p in task.model.parameters() if p.numel() >= MIN_8BIT_SIZE and p is not exempt}
 
     def round_the_state(*_: object) -> None:
         for param, state in optimizer.state.items():
             for name, signed in (("exp_avg", True), ("exp_avg_sq", False)):
-                if param.numel() >= 4096 and param is not exempt and state[name].isfinite().all():
+                if param in rounded and state[name].isfinite().all():
                     options = {"signed": signed, "block_size": variant.block_size}
                     packed = shardq8.quantize(state[name], variant.code_book, **options)
                     state[name] = shardq8.dequantize(packed)

@@ -2,53 +2,32 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from pydoc_data.topics import topics
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from benchmarks import tasks
+from shardq8.optim.base import MIN_8BIT_SIZE
 
 Stream = Callable[[int], Iterator[list[Tensor]]]
 """Takes the number of steps."""
 
 _SHAPE = (32, 256)
-_CONTEXT, _WIDTH, _BATCH = 32, 64, 16
-
-
-class _LanguageModel(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens, self.places = nn.Embedding(256, _WIDTH), nn.Embedding(_CONTEXT, _WIDTH)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(
-                _WIDTH, 4, 4 * _WIDTH, 0.0, "gelu", batch_first=True, norm_first=True
-            )
-            for _ in range(2)
-        )
-        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 256))
-
-    def forward(self, text: Tensor) -> Tensor:
-        hidden = self.tokens(text) + self.places.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(_CONTEXT)
-        for layer in self.layers:
-            hidden = layer(hidden, mask, is_causal=True)
-        return self.head(hidden)
 
 
 @functools.cache
 def _recorded(steps: int) -> list[list[Tensor]]:
-    text = torch.tensor(list("".join(topics[name] for name in sorted(topics)).encode()))
-    windows, record = text.unfold(0, _CONTEXT + 1, 1), []
+    record = []
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = _LanguageModel()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-        for _ in range(steps):
-            batch = windows[torch.randint(len(windows), (_BATCH,))]
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:]).backward()
-            optimizer.step()
-            # Smaller tensors keep fp32 state in every library, and would flatter all of them.
-            record.append([p.grad for p in model.parameters() if p.numel() >= 4096])
+        task = tasks.language_model(tasks.Size())
+    optimizer = torch.optim.AdamW(task.model.parameters(), **task.hyper)
+    for step in range(steps):
+        optimizer.zero_grad()
+        task.batch_loss(step).backward()
+        optimizer.step()
+        # Smaller tensors keep fp32 state in every library, and would flatter all of them.
+        record.append([p.grad for p in task.model.parameters() if p.numel() >= MIN_8BIT_SIZE])
     return record
 
 

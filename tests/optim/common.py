@@ -54,21 +54,6 @@ def snapshot(optimizer):
     return copy.deepcopy({"weights": weights, **optimizer.state_dict()})
 
 
-def assert_identical(actual, expected, path="root"):
-    if isinstance(expected, dict):
-        assert actual.keys() == expected.keys(), path
-        for key in expected:
-            assert_identical(actual[key], expected[key], f"{path}.{key}")
-    elif isinstance(expected, list | tuple):
-        for index, pair in enumerate(zip(actual, expected, strict=True)):
-            assert_identical(*pair, f"{path}.{index}")
-    elif isinstance(expected, torch.Tensor):
-        exact = {"rtol": 0, "atol": 0, "equal_nan": True}
-        torch.testing.assert_close(actual, expected, **exact, msg=lambda text: f"{path}: {text}")
-    else:
-        assert actual == expected, path
-
-
 def next_update_error(ours, theirs, step=100):
     """The relative L2 gap between the updates of two optimizers on the same gradients."""
     updates = []

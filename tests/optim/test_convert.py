@@ -10,14 +10,8 @@ from torch.optim import lr_scheduler
 import shardq8
 from shardq8 import Adam8bit, AdamW8bit
 from shardq8.optim.convert import as_selectors, select
-from tests.optim.common import (
-    assert_identical,
-    next_update_error,
-    parameters,
-    snapshot,
-    through_a_file,
-    train,
-)
+from tests.models import assert_identical
+from tests.optim.common import next_update_error, parameters, snapshot, through_a_file, train
 
 
 @pytest.mark.parametrize(

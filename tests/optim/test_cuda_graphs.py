@@ -6,16 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardq8 import AdamW8bit
 from tests.kernels.emulator import emulated_cuda
-from tests.optim.common import (
-    assert_identical,
-    each_rule,
-    ours,
-    parameters,
-    params_of,
-    set_grads,
-    snapshot,
-    train,
-)
+from tests.models import assert_identical
+from tests.optim.common import each_rule, ours, parameters, params_of, set_grads, snapshot, train
 
 # Enough tensors that the table takes several launches to deliver.
 MANY = [(4100,), *[(size,) for size in range(1, 70)]]

@@ -6,15 +6,8 @@ import torch
 import shardq8
 from shardq8 import AdamW8bit
 from shardq8.codecs.rounding import corrected
-from tests.optim.common import (
-    assert_identical,
-    clones,
-    parameters,
-    params_of,
-    snapshot,
-    through_a_file,
-    train,
-)
+from tests.models import assert_identical
+from tests.optim.common import clones, parameters, params_of, snapshot, through_a_file, train
 
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from shardq8 import Adam8bit, AdamW8bit, CheckpointError
+from tests.models import assert_identical
 from tests.optim.common import (
-    assert_identical,
     clones,
     next_update_error,
     parameters,

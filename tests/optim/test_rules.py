@@ -9,10 +9,10 @@ import torch
 import shardq8
 from shardq8 import CheckpointError
 from shardq8.optim.classes import BY_RULE_NAME
+from tests.models import assert_identical
 from tests.optim.common import (
     FAMILIES,
     assert_close_weights,
-    assert_identical,
     clones,
     each_rule,
     next_update_error,

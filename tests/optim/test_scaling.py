@@ -9,9 +9,9 @@ from torch import nn
 
 import shardq8
 from shardq8 import _torch_private
+from tests.models import assert_identical
 from tests.optim.common import (
     assert_close_weights,
-    assert_identical,
     each_rule,
     oracle,
     ours,

@@ -10,8 +10,8 @@ import torch
 
 from shardq8.optim import schema
 from shardq8.optim.sharing import Sharing
+from tests.models import assert_identical
 from tests.optim.common import (
-    assert_identical,
     clones,
     each_rule,
     ours,

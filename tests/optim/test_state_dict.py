@@ -7,8 +7,8 @@ import torch
 
 import shardq8
 from shardq8 import AdamW8bit, CheckpointError
+from tests.models import assert_identical
 from tests.optim.common import (
-    assert_identical,
     clones,
     next_update_error,
     parameters,

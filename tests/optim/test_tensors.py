@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from shardq8 import AdamW8bit
-from tests.optim.common import assert_identical, parameters, params_of, set_grads, snapshot, train
+from tests.models import assert_identical
+from tests.optim.common import parameters, params_of, set_grads, snapshot, train
 
 TENSORS = {
     "empty": lambda: torch.randn(0, 3),

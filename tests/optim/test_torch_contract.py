@@ -10,9 +10,9 @@ from torch import nn
 
 from shardq8 import AdamW8bit
 from shardq8.optim.classes import BY_RULE_NAME
+from tests.models import assert_identical
 from tests.optim.common import (
     assert_close_weights,
-    assert_identical,
     each_rule,
     oracle,
     ours,
