@@ -7,6 +7,7 @@ one, so that buckets, libraries and activations cancel. It is that of the fulles
 import argparse
 import gc
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 from torch import nn
@@ -50,7 +51,15 @@ def _stepper(engine: str, module: nn.Module) -> Callable[[], object]:
         zero = {"stage": int(engine[-1]), **dict.fromkeys(limits, 2 * WIDTH**2)}
         config = {"zero_optimization": zero, "bf16": {"enabled": dtype == torch.bfloat16}}
         model = engine_for(module, optimizer, config)
-        return lambda: (model.backward(model(inputs).sum()), model.step())
+
+        def step() -> None:
+            model.backward(model(inputs).sum())
+            # gloo gathers into a copy, so one call for the whole model would count it twice.
+            at_once = zero["stage"] == 3
+            with mock.patch("deepspeed.comm.has_all_gather_into_tensor", return_value=at_once):
+                model.step()
+
+        return step
     if engine.startswith("stage"):
         model, optimizer = shardq8.shard(module, optimizer, int(engine[-1]), bucket_cap_mb=1)
     return lambda: (model(inputs).sum().backward(), optimizer.step(), optimizer.zero_grad())
