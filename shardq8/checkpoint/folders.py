@@ -1,10 +1,12 @@
 """Which folders are ours to overwrite or remove. A user's own files are never deleted."""
 
 import os
+import posixpath
 import re
 
 from shardq8.checkpoint import storage
 from shardq8.checkpoint.storage import Location
+from shardq8.optim.saved import CheckpointError
 
 MANIFEST = "manifest.json"
 _DATA_FILE = re.compile(r"rank-\d+-[0-9a-f]{8}\.safetensors|rest-[0-9a-f]{8}\.pt")
@@ -16,11 +18,23 @@ def is_data_file(name: str) -> bool:
     return bool(_DATA_FILE.fullmatch(name))
 
 
+def _is_signed(manifest: Location) -> bool:
+    return manifest.read(0, len(SIGNATURE)) == SIGNATURE
+
+
 def _own_names(folder: Location, names: list[str]) -> list[str]:
     own = [name for name in names if is_data_file(name) or _DRAFT.fullmatch(name)]
-    if MANIFEST in names and (own or (folder / MANIFEST).read(0, len(SIGNATURE)) == SIGNATURE):
+    if MANIFEST in names and (own or _is_signed(folder / MANIFEST)):
         return [MANIFEST, *own]
     return own
+
+
+def require_whole(file: Location) -> None:
+    name, manifest = posixpath.basename(file.path), file.parent / MANIFEST
+    if (name == MANIFEST or is_data_file(name)) and manifest.is_file() and _is_signed(manifest):
+        raise CheckpointError(
+            f"Cannot load {file}: it is one part of a sharded checkpoint. Pass its folder."
+        )
 
 
 def _refusal(folder: Location, foreign: set[str]) -> OSError:

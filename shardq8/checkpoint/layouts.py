@@ -85,6 +85,7 @@ def read(
         if location.is_folder():
             source = sharded_read.read_manifest(location)
         elif location.is_file():
+            folders.require_whole(location)
             source = sealed.verify(location)
             content = sealed.load(location, weights_only, mapped=source.plain)
             progress(location.size())

@@ -107,3 +107,13 @@ def test_check_says_why_it_would_fall_back(monkeypatch, capsys):
     monkeypatch.setenv("CXX", os.devnull)
     assert main(["check"]) == 1
     assert "reference back end, because the C++ compiler" in capsys.readouterr().out
+
+
+def test_a_part_of_a_folder_is_not_called_damaged(tmp_path, capsys):
+    _save(tmp_path / "folder", "sharded")
+    for part in (tmp_path / "folder").iterdir():
+        assert main(["inspect", str(part)]) == 1
+        assert "Pass its folder" in capsys.readouterr().err
+    for name in ("manifest.json", "rest-20260101.pt"):  # elsewhere these are names like any other
+        _save(tmp_path / name, "single")
+        assert main(["inspect", str(tmp_path / name)]) == 0
