@@ -74,6 +74,19 @@ def _byte_entropy(text: str) -> float:
     return -sum(count * math.log(count / total) for count in counts.values()) / total
 
 
+def _table(losses: dict[Variant, list[float]], limit: float) -> str:
+    rows = [["state", "unstable runs", "perplexity of the others: median", "best", "worst", "gap"]]
+    for name, variant in VARIANTS.items():
+        exact = losses[Variant(None, stable_embedding=variant.stable_embedding)]
+        stable = [math.exp(loss) for loss in losses[variant] if loss < limit]
+        pairs = zip(losses[variant], exact, strict=True)
+        gaps = [abs(ours - theirs) for ours, theirs in pairs if ours < limit and theirs < limit]
+        row = [name, f"{len(exact) - len(stable)} of {len(exact)}"]
+        row += [f"{pick(stable):.2f}" if stable else "" for pick in (statistics.median, min, max)]
+        rows.append([*row, f"{statistics.median(gaps):.4f}" if gaps and variant.code_book else ""])
+    return format_table(rows)
+
+
 def _betas(text: str) -> tuple[float, float]:
     first, second = map(float, text.split(","))
     return first, second
@@ -94,17 +107,12 @@ def main() -> None:
     guessing = _byte_entropy(tasks.corpus(args.text))
     size = tasks.Size.of(args)
     cases = [Case(name, hyper, args.steps, size) for name in VARIANTS for hyper in settings]
-    stable: dict[str, list[float]] = {name: [] for name in VARIANTS}
+    losses: dict[Variant, list[float]] = collections.defaultdict(list)
     for case, loss in zip(cases, sweep.run(final_loss, cases, args), strict=True):
-        if loss < guessing:
-            stable[case.variant].append(math.exp(loss))
-
+        losses[VARIANTS[case.variant]].append(loss)
     print(f"A run is unstable if it ends no better than byte frequencies: {math.exp(guessing):.1f}")
-    rows = [["state", "unstable runs", "perplexity of the others: median", "best", "worst"]]
-    for name, found in stable.items():
-        figures = (f"{pick(found):.2f}" if found else "" for pick in (statistics.median, min, max))
-        rows.append([name, f"{len(settings) - len(found)} of {len(settings)}", *figures])
-    print(format_table(rows))
+    print("The gap is the median distance from the loss of the same run with fp32 state.")
+    print(_table(losses, guessing))
 
 
 if __name__ == "__main__":
