@@ -60,7 +60,8 @@ class Job:
         ]
         rest = io.BytesIO()
         crc32 = sealed.write(self.rest, rest)
-        return Job(parts, self.tensors, rest.getbuffer(), crc32)
+        # Not getbuffer(): Python 3.12.1 crashes when it collects such a view in a failed save.
+        return Job(parts, self.tensors, rest.getvalue(), crc32)
 
 
 def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
