@@ -59,6 +59,8 @@ def _main(rank, size, folder, transport, environment, function, args):
     warnings.filterwarnings("error", ".*falls back to the reference")
     for category in (DeprecationWarning, FutureWarning):
         warnings.filterwarnings("error", category=category, module="shardq8")
+    # torch blames these on a wrapper of its own, whoever called.
+    warnings.filterwarnings("error", "`torch.distributed.* is deprecated")
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):

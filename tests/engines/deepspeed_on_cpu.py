@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import warnings
 
 
 @functools.cache
@@ -8,6 +9,7 @@ def imported():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
+    warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated")  # its own calls
     # It would take minutes to build, and would bypass gloo.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     gc.freeze()  # it collects garbage several times per engine, which would be most of a test

@@ -13,7 +13,7 @@ class Paper(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
-            for weight in group["params"]:
+            for weight in (each for each in group["params"] if each.grad is not None):
                 state = self.state[weight]
                 if not state:
                     state.update({name: torch.zeros_like(weight) for name in self.NAMES}, step=0)
