@@ -5,18 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardq8.codecs import FP32
-from shardq8.optim import schema
+from shardq8.optim import mesh, schema
 from shardq8.optim.classes import BY_RULE_NAME
 from shardq8.optim.saved import CheckpointError
+from shardq8.rules import Rule
 
 
 def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Turns the state dict of one of our optimizers into fp32 state that torch.optim loads."""
     header = state_dict.get(schema.HEADER) if isinstance(state_dict, Mapping) else None
     if not isinstance(header, Mapping):
-        raise CheckpointError("This is not the state dict of a shardq8 optimizer.")
+        raise CheckpointError(
+            "This is not the state dict of a shardq8 optimizer, or it has lost its header, as in "
+            "torch's get_state_dict. Pass optimizer.state_dict()."
+        )
     schema.check_version(header.get("format"))
     if header.get("rule") not in BY_RULE_NAME:
         raise CheckpointError(f"The rule {header.get('rule')!r} is unknown: upgrade shardq8.")
@@ -29,10 +34,20 @@ def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
             entry, rule = state_dict["state"].get(key), cls._rule(group)
             # State that has only seen skipped steps is better made afresh.
             if entry and rule.slots and schema.read_step(entry.get("step")):
-                shape, count = tuple(entry["shape"]), math.prod(entry["shape"])
-                saved = schema.read_entry(entry, rule, shape, count)
-                flat = saved.restore(FP32, 0, count, torch.device("cpu"))
-                step = flat.pop("step").float()
-                values = rule.to_torch([each.view(shape) for each in flat.values()])
-                state[key] = {"step": step, **dict(zip(rule.torch_names, values, strict=True))}
+                state[key] = _export_entry(entry, rule)
     return {"state": state, "param_groups": groups}
+
+
+def _export_entry(entry: Mapping[str, Any], rule: Rule) -> dict[str, Tensor]:
+    shape, count = tuple(entry["shape"]), math.prod(entry["shape"])
+    # Of a DTensor's fields, the first has one value per weight, and is placed like the parameter.
+    placed = next(filter(mesh.is_dtensor, entry.values()), None)
+    saved = schema.read_entry(entry, rule, shape, count, placed)
+    held = count if placed is None else mesh.local(placed).numel()
+    flat = saved.restore(FP32, 0, held, torch.device("cpu"))
+    step = flat.pop("step").float()
+    values = (
+        each.view(shape) if placed is None else mesh.shaped_like(placed, each)
+        for each in rule.to_torch(list(flat.values()))
+    )
+    return {"step": step, **dict(zip(rule.torch_names, values, strict=True))}

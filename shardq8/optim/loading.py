@@ -32,7 +32,7 @@ class Staged:
     state: dict[Tensor, dict[str, Tensor]]
     recoded: collections.Counter[tuple[str, str]]
     skipped_steps: int
-    drops_master_weights: bool = False
+    warnings: list[str]
 
     def commit(self, quiet: bool = False) -> None:
         # In place, since wrappers and schedulers hold these containers and a tensor lr.
@@ -48,11 +48,8 @@ class Staged:
         if self.recoded and not quiet:
             counts = (f"{n} from {old} to {new}" for (old, new), n in self.recoded.items())
             _log.warning("shardq8 re-encoded the state of parameters: %s.", ", ".join(counts))
-        if self.drops_master_weights and not quiet:
-            _log.warning(
-                "shardq8 dropped the checkpoint's master weights, and goes on from the 16-bit "
-                "ones. To keep them, pass master_weights=True."
-            )
+        for warning in () if quiet else self.warnings:
+            _log.warning(warning)
 
     def announce(self) -> None:
         for hook in _torch_private.hooks(self.optimizer, "load_state_dict_post"):
@@ -75,15 +72,9 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
     from_bitsandbytes = schema.HEADER not in state_dict and bitsandbytes.wrote(state_dict)
     groups = _merged_groups(optimizer, state_dict, from_bitsandbytes)
     optimizer._sharing.admit(optimizer)
-    staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps)
+    staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps, [])
+    staged.warnings += _losses(groups, state_dict)
     group_of = {param: group for group in groups for param in group["params"]}
-    # By the groups, since torch.distributed.checkpoint reads only the tensors that we have.
-    staged.drops_master_weights = any(
-        saved.get("master_weights") is True
-        and not live["master_weights"]
-        and any(param.element_size() == 2 for param in live["params"])
-        for live, saved in zip(groups, state_dict["param_groups"], strict=True)
-    )
     for param, entry in _pair_up(optimizer, state_dict):
         if mesh.is_dtensor(param):
             mesh.check(param, optimizer._label)
@@ -106,6 +97,26 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
         if source:
             staged.recoded[source, codec.name] += 1
     return staged
+
+
+def _losses(groups: list[dict[str, Any]], state_dict: Mapping[str, Any]) -> Iterator[str]:
+    """What the user may have meant to load, and will not get."""
+    # By the groups, since torch.distributed.checkpoint reads only the tensors that we have.
+    if any(
+        saved.get("master_weights") is True
+        and not live["master_weights"]
+        and any(param.element_size() == 2 for param in live["params"])
+        for live, saved in zip(groups, state_dict["param_groups"], strict=True)
+    ):
+        yield (
+            "shardq8 dropped the checkpoint's master weights, and goes on from the 16-bit ones. "
+            "To keep them, pass master_weights=True."
+        )
+    # torch's SGD counts no steps, so this is all that shows of it. An untrained run looks the same.
+    entries = state_dict["state"].values()
+    is_blank = entries and all(map(schema.is_blank, entries))
+    if is_blank and not any(schema.read_step(entry.get("step")) for entry in entries):
+        yield f"shardq8 loaded moments that are all blank. {schema.BLANK_ADVICE}."
 
 
 def _read(entry: Mapping[str, Any], rule: Rule, param: Tensor, from_bitsandbytes: bool) -> Saved:

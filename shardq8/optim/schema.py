@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from shardq8.codecs import CODECS
+from shardq8.codecs import CODECS, FP32
 from shardq8.optim import mesh, shards
 from shardq8.optim.saved import CheckpointError, Deferred, Saved, codec_of, fields_in, is_unstarted
 from shardq8.rules import Rule
@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 HEADER = "shardq8"
+# torch.distributed.checkpoint fills in a state dict of ours, and may leave what it does not find.
+# This prefix of `codec` shows that it did, in the same way on every rank.
+_BLANK = "blank "
+BLANK_ADVICE = (
+    "torch.distributed.checkpoint leaves them so when it loads another optimizer's state. Load "
+    "that state into the optimizer that saved it, and then call shardq8.convert"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ def write(optimizer: "Optimizer8bit", as_shares: bool) -> dict[str, Any]:
             position += 1
             if not is_unstarted(rule, optimizer.state.get(param, {})):
                 entry = _entry(optimizer, param, rule, as_shares)
+                entry["codec"] = _BLANK * optimizer._stepper.made_blank_state + entry["codec"]
                 state[index] = {"name": names.get(param), "shape": list(param.shape), **entry}
         groups.append({**group, "params": [indices[param] for param in group["params"]]})
     header = {"format": FORMAT_VERSION, "rule": optimizer._rule_name}
@@ -80,6 +88,10 @@ def is_ours(entry: Mapping[str, Any]) -> bool:
     return "codec" in entry
 
 
+def is_blank(entry: Mapping[str, Any]) -> bool:
+    return str(entry.get("codec")).startswith(_BLANK)
+
+
 def read_entry(
     entry: Mapping[str, Any],
     rule: Rule,
@@ -88,7 +100,7 @@ def read_entry(
     dtensor: Tensor | None = None,
 ) -> Saved:
     """The whole parameter's state, or that of `dtensor`'s local shard."""
-    name, _, layout = str(entry["codec"]).partition(" ")
+    name, _, layout = str(entry["codec"]).removeprefix(_BLANK).partition(" ")
     codec = CODECS.get(name)
     if codec is None:
         raise CheckpointError(f"the codec {entry['codec']!r} is unknown")
@@ -104,6 +116,10 @@ def read_entry(
                 f"but holds {values.numel()} of {values.dtype}"
             )
     saved = Saved(rule, codec, entry, read_step(entry.get("step")))
+    if saved.step and is_blank(entry) and codec != FP32:  # fp32 fields have torch's names
+        raise CheckpointError(
+            f"it has taken {saved.step} steps, yet its moments are blank. {BLANK_ADVICE}"
+        )
     return shards.narrow(saved, layout, shape, dtensor) if layout or dtensor is not None else saved
 
 

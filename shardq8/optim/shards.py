@@ -73,25 +73,9 @@ def narrow(saved: Saved, layout: str, shape: tuple[int, ...], param: Tensor | No
         scales = mesh.whole(values).reshape(-1).view(field.dtype)
         scales = torch.cat([scales, more[field.name].to(scales.device)])
         tensors[field.name] = scales if first is None else scales[first:]
-    if saved.step and _was_never_written(saved, tensors):
-        raise CheckpointError(
-            f"it has taken {saved.step} steps, yet its moments are blank. torch.distributed."
-            "checkpoint leaves them so when it loads another optimizer's state. Load that state "
-            "into the optimizer that saved it, and then call shardq8.convert"
-        )
     if first is not None or all(field.covers == 1 for field in fields):
         return Saved(saved.rule, saved.codec, tensors, saved.step)
     return _Recut(saved.rule, None, tensors, saved.step, source=saved.codec, grid=grid, box=box)
-
-
-def _was_never_written(saved: Saved, tensors: Mapping[str, Tensor]) -> bool:
-    """Even zero gradients leave a lattice header, or the dynamic codec's signed zero."""
-    assert saved.codec is not None
-    fields = saved.codec.fields(saved.rule)
-    signed = any(slot.signed for slot in saved.rule.slots)
-    if saved.codec.name != "lattice" and not (saved.codec.name == "dynamic" and signed):
-        return False
-    return bool(tensors[fields[0].name].numel()) and not any(tensors[f.name].any() for f in fields)
 
 
 def _parse(

@@ -53,9 +53,12 @@ class Stepper:
         self._bindings: dict[int, _Binding] = {}
         self._calls: dict[Call, Call] = {}  # equal calls are one object, which is faster to compare
         self.has_shards = False
+        self.made_blank_state = False
+        """Whether the state exists only because torch's `get_state_dict` asked for some."""
 
     def forget(self) -> None:
         self._bindings.clear()
+        self.made_blank_state = False
 
     def step(self, optimizer: "Optimizer8bit") -> None:
         """Whatever can be refused is refused before the first weight changes."""
@@ -64,7 +67,8 @@ class Stepper:
         if is_first:  # Accelerate swaps the parameters for DTensors after they were given
             optimizer._fp32_params |= stable_parameters().intersection(optimizer._params())
         calls, stepped = self._collect(optimizer)
-        if is_first and _torch_private.steps_only_to_make_state():
+        self.made_blank_state = is_first and _torch_private.steps_only_to_make_state()
+        if self.made_blank_state:
             return
         by_device = controls.gather(optimizer, calls)
         phases = defaultdict(list)

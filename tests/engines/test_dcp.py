@@ -46,9 +46,9 @@ def _both(model, optimizer, options=None):
     )
 
 
-def _load(model, optimizer, folder):
+def _load(model, optimizer, folder, **planning):
     state = _both(model, optimizer)
-    dcp.load(state, checkpoint_id=folder)
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**planning))
     with logged() as lines:
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
@@ -325,3 +325,58 @@ def _without_master_weights(folder):
 def test_master_weights_that_dcp_passes_over_are_missed_aloud(tmp_path):
     (line,) = ranks.run(_without_master_weights, 2, tmp_path)[0]
     assert "master_weights=True" in line
+
+
+def _partial_loads(folder, wrap):
+    shapes = {"one_row": (1, 5000), "wide": (13, 512)}  # the first leaves a rank with nothing
+
+    def build(make, **options):
+        model = fsdp(Weights(shapes)) if wrap else Weights(shapes)
+        return model, make(model.parameters(), **options)
+
+    for name, options in (("AdamW", {}), ("RMSprop", {}), ("SGD", {"momentum": 0.9})):
+        theirs = build(getattr(torch.optim, name), **options)
+        train(*theirs, 2)
+        dcp.save(_both(*theirs), checkpoint_id=folder / name)
+        for codec in ("lattice", "dynamic"):
+            ours = build(getattr(shardq8, f"{name}8bit"), **options, codec=codec)
+            if name == "SGD":  # it saves no step count
+                (line,) = _load(*ours, folder / name, allow_partial_load=True)
+                assert "all blank" in line
+                continue
+            with pytest.raises(shardq8.CheckpointError, match="blank.*shardq8.convert"):
+                _load(*ours, folder / name, allow_partial_load=True)
+
+    # Our own state, of which one parameter has none yet.
+    first, second = build(shardq8.AdamW8bit), build(shardq8.AdamW8bit)
+    assign_grads(first[0], 0)
+    first[0].wide.grad = None
+    first[1].step()
+    first[1].zero_grad()
+    dcp.save(_both(*first), checkpoint_id=folder / "ours")
+    assert not _load(*second, folder / "ours", allow_partial_load=True)
+    train(*first, 2, first=1)
+    train(*second, 2, first=1)
+    assert_identical(whole(second[0]), whole(first[0]))
+
+
+@pytest.mark.parametrize("wrap", [False, True], ids=["plain", "fsdp"])
+def test_a_partial_load_never_passes_blank_moments_off_as_trained(wrap, tmp_path):
+    ranks.run(_partial_loads, 2, tmp_path, wrap, timeout=60)
+
+
+def _back_to_torch():
+    for name in ("adamw", "rmsprop"):
+        first, second = (fsdp(Weights(BOTH)) for _ in range(2))
+        ours = RULES[name](first.parameters(), lr=0.01)
+        train(first, ours, 3)
+        second.load_state_dict(first.state_dict())
+        plain = (torch.optim.AdamW if name == "adamw" else torch.optim.RMSprop)(second.parameters())
+        plain.load_state_dict(shardq8.export_state_dict(ours.state_dict()))
+        train(first, ours, 1, first=3)  # its update comes from the decoded state, unrounded
+        train(second, plain, 1, first=3)
+        torch.testing.assert_close(whole(second), whole(first), rtol=0, atol=1e-5)
+
+
+def test_shards_export_to_torch():
+    ranks.run(_back_to_torch, 3)
