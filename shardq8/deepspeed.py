@@ -36,6 +36,7 @@ def to_universal(checkpoint: str | os.PathLike[str], output: str | os.PathLike[s
         raise FileNotFoundError(f"{source} has no ZeRO optimizer files. Pass the folder of a tag.")
     if target.exists():
         raise FileExistsError(f"{target} exists already.")
+    _warn_of_frozen_weights(source)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         for file in source.iterdir():
@@ -56,6 +57,20 @@ def to_universal(checkpoint: str | os.PathLike[str], output: str | os.PathLike[s
         )
 
 
+def _warn_of_frozen_weights(source: Path) -> None:
+    for file in sorted(source.glob("*model_states.pt"))[:1]:
+        content = torch.load(file, "cpu", weights_only=False, mmap=True)
+        stepped = (name for group in content["param_shapes"] for name in group)
+        others = {*stepped, *content["buffer_names"], *content["shared_params"]}
+        if frozen := [name for name in content["module"] if name not in others]:
+            warnings.warn(
+                "A universal checkpoint does not restore frozen parameters, such as "
+                f"{frozen[0]!r}. Load their values into the model before "
+                "deepspeed.initialize.",
+                stacklevel=3,
+            )
+
+
 def _with_fp32_state(file: Path) -> dict[str, Any]:
     content = torch.load(file, "cpu", weights_only=False, mmap=True)
     zero = content["optimizer_state_dict"]
@@ -67,7 +82,7 @@ def _with_fp32_state(file: Path) -> dict[str, Any]:
         raise CheckpointError(
             "DeepSpeed's universal checkpoints hold Adam's two moments and nothing else, and "
             f"{file} has {sorted({name for entry in entries for name in entry})}. Resume on the "
-            "same number of ranks, or load the weights alone with load_module_only=True."
+            "same number of ranks, or take the weights alone with DeepSpeed's zero_to_fp32.py."
         )
     if at_stage_3:
         # Its loader gives every group the first one's settings, so only common ones may stay.

@@ -162,8 +162,28 @@ def _on_two_ranks(folder):
     return found | {"our stage 2": _flat(module)}
 
 
+def _with_a_frozen_bias(module):
+    module[0].bias.requires_grad_(False)
+    return shardq8.AdamW8bit(module.parameters(), min_8bit_size=0)
+
+
+def _frozen_weights(folder):
+    """DeepSpeed's universal loader leaves them as they are, so `to_universal` must warn."""
+    for stage in STAGES:
+        path, engine = folder / f"frozen-{stage}", _engine(_with_a_frozen_bias, stage)
+        engine.backward(_loss(engine, 0))
+        engine.step()
+        engine.save_checkpoint(path, "tag")
+        if dist.get_rank() == 0:
+            with pytest.warns(UserWarning, match="frozen parameters, such as '0.bias'"):
+                to_universal(path / "tag", path / "universal")
+        dist.barrier()
+
+
 def _on_three_ranks(folder):
     deepspeed_on_cpu.imported()
+    _frozen_weights(folder)
+    warnings.filterwarnings("error", ".*frozen parameters")
     found = {}
     for stage, precision in CASES:
         path = folder / f"{stage}-{precision}"
@@ -183,7 +203,7 @@ def _on_three_ranks(folder):
         decays = [group["weight_decay"] for group in optimizer.param_groups]
         found[stage, precision] = weights, steps, decays, shardq8.state_size(optimizer)
     if dist.get_rank() == 0:
-        with pytest.raises(shardq8.CheckpointError, match="load_module_only"):
+        with pytest.raises(shardq8.CheckpointError, match="zero_to_fp32"):
             to_universal(folder / "lion/tag", folder / "lion/universal")
         with pytest.raises(FileNotFoundError, match="folder of a tag"):
             to_universal(folder / "lion", folder / "lion/universal")
