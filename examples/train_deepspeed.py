@@ -9,6 +9,7 @@ from pathlib import Path
 import deepspeed
 import torch
 import torch.distributed as dist
+from shutdown import disconnect
 from tiny_lm import TinyLM, random_windows, read_text
 
 import shardq8
@@ -26,8 +27,10 @@ def main() -> None:
     torch.manual_seed(0)
     text, model = read_text(None), TinyLM()
     # ZeRO joins each group into one flat tensor, so small parameters need a group to stay fp32.
-    large = [param for param in model.parameters() if param.numel() >= 4096]
-    small = [param for param in model.parameters() if param.numel() < 4096]
+    # Under deepspeed.zero.Init, numel() is 0 and ds_numel has the size.
+    sizes = {param: getattr(param, "ds_numel", param.numel()) for param in model.parameters()}
+    large = [param for param, size in sizes.items() if size >= 4096]
+    small = [param for param, size in sizes.items() if size < 4096]
     optimizer = shardq8.AdamW8bit([{"params": large}, {"params": small, "codec": "fp32"}], lr=1e-3)
     config = {
         "train_micro_batch_size_per_gpu": 16,
@@ -47,7 +50,7 @@ def main() -> None:
         if rank == 0:
             print(f"Step {step}: loss {loss.item():.4f}", flush=True)
     engine.save_checkpoint(args.dir)
-    dist.destroy_process_group()
+    disconnect()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from shutdown import disconnect
 from tiny_lm import TinyLM, random_windows, read_text
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -56,7 +57,7 @@ def main() -> None:
         if rank == 0:
             print(f"Step {step}: loss {loss.item():.4f}", flush=True)
     dcp.save(checkpoint(max(done, args.steps)), checkpoint_id=args.dir)
-    dist.destroy_process_group()
+    disconnect()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from shutdown import disconnect
 from tiny_lm import TinyLM, random_windows, read_text
 
 import shardq8
@@ -69,7 +70,7 @@ def main() -> None:
             shardq8.save(args.checkpoint, model, optimizer, layout="sharded", extra=extra)
             if rank == 0:
                 print(f"Step {step}: loss {loss.item():.4f}, saved", flush=True)
-    dist.destroy_process_group()
+    disconnect()
 
 
 if __name__ == "__main__":
