@@ -1,4 +1,4 @@
-"""How the torchrun examples end."""
+"""A safe end over gloo, for programs that use neither shardq8.shard nor shardq8.save."""
 
 import time
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from shutdown import disconnect
 from tiny_lm import TinyLM, random_windows, read_text
 
 import shardq8
@@ -70,7 +69,7 @@ def main() -> None:
             shardq8.save(args.checkpoint, model, optimizer, layout="sharded", extra=extra)
             if rank == 0:
                 print(f"Step {step}: loss {loss.item():.4f}, saved", flush=True)
-    disconnect()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Every collective that shardq8 issues. Without torch.distributed, a process is a group of one."""
 
+import atexit
 import functools
 import os
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -38,6 +40,12 @@ def require_initialized_if_launched() -> None:
         )
 
 
+@functools.cache
+def _let_gloo_finish_at_exit() -> None:
+    """Its threads abort the process if they free a collective's tensors while Python shuts down."""
+    atexit.register(time.sleep, 0.2)
+
+
 class Group:
     def __init__(self, process_group: dist.ProcessGroup | None = None, alone: bool = False) -> None:
         self.handle = process_group
@@ -46,6 +54,8 @@ class Group:
             self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
         if self.rank < 0:
             raise ValueError("This process is not a member of process_group.")
+        if "gloo" in self._backends.values():
+            _let_gloo_finish_at_exit()
 
     @functools.cached_property
     def _backends(self) -> dict[str, str]:
