@@ -15,7 +15,14 @@ import shardq8
 from benchmarks import sweep, tasks
 from shardq8._text import format_table
 
-STATES = ("fp32", "lattice", "dynamic", "bitsandbytes")
+# Each with its line in the plot. The last is lattice without stochastic rounding of 16-bit weights.
+STATES = {
+    "fp32": "k-",
+    "lattice": "C0--",
+    "dynamic": "C1-.",
+    "bitsandbytes": "C2:",
+    "nearest": "C3:",
+}
 
 
 class Plan(NamedTuple):
@@ -79,7 +86,8 @@ def _optimizer(state: str, task: tasks.Task) -> Optimizer:
         import bitsandbytes
 
         return getattr(bitsandbytes.optim, name)(params, **task.hyper)
-    return getattr(shardq8, name)(params, **task.hyper, codec=state)
+    options = {"stochastic_rounding": False} if state == "nearest" else {"codec": state}
+    return getattr(shardq8, name)(params, **task.hyper, **options)
 
 
 def curve(case: Case) -> dict[int, float]:
@@ -110,16 +118,14 @@ def _plot(results: dict[str, Curves], path: Path) -> None:
     panels = figure.subplots(2, len(results), sharex="col", squeeze=False)
     for (above, below), (name, (steps, losses)) in zip(panels.T, results.items(), strict=True):
         exact = losses["fp32"].mean(0)
-        styles = ("k-", "C0--", "C1-.", "C2:")
-        for state, style in zip(STATES, styles, strict=True):
-            if state in losses:
-                above.plot(steps, losses[state].mean(0), style, label=state)
-                below.plot(steps, losses[state].mean(0) - exact, style)
+        for state, curves in losses.items():
+            above.plot(steps, curves.mean(0), STATES[state], label=state)
+            below.plot(steps, curves.mean(0) - exact, STATES[state])
         bounds = (bound - exact for bound in losses["fp32"].aminmax(dim=0))
-        below.fill_between(steps, *bounds, color="0.88", linewidth=0, label="fp32's seeds")
+        below.fill_between(steps, *bounds, color="0.88", linewidth=0, label="range of fp32's seeds")
         above.set_title(PLANS[name].title, fontsize=11)
         below.set_xlabel("step")
-    panels[0, 0].set_ylabel("held-out loss, mean of the seeds")
+    panels[0, 0].set_ylabel("mean held-out loss")
     panels[1, 0].set_ylabel("minus fp32's mean")
     handles = [each for axes in panels[:, 0] for each in axes.get_legend_handles_labels()[0]]
     figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
@@ -129,7 +135,7 @@ def _plot(results: dict[str, Curves], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=PLANS, default=list(PLANS))
-    parser.add_argument("--states", nargs="+", choices=STATES[1:], default=STATES[1:])
+    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES)[:-1])
     parser.add_argument("--seeds", type=tasks.positive, help="in place of each task's own number")
     parser.add_argument("--steps", type=tasks.positive, help="likewise")
     parser.add_argument("--plot", type=Path)
