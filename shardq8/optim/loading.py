@@ -72,8 +72,8 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
     from_bitsandbytes = schema.HEADER not in state_dict and bitsandbytes.wrote(state_dict)
     groups = _merged_groups(optimizer, state_dict, from_bitsandbytes)
     optimizer._sharing.admit(optimizer)
-    staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps, [])
-    staged.warnings += _losses(groups, state_dict)
+    warnings = list(_what_is_missing(groups, state_dict))
+    staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps, warnings)
     group_of = {param: group for group in groups for param in group["params"]}
     for param, entry in _pair_up(optimizer, state_dict):
         if mesh.is_dtensor(param):
@@ -99,7 +99,7 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
     return staged
 
 
-def _losses(groups: list[dict[str, Any]], state_dict: Mapping[str, Any]) -> Iterator[str]:
+def _what_is_missing(groups: list[dict[str, Any]], state_dict: Mapping[str, Any]) -> Iterator[str]:
     """What the user may have meant to load, and will not get."""
     # By the groups, since torch.distributed.checkpoint reads only the tensors that we have.
     if any(

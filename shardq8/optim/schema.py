@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from shardq8.codecs import CODECS, FP32
+from shardq8.codecs import CODECS
 from shardq8.optim import mesh, shards
 from shardq8.optim.saved import CheckpointError, Deferred, Saved, codec_of, fields_in, is_unstarted
 from shardq8.rules import Rule
@@ -116,7 +116,8 @@ def read_entry(
                 f"but holds {values.numel()} of {values.dtype}"
             )
     saved = Saved(rule, codec, entry, read_step(entry.get("step")))
-    if saved.step and is_blank(entry) and codec != FP32:  # fp32 fields have torch's names
+    filled_by_torch = [field.name for field in codec.fields(rule)] == rule.torch_names
+    if saved.step and is_blank(entry) and not filled_by_torch:
         raise CheckpointError(
             f"it has taken {saved.step} steps, yet its moments are blank. {BLANK_ADVICE}"
         )

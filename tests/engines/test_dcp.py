@@ -347,6 +347,20 @@ def _partial_loads(folder, wrap):
             with pytest.raises(shardq8.CheckpointError, match="blank.*shardq8.convert"):
                 _load(*ours, folder / name, allow_partial_load=True)
 
+    # fp32 state arrives where its fields have torch's names, which centered RMSprop's do not.
+    ours = build(shardq8.RMSprop8bit, codec="fp32")
+    assert not _load(*ours, folder / "RMSprop", allow_partial_load=True)
+    theirs = build(torch.optim.RMSprop)
+    train(*theirs, 3)
+    train(*ours, 1, first=2)
+    torch.testing.assert_close(whole(ours[0]), whole(theirs[0]))
+    theirs = build(torch.optim.RMSprop, centered=True)
+    train(*theirs, 2)
+    dcp.save(_both(*theirs), checkpoint_id=folder / "centered")
+    ours = build(shardq8.RMSprop8bit, centered=True, codec="fp32")
+    with pytest.raises(shardq8.CheckpointError, match="blank"):
+        _load(*ours, folder / "centered", allow_partial_load=True)
+
     # Our own state, of which one parameter has none yet.
     first, second = build(shardq8.AdamW8bit), build(shardq8.AdamW8bit)
     assign_grads(first[0], 0)
