@@ -120,6 +120,20 @@ REFUSED = {
 }
 
 
+def _state_under_zero_init():
+    """With the groups that docs/engines.md advises."""
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 3}}
+    config["zero_optimization"]["reduce_bucket_size"] = 100_000
+    with deepspeed_on_cpu.imported().zero.Init(config_dict_or_path=config, dtype=torch.float32):
+        module = _module()
+    sizes = {param: getattr(param, "ds_numel", param.numel()) for param in module.parameters()}
+    large = [param for param, size in sizes.items() if size >= 4096]
+    small = [param for param, size in sizes.items() if size < 4096]
+    optimizer = shardq8.AdamW8bit([{"params": large}, {"params": small, "codec": "fp32"}])
+    _train(deepspeed_on_cpu.engine_for(module, optimizer, config), [0])
+    return shardq8.state_size(optimizer)
+
+
 def _on_two_ranks(folder):
     warnings.filterwarnings("error", ".*flat partitions")
     found = {}
@@ -145,6 +159,7 @@ def _on_two_ranks(folder):
         assert engine.optimizer.optimizer is engine.basic_optimizer, "DeepSpeed replaced it"
         if name == "lion":
             engine.save_checkpoint(folder / name, "tag")
+    found["zero.Init"] = _state_under_zero_init()
     found["sub-groups"] = _train(_engine(_ours, 3, zero={"sub_group_size": 4000}), range(6))
     offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
     engine = _engine(_ours, 2, zero=offload, zero_force_ds_cpu_optimizer=False)
@@ -255,6 +270,11 @@ def test_other_rules_follow_one_process(two, name):
 @pytest.mark.parametrize("setting", ["sub-groups", "offload"])
 def test_other_settings_follow_one_process(two, setting):
     assert _error(two[setting], _alone(_torchs)) < 0.02
+
+
+def test_a_model_built_under_zero_init_gets_8_bit_state(two):
+    large = sum(param.numel() for param in _groups(_module())[0]["params"])
+    assert two["zero.Init"].codes == pytest.approx(large, abs=8)  # two moments of half of them
 
 
 def test_our_stage_2_agrees_with_deepspeeds_under_torchs_optimizer(two):
