@@ -26,19 +26,18 @@ class StateSizeReporter(_Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.metrics, self._entries, self._logged_at = {}, 0, -1
-        self._update(trainer)
+        self._update(trainer, bar=None)  # until it has started, a bar drops what it is given
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._update(trainer)
+        self._update(trainer, trainer.progress_bar_callback)
 
-    def _update(self, trainer: Any) -> None:
+    def _update(self, trainer: Any, bar: Any) -> None:
         # Every rank has an entry for every stepped parameter, so all decide alike.
         entries = sum(bool(state) for each in trainer.optimizers for state in each.state.values())
         changed, self._entries = entries != self._entries, entries
         if changed:
             self.metrics = _measure(trainer)
             if self.verbose and trainer.is_global_zero:
-                bar = trainer.progress_bar_callback
                 show = bar.print if bar and bar.is_enabled else print
                 show(f"\n{_table(self.metrics, trainer.world_size)}\n")
         step, interval = trainer.global_step, trainer.log_every_n_steps

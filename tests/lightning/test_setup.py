@@ -6,6 +6,7 @@ import pytorch_lightning
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -144,6 +145,14 @@ def test_the_monitor_prints_one_table(capsys, strategy, saving, bar):
     output = capsys.readouterr().out
     assert output.count("largest rank") == 1
     assert f"{saving} times smaller" in output
+
+
+@pytest.mark.parametrize("monitor_first", [True, False])
+def test_the_monitor_prints_on_resume_under_tqdm(capsys, tmp_path, monitor_first):
+    fit(Plain(), "shardq8", 1, max_epochs=1).save_checkpoint(tmp_path / "a.ckpt")
+    callbacks = [StateSizeMonitor(), TQDMProgressBar()][:: 1 if monitor_first else -1]
+    fit(Plain(), "shardq8", 1, tmp_path / "a.ckpt", callbacks=callbacks, enable_progress_bar=True)
+    assert capsys.readouterr().out.count("largest rank") == 1
 
 
 @pytest.mark.parametrize(("name", "stage"), [("shardq8", 1), ("shardq8_stage_2", 2)])
