@@ -347,20 +347,6 @@ def _partial_loads(folder, wrap):
             with pytest.raises(shardq8.CheckpointError, match="blank.*shardq8.convert"):
                 _load(*ours, folder / name, allow_partial_load=True)
 
-    # fp32 state arrives where its fields have torch's names, which centered RMSprop's do not.
-    ours = build(shardq8.RMSprop8bit, codec="fp32")
-    assert not _load(*ours, folder / "RMSprop", allow_partial_load=True)
-    theirs = build(torch.optim.RMSprop)
-    train(*theirs, 3)
-    train(*ours, 1, first=2)
-    torch.testing.assert_close(whole(ours[0]), whole(theirs[0]))
-    theirs = build(torch.optim.RMSprop, centered=True)
-    train(*theirs, 2)
-    dcp.save(_both(*theirs), checkpoint_id=folder / "centered")
-    ours = build(shardq8.RMSprop8bit, centered=True, codec="fp32")
-    with pytest.raises(shardq8.CheckpointError, match="blank"):
-        _load(*ours, folder / "centered", allow_partial_load=True)
-
     # Our own state, of which one parameter has none yet.
     first, second = build(shardq8.AdamW8bit), build(shardq8.AdamW8bit)
     assign_grads(first[0], 0)
@@ -377,6 +363,27 @@ def _partial_loads(folder, wrap):
 @pytest.mark.parametrize("wrap", [False, True], ids=["plain", "fsdp"])
 def test_a_partial_load_never_passes_blank_moments_off_as_trained(wrap, tmp_path):
     ranks.run(_partial_loads, 2, tmp_path, wrap, timeout=60)
+
+
+def _partial_fp32_loads(folder):
+    for centered in (False, True):
+        first, second = (fsdp(Weights(RAGGED)) for _ in range(2))
+        theirs = torch.optim.RMSprop(first.parameters(), centered=centered)
+        ours = shardq8.RMSprop8bit(second.parameters(), centered=centered, codec="fp32")
+        train(first, theirs, 2)
+        dcp.save(_both(first, theirs), checkpoint_id=folder / str(centered))
+        if centered:  # we keep its variance, which torch does not
+            with pytest.raises(shardq8.CheckpointError, match="blank"):
+                _load(second, ours, folder / "True", allow_partial_load=True)
+            continue
+        assert not _load(second, ours, folder / "False", allow_partial_load=True)
+        train(first, theirs, 1, first=2)
+        train(second, ours, 1, first=2)
+        torch.testing.assert_close(whole(second), whole(first))
+
+
+def test_fp32_shards_take_torchs_state_where_the_fields_are_the_same(tmp_path):
+    ranks.run(_partial_fp32_loads, 2, tmp_path)
 
 
 def _back_to_torch():
