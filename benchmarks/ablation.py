@@ -104,8 +104,13 @@ def main() -> None:
     args = parser.parse_args()
     grid = itertools.product(args.lr, args.eps, args.betas)
     settings = [{"lr": lr, "eps": eps, "betas": betas} for lr, eps, betas in grid]
+    size = tasks.Size.of(args, parser)
+    try:
+        for hyper in settings:
+            torch.optim.AdamW([torch.zeros(())], **hyper)
+    except ValueError as error:
+        parser.error(str(error))
     guessing = _byte_entropy(tasks.corpus(args.text))
-    size = tasks.Size.of(args)
     cases = [Case(name, hyper, args.steps, size) for name in VARIANTS for hyper in settings]
     losses: dict[Variant, list[float]] = collections.defaultdict(list)
     for case, loss in zip(cases, sweep.run(final_loss, cases, args), strict=True):

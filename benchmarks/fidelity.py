@@ -7,6 +7,7 @@ import argparse
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 
 import shardq8
 from benchmarks import streams
+from benchmarks.measure import writable
 from shardq8._text import format_table
 
 Factory = Callable[[list[Tensor]], Optimizer]
@@ -126,7 +128,7 @@ def _table(results: Mapping[str, Mapping[str, Fidelity]], title: str) -> str:
     return format_table([(title, *COLUMNS), *rows])
 
 
-def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: str) -> None:
+def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     panels = {
@@ -163,10 +165,10 @@ def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=1000, help="each holds 0.5 MB of gradients")
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
-    parser.add_argument("--plot", metavar="FILE", help="needs matplotlib, and the rule AdamW")
+    parser.add_argument("--plot", type=writable, help="needs matplotlib, and the rule AdamW")
     arguments = parser.parse_args()
     if arguments.steps < 1 or (arguments.plot and "AdamW" not in arguments.rules):
         parser.error("--steps must be positive, and --plot needs the rule AdamW")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import shardq8
-from benchmarks import sweep, tasks
+from benchmarks import measure, sweep, tasks
 from shardq8._text import format_table
 
 # Each with its line in the plot. The last is lattice without stochastic rounding of 16-bit weights.
@@ -98,7 +98,7 @@ def curve(case: Case) -> dict[int, float]:
 
 
 def _table(results: dict[str, Curves]) -> str:
-    rows = [["task", "state", "mean", "lowest", "highest", "minus fp32", "in fp32's range"]]
+    rows = [["task", "state", "mean", "lowest", "highest", "minus fp32", "mean in fp32's range"]]
     for name, (_, losses) in results.items():
         exact = losses["fp32"][:, -1]
         for state, curves in losses.items():
@@ -107,6 +107,7 @@ def _table(results: dict[str, Curves]) -> str:
             gaps = final - exact
             error = f" ± {gaps.std() / len(gaps) ** 0.5:.4f}" if len(gaps) > 1 else ""
             within = "yes" if exact.min() <= final.mean() <= exact.max() else "NO"
+            within = within if len(exact) >= 3 else "too few seeds"
             rows.append(row + ([f"{gaps.mean():+.4f}{error}", within], ["", ""])[state == "fp32"])
     return format_table(rows, text_columns=2)
 
@@ -138,13 +139,14 @@ def main() -> None:
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES)[:-1])
     parser.add_argument("--seeds", type=tasks.positive, help="in place of each task's own number")
     parser.add_argument("--steps", type=tasks.positive, help="likewise")
-    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--plot", type=measure.writable)
     tasks.Size.add_flags(parser)
     sweep.add_flags(parser)
     args = parser.parse_args()
+    size = tasks.Size.of(args, parser)
     states = dict.fromkeys(["fp32", *args.states])
     cases = [
-        Case(name, state, seed, args.steps or PLANS[name].steps, tasks.Size.of(args))
+        Case(name, state, seed, args.steps or PLANS[name].steps, size)
         for name in dict.fromkeys(args.tasks)
         for seed, state in itertools.product(range(args.seeds or PLANS[name].seeds), states)
     ]

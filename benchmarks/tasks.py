@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,23 +32,33 @@ class Size(NamedTuple):
     length: int = 32
     text: str = ""
     device: str = "cpu"
+    text_crc32: int = 0
+    """So that a log does not answer for a text that has changed."""
 
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
         helps = {
-            "width": "of the language model that is trained from scratch",
+            "width": "of the language model that is trained from scratch: a multiple of 32",
             "depth": "of the same",
             "length": "of each window of text, in tokens",
             "text": "a UTF-8 file, in place of Python's language reference",
             "device": "such as cuda",
         }
-        for name, default in cls._field_defaults.items():
+        for name, meaning in helps.items():
+            default = cls._field_defaults[name]
             kind = positive if isinstance(default, int) else str
-            parser.add_argument(f"--{name}", type=kind, default=default, help=helps[name])
+            parser.add_argument(f"--{name}", type=kind, default=default, help=meaning)
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> "Size":
-        return cls(*(getattr(args, name) for name in cls._fields))
+    def of(cls, args: argparse.Namespace, parser: argparse.ArgumentParser) -> "Size":
+        try:
+            text = corpus(args.text).encode()
+            _split(list(text), cls(length=args.length, device=args.device))
+        except (AssertionError, OSError, RuntimeError, ValueError) as error:
+            parser.error(str(error))
+        if args.width % 32:  # narrower models would also keep all their state in fp32
+            parser.error(f"--width must be a multiple of 32, not {args.width}")
+        return cls(args.width, args.depth, args.length, args.text, args.device, zlib.crc32(text))
 
 
 def positive(text: str) -> int:
@@ -65,7 +76,10 @@ def corpus(path: str) -> str:
 
 def _split(tokens: list[int], size: Size) -> tuple[Tensor, Tensor]:
     if len(tokens) // 10 <= size.length:
-        raise ValueError(f"A tenth of the text's {len(tokens)} tokens is less than one window.")
+        raise ValueError(
+            f"Without repeated paragraphs the text has {len(tokens)} tokens, and the tenth that "
+            f"is held out must fill a window of {size.length + 1}."
+        )
     return torch.tensor(tokens, device=size.device).tensor_split([len(tokens) * 9 // 10])
 
 

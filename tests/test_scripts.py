@@ -75,3 +75,17 @@ def test_the_speed_benchmark_writes_json_and_a_plot(tmp_path):
 def test_a_benchmark_runs(arguments, expected):
     name, *options = arguments
     assert expected in programs.run(sys.executable, "-m", f"benchmarks.{name}", *options)
+
+
+def test_a_sweep_continues_from_its_log_unless_the_text_has_changed(tmp_path):
+    text, log = tmp_path / "text", tmp_path / "log"
+    options = ("--tasks=lm", "--states=lattice", "--steps=2", "--seeds=1", "--jobs=1")
+    command = (sys.executable, "-m", "benchmarks.quality", *options, "--text", text, "--log", log)
+    text.write_text((programs.ROOT / "LICENSE").read_text())
+    first = programs.run(*command)
+    log.write_text(log.read_text()[:-9])
+    second = programs.run(*command)
+    assert "1 of 1 runs" in second
+    assert first.partition("Final")[2] == second.partition("Final")[2] != ""
+    text.write_text(text.read_text().upper())
+    assert "2 of 2 runs" in programs.run(*command)
