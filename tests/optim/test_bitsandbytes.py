@@ -10,7 +10,6 @@ from shardq8 import CheckpointError
 from shardq8.optim.classes import BY_RULE_NAME
 from tests.optim.common import (
     clones,
-    each_rule,
     next_update_error,
     ours,
     parameters,
@@ -34,6 +33,7 @@ PEERS = {
     "lamb": ("LAMB32bit", {"max_unorm": 30.0}),
     "lars": ("LARS32bit", {"momentum": 0.8, "weight_decay": 0.1}),
 }
+each_rule = pytest.mark.parametrize("rule", PEERS)
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 
 
