@@ -5,7 +5,9 @@ import logging
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -15,6 +17,8 @@ import shardq8
 # On 1 to 4 ranks their shards end on block edges. `narrow` has shards below min_8bit_size.
 ALIGNED = {"wide": (13, 512), "narrow": (24, 256), "one_row": (1, 4100), "small": (7, 3)}
 RAGGED = {"odd": (301, 67), "vector": (4099,), "conv": (25, 20, 3, 3), "two_rows": (2, 2100)}
+BOTH = RAGGED | ALIGNED
+FULL = StateDictOptions(full_state_dict=True)
 RULES = {
     "adam": lambda params, **o: shardq8.Adam8bit(params, amsgrad=True, weight_decay=0.1, **o),
     "adamw": shardq8.AdamW8bit,
@@ -92,3 +96,19 @@ def logged():
         yield lines
     finally:
         logging.getLogger("shardq8").removeHandler(handler)
+
+
+def dcp_state(model, optimizer, options=None):
+    return dict(
+        zip(("model", "optim"), get_state_dict(model, optimizer, options=options), strict=True)
+    )
+
+
+def dcp_load(model, optimizer, folder, **planning):
+    state = dcp_state(model, optimizer)
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**planning))
+    with logged() as lines:
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+        )
+    return lines

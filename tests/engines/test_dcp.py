@@ -12,11 +12,10 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
-    set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shardq8
@@ -24,36 +23,19 @@ from shardq8.codecs import CODECS
 from tests import ranks
 from tests.engines.common import (
     ALIGNED,
-    RAGGED,
+    BOTH,
+    FULL,
     RULES,
     Weights,
     assign_grads,
+    dcp_load,
+    dcp_state,
     fsdp,
-    logged,
     placed,
     train,
     whole,
 )
 from tests.models import assert_identical
-
-BOTH = RAGGED | ALIGNED
-FULL = StateDictOptions(full_state_dict=True)
-
-
-def _both(model, optimizer, options=None):
-    return dict(
-        zip(("model", "optim"), get_state_dict(model, optimizer, options=options), strict=True)
-    )
-
-
-def _load(model, optimizer, folder, **planning):
-    state = _both(model, optimizer)
-    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**planning))
-    with logged() as lines:
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
-        )
-    return lines
 
 
 def _moments(model, optimizer):
@@ -82,8 +64,8 @@ def _same_ranks(shape, folder):
         unbroken = RULES[name](first.parameters(), lr=0.01, **options)
         resumed = RULES[name](second.parameters(), lr=0.5, **options)
         train(first, unbroken, 3)
-        dcp.save(_both(first, unbroken), checkpoint_id=folder / str(index))
-        assert not _load(second, resumed, folder / str(index))
+        dcp.save(dcp_state(first, unbroken), checkpoint_id=folder / str(index))
+        assert not dcp_load(second, resumed, folder / str(index))
         train(first, unbroken, 2, first=3)
         train(second, resumed, 2, first=3)
         assert_identical(whole(second), whole(first), name)
@@ -116,11 +98,11 @@ def _one_leg(shapes, layout, codec, folder, resumes):
     model = _laid_out(shapes, layout)
     optimizer = shardq8.AdamW8bit(model.parameters(), lr=0.01, codec=codec)
     if resumes:
-        lines = _load(model, optimizer, folder)
+        lines = dcp_load(model, optimizer, folder)
     else:
         _steps(model, optimizer, range(4))
         lines = []
-        dcp.async_save(_both(model, optimizer), checkpoint_id=folder).result()
+        dcp.async_save(dcp_state(model, optimizer), checkpoint_id=folder).result()
     moments, before = _moments(model, optimizer), whole(model)
     _steps(model, optimizer, range(4, 7))
     return {"lines": lines, "moments": moments, "before": before, "after": whole(model)}
@@ -187,8 +169,8 @@ def _under_ddp(folder):
     first, second = (DistributedDataParallel(Weights(BOTH)) for _ in range(2))
     unbroken, resumed = (shardq8.AdamW8bit(each.parameters()) for each in (first, second))
     train(first, unbroken, 3)
-    dcp.save(_both(first, unbroken), checkpoint_id=folder)
-    _load(second, resumed, folder)
+    dcp.save(dcp_state(first, unbroken), checkpoint_id=folder)
+    dcp_load(second, resumed, folder)
     train(first, unbroken, 2, first=3)
     train(second, resumed, 2, first=3)
     assert_identical(whole(second), whole(first))
@@ -208,7 +190,7 @@ def _gathered():
     model = fsdp(Weights(BOTH))
     optimizer = shardq8.AdamW8bit(model.parameters(), lr=0.01)
     train(model, optimizer, 3)
-    state, moments = copy.deepcopy(_both(model, optimizer, FULL)), _moments(model, optimizer)
+    state, moments = copy.deepcopy(dcp_state(model, optimizer, FULL)), _moments(model, optimizer)
     train(model, optimizer, 2, first=3)
     for broadcast in (False, True):
         again = fsdp(Weights(BOTH))
@@ -222,7 +204,7 @@ def _gathered():
         train(again, resumed, 2, first=3)
         assert_identical(whole(again), whole(model))
     with pytest.raises(NotImplementedError, match="Flattening"):
-        _both(model, optimizer, StateDictOptions(flatten_optimizer_state_dict=True))
+        dcp_state(model, optimizer, StateDictOptions(flatten_optimizer_state_dict=True))
     return state["optim"], moments
 
 
@@ -259,145 +241,3 @@ def test_a_damaged_record_of_the_shards_is_refused(gathered, damage):
     state["state"]["odd"]["codec"] = f"{name} {json.dumps(record)}"
     with pytest.raises(shardq8.CheckpointError, match="record of its shards"):
         shardq8.AdamW8bit(Weights(BOTH).parameters()).load_state_dict(state)
-
-
-def _from_one_process():
-    for make, shapes, codec in (
-        (shardq8.AdamW8bit, ALIGNED, "lattice"),
-        (torch.optim.AdamW, RAGGED, "fp32"),
-    ):
-        alone, model = Weights(shapes), fsdp(Weights(shapes))
-        unbroken = make(alone.parameters(), lr=0.01)
-        train(alone, unbroken, 3)
-        with torch.no_grad():
-            for shard, weight in zip(model.parameters(), alone.parameters(), strict=True):
-                shard.copy_(distribute_tensor(weight.detach(), shard.device_mesh, shard.placements))
-        resumed = shardq8.AdamW8bit(model.parameters(), codec=codec)
-        resumed.load_state_dict(unbroken.state_dict())
-        train(alone, unbroken, 2, first=3)
-        train(model, resumed, 2, first=3)
-        tolerance = 1e-6 if make is torch.optim.AdamW else 0
-        torch.testing.assert_close(whole(model), whole(alone), rtol=0, atol=tolerance)
-
-    state = unbroken.state_dict()
-    state["state"][0] = {"step": 1, "state1": torch.zeros(RAGGED["odd"], dtype=torch.uint8)}
-    with pytest.raises(shardq8.CheckpointError, match="unsharded model"):
-        resumed.load_state_dict(state)
-
-
-def test_shards_take_their_part_of_a_whole_state_dict():
-    ranks.run(_from_one_process, 3)
-
-
-def _from_torch(codec):
-    model, expected = fsdp(Weights(ALIGNED)), fsdp(Weights(ALIGNED))
-    plain, unbroken = (torch.optim.AdamW(each.parameters()) for each in (model, expected))
-    train(model, plain, 2)
-    full = get_optimizer_state_dict(model, plain, options=FULL)
-    ours = shardq8.AdamW8bit(model.parameters(), codec=codec)
-    with pytest.raises(shardq8.CheckpointError, match="blank.*shardq8.convert"):
-        set_optimizer_state_dict(model, ours, full, options=FULL)
-    with pytest.raises(TypeError, match="sharded already"):
-        shardq8.shard(model, plain)
-
-    train(model, shardq8.convert(plain, codec=codec), 1, first=2)
-    train(expected, unbroken, 3)
-    torch.testing.assert_close(whole(model), whole(expected), rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("codec", ["lattice", "dynamic"])
-def test_torchs_state_is_converted_or_refused_but_never_blanked(codec):
-    ranks.run(_from_torch, 2, codec)
-
-
-def _without_master_weights(folder):
-    first, second = (fsdp(Weights(ALIGNED, torch.bfloat16)) for _ in range(2))
-    saving = shardq8.AdamW8bit(first.parameters(), master_weights=True)
-    train(first, saving, 2)
-    dcp.save(_both(first, saving), checkpoint_id=folder)
-    resumed = shardq8.AdamW8bit(second.parameters())
-    lines = _load(second, resumed, folder)
-    train(second, resumed, 1, first=2)
-    assert resumed.state[second.wide]["step"] == 3
-    return lines
-
-
-def test_master_weights_that_dcp_passes_over_are_missed_aloud(tmp_path):
-    (line,) = ranks.run(_without_master_weights, 2, tmp_path)[0]
-    assert "master_weights=True" in line
-
-
-def _partial_loads(folder, wrap):
-    shapes = {"one_row": (1, 5000), "wide": (13, 512)}  # the first leaves a rank with nothing
-
-    def build(make, **options):
-        model = fsdp(Weights(shapes)) if wrap else Weights(shapes)
-        return model, make(model.parameters(), **options)
-
-    for name, options in (("AdamW", {}), ("RMSprop", {}), ("SGD", {"momentum": 0.9})):
-        theirs = build(getattr(torch.optim, name), **options)
-        train(*theirs, 2)
-        dcp.save(_both(*theirs), checkpoint_id=folder / name)
-        for codec in ("lattice", "dynamic"):
-            ours = build(getattr(shardq8, f"{name}8bit"), **options, codec=codec)
-            if name == "SGD":  # it saves no step count
-                (line,) = _load(*ours, folder / name, allow_partial_load=True)
-                assert "all blank" in line
-                continue
-            with pytest.raises(shardq8.CheckpointError, match="blank.*shardq8.convert"):
-                _load(*ours, folder / name, allow_partial_load=True)
-
-    # Our own state, of which one parameter has none yet.
-    first, second = build(shardq8.AdamW8bit), build(shardq8.AdamW8bit)
-    assign_grads(first[0], 0)
-    first[0].wide.grad = None
-    first[1].step()
-    first[1].zero_grad()
-    dcp.save(_both(*first), checkpoint_id=folder / "ours")
-    assert not _load(*second, folder / "ours", allow_partial_load=True)
-    train(*first, 2, first=1)
-    train(*second, 2, first=1)
-    assert_identical(whole(second[0]), whole(first[0]))
-
-
-@pytest.mark.parametrize("wrap", [False, True], ids=["plain", "fsdp"])
-def test_a_partial_load_never_passes_blank_moments_off_as_trained(wrap, tmp_path):
-    ranks.run(_partial_loads, 2, tmp_path, wrap, timeout=60)
-
-
-def _partial_fp32_loads(folder):
-    for centered in (False, True):
-        first, second = (fsdp(Weights(RAGGED)) for _ in range(2))
-        theirs = torch.optim.RMSprop(first.parameters(), centered=centered)
-        ours = shardq8.RMSprop8bit(second.parameters(), centered=centered, codec="fp32")
-        train(first, theirs, 2)
-        dcp.save(_both(first, theirs), checkpoint_id=folder / str(centered))
-        if centered:  # we keep its variance, which torch does not
-            with pytest.raises(shardq8.CheckpointError, match="blank"):
-                _load(second, ours, folder / "True", allow_partial_load=True)
-            continue
-        assert not _load(second, ours, folder / "False", allow_partial_load=True)
-        train(first, theirs, 1, first=2)
-        train(second, ours, 1, first=2)
-        torch.testing.assert_close(whole(second), whole(first))
-
-
-def test_fp32_shards_take_torchs_state_where_the_fields_are_the_same(tmp_path):
-    ranks.run(_partial_fp32_loads, 2, tmp_path)
-
-
-def _back_to_torch():
-    for name in ("adamw", "rmsprop"):
-        first, second = (fsdp(Weights(BOTH)) for _ in range(2))
-        ours = RULES[name](first.parameters(), lr=0.01)
-        train(first, ours, 3)
-        second.load_state_dict(first.state_dict())
-        plain = (torch.optim.AdamW if name == "adamw" else torch.optim.RMSprop)(second.parameters())
-        plain.load_state_dict(shardq8.export_state_dict(ours.state_dict()))
-        train(first, ours, 1, first=3)  # its update comes from the decoded state, unrounded
-        train(second, plain, 1, first=3)
-        torch.testing.assert_close(whole(second), whole(first), rtol=0, atol=1e-5)
-
-
-def test_shards_export_to_torch():
-    ranks.run(_back_to_torch, 3)
