@@ -11,6 +11,7 @@ import torch
 
 import shardq8
 from benchmarks import sweep, tasks
+from benchmarks.flags import positive
 from shardq8._text import format_table
 from shardq8.optim.base import MIN_8BIT_SIZE
 
@@ -94,7 +95,7 @@ def _betas(text: str) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=tasks.positive, default=600)
+    parser.add_argument("--steps", type=positive, default=600)
     parser.add_argument("--lr", type=float, nargs="+", default=[3e-3, 1e-2, 3e-2])
     parser.add_argument("--eps", type=float, nargs="+", default=[1e-8, 1e-6])
     pairs = [(0.9, 0.999), (0.87, 0.99), (0.93, 0.95)]

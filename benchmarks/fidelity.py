@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 import shardq8
 from benchmarks import streams
-from benchmarks.measure import writable
+from benchmarks.flags import positive, writable
 from shardq8._text import format_table
 
 Factory = Callable[[list[Tensor]], Optimizer]
@@ -165,13 +165,15 @@ def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: Pat
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000, help="each holds 0.5 MB of gradients")
+    parser.add_argument(
+        "--steps", type=positive, default=1000, help="each holds 0.5 MB of gradients"
+    )
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
     parser.add_argument("--plot", type=writable, help="needs matplotlib, and the rule AdamW")
     arguments = parser.parse_args()
-    if arguments.steps < 1 or (arguments.plot and "AdamW" not in arguments.rules):
-        parser.error("--steps must be positive, and --plot needs the rule AdamW")
+    if arguments.plot and "AdamW" not in arguments.rules:
+        parser.error("--plot needs the rule AdamW")
     torch.compiler.set_stance("force_eager")  # torchao would compile for every shape
 
     print(

@@ -1,8 +1,6 @@
 """What the benchmarks measure with. Memory and traffic are read from Linux's /proc."""
 
-import argparse
 import ctypes
-import os
 import platform
 import re
 import time
@@ -10,14 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-
-
-def writable(text: str) -> Path:
-    """For argparse, so that a long run does not end in a file that cannot be written."""
-    path = Path(text)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write {text!r}")
-    return path
 
 
 def _counter(file: str, name: str) -> int:

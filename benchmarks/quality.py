@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import shardq8
-from benchmarks import measure, sweep, tasks
+from benchmarks import sweep, tasks
+from benchmarks.flags import positive, writable
 from shardq8._text import format_table
 
 # Each with its line in the plot. The last is lattice without stochastic rounding of 16-bit weights.
@@ -97,6 +98,13 @@ def curve(case: Case) -> dict[int, float]:
     return tasks.train(task, _optimizer(case.state, task), case.steps, case.seed, plan.points)
 
 
+def _against(final: Tensor, exact: Tensor) -> list[str]:
+    gaps = final - exact
+    error = f" ± {gaps.std() / len(gaps) ** 0.5:.4f}" if len(gaps) > 1 else ""
+    within = "yes" if exact.min() <= final.mean() <= exact.max() else "NO"
+    return [f"{gaps.mean():+.4f}{error}", within if len(exact) >= 3 else "too few seeds"]
+
+
 def _table(results: dict[str, Curves]) -> str:
     rows = [["task", "state", "mean", "lowest", "highest", "minus fp32", "mean in fp32's range"]]
     for name, (_, losses) in results.items():
@@ -104,11 +112,7 @@ def _table(results: dict[str, Curves]) -> str:
         for state, curves in losses.items():
             final = curves[:, -1]
             row = [name, state, *(f"{x:.4f}" for x in (final.mean(), final.min(), final.max()))]
-            gaps = final - exact
-            error = f" ± {gaps.std() / len(gaps) ** 0.5:.4f}" if len(gaps) > 1 else ""
-            within = "yes" if exact.min() <= final.mean() <= exact.max() else "NO"
-            within = within if len(exact) >= 3 else "too few seeds"
-            rows.append(row + ([f"{gaps.mean():+.4f}{error}", within], ["", ""])[state == "fp32"])
+            rows.append(row + (["", ""] if state == "fp32" else _against(final, exact)))
     return format_table(rows, text_columns=2)
 
 
@@ -137,9 +141,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=PLANS, default=list(PLANS))
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES)[:-1])
-    parser.add_argument("--seeds", type=tasks.positive, help="in place of each task's own number")
-    parser.add_argument("--steps", type=tasks.positive, help="likewise")
-    parser.add_argument("--plot", type=measure.writable)
+    parser.add_argument("--seeds", type=positive, help="in place of each task's own number")
+    parser.add_argument("--steps", type=positive, help="likewise")
+    parser.add_argument("--plot", type=writable)
     tasks.Size.add_flags(parser)
     sweep.add_flags(parser)
     args = parser.parse_args()

@@ -17,6 +17,7 @@ from torch import Tensor
 
 import shardq8
 from benchmarks import measure
+from benchmarks.flags import positive
 from benchmarks.shapes import MODELS
 from shardq8._text import format_bytes, format_table
 from shardq8.codecs import CODECS
@@ -157,13 +158,11 @@ def main() -> None:
     parser.add_argument("--codecs", nargs="+", choices=CODECS, default=["lattice", "dynamic"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--grad-scale", type=float, default=1, help="1e-40 makes them denormal")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--threads", type=positive, default=2)
+    parser.add_argument("--rounds", type=positive, default=21)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    if min(args.rounds, args.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
     if args.device != "cpu" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     for output in filter(None, (args.json, args.plot)):

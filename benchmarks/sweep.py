@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.measure import writable
-from benchmarks.tasks import positive
+from benchmarks.flags import positive, writable
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

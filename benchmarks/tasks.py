@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import shardq8
+from benchmarks.flags import positive
 from examples.tiny_lm import TinyLM, random_windows, read_text
 
 
@@ -59,12 +60,6 @@ class Size(NamedTuple):
         if args.width % 32:  # narrower models would also keep all their state in fp32
             parser.error(f"--width must be a multiple of 32, not {args.width}")
         return cls(args.width, args.depth, args.length, args.text, args.device, zlib.crc32(text))
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not positive")
-    return int(text)
 
 
 @functools.cache

@@ -47,10 +47,7 @@ def quantize(
     _check_tensor(tensor, "The tensor to quantize", tuple(NATIVE_DTYPES))
     if code_book not in _CODE_BOOKS:
         raise ValueError(f"Unknown code book {code_book!r}. Choose one of {_CODE_BOOKS}.")
-    shift, values = (
-        _block_shift(block_size),
-        _torch_private.with_memory(tensor).contiguous().view(-1),
-    )
+    shift, values = _block_shift(block_size), _flat(tensor)
     run = backends.quantizer_for(backend, tensor.dtype, tensor.device)
     if not signed and values.numel() and values.min() < 0:
         raise ValueError("The tensor has negative values, which signed=False cannot hold.")
@@ -95,13 +92,14 @@ def dequantize(quantized: Quantized, *, backend: str = "auto") -> Tensor:
         raise TypeError(f"dtype must be one of {tuple(NATIVE_DTYPES)}, not {dtype}.")
 
     values = codes.new_empty(codes.numel(), dtype=dtype)
-    dense = (
-        _torch_private.with_memory(part).contiguous().view(-1) for part in (codes, scales, book)
-    )
-    flat_codes, scales, book = dense
+    flat_codes, scales, book = map(_flat, (codes, scales, book))
     run = backends.quantizer_for(backend, dtype, codes.device)
     run(Task(Pass.DECODE, values, flat_codes, scales, book, shift))
     return values.view(codes.shape)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return _torch_private.with_memory(tensor).contiguous().view(-1)
 
 
 def _check_tensor(tensor: object, what: str, dtypes: tuple[torch.dtype, ...]) -> None:

@@ -14,6 +14,7 @@ from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.manifest import Manifest
 from shardq8.checkpoint.storage import Location, PathLike
 from shardq8.distributed.collectives import Group
+from shardq8.optim import mesh
 from shardq8.optim.saved import CheckpointError
 
 
@@ -51,7 +52,7 @@ def write(
             BACKGROUND.wait()
         check_layout(layout, background)
         target = Location.of(path).destination()
-        if tree.find(content, lambda node: type(node).__name__ == "DTensor"):
+        if tree.find(content, mesh.is_dtensor):
             raise TypeError("This model is sharded by FSDP2. Use torch.distributed.checkpoint.")
     # Rank 0 decides, since a path with a time in it differs from rank to rank.
     inner_path, layout, background = group.rank_zeros((target.path, layout, background))
