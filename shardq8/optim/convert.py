@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8.optim import bitsandbytes, loading, schema
+from shardq8.optim import bitsandbytes, casts, loading, schema
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.classes import BY_RULE_NAME
 
@@ -51,6 +51,8 @@ def convert_with(
     if bitsandbytes.rule_name(optimizer):
         defaults, *groups = bitsandbytes.live_groups(optimizer, cls._rule_name)
         fp32_params = fp32_params | bitsandbytes.fp32_params(optimizer)
+    if any(map(casts.went_through_torch, optimizer.state.values())):
+        defaults = defaults | _common_options(groups, cls._option_names)
     draft.defaults = defaults | options
     draft.param_groups = [_with_options(group, defaults, options) for group in groups]
     draft._adopt({} if ours else cls([torch.zeros(())]).defaults)
@@ -98,6 +100,12 @@ def _with_options(
 ) -> dict[str, Any]:
     """A group keeps an option that it set for itself."""
     return group | {k: v for k, v in options.items() if group.get(k) == defaults.get(k)}
+
+
+def _common_options(groups: list[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+    """torch's loader copies our options from the checkpoint, as if each group had set them."""
+    first = {name: groups[0][name] for name in names if name in groups[0]}
+    return {k: v for k, v in first.items() if all(group.get(k) == v for group in groups)}
 
 
 def _plain_state_dict(optimizer: Optimizer) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import collections
 import copy
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardq8 import _torch_private
 from shardq8.codecs import CORRECTION
-from shardq8.optim import bitsandbytes, foreign, mesh, schema, shards
+from shardq8.optim import bitsandbytes, casts, foreign, matching, mesh, schema, shards
 from shardq8.optim.saved import CheckpointError, Saved
 from shardq8.rules import Rule
 
@@ -72,14 +72,19 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
     from_bitsandbytes = schema.HEADER not in state_dict and bitsandbytes.wrote(state_dict)
     groups = _merged_groups(optimizer, state_dict, from_bitsandbytes)
     optimizer._sharing.admit(optimizer)
-    warnings = list(_what_is_missing(groups, state_dict))
+    entries, warnings = _pair_up(optimizer, state_dict, groups)
+    warnings += _what_is_missing(groups, state_dict["param_groups"], list(entries.values()))
     staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps, warnings)
     group_of = {param: group for group in groups for param in group["params"]}
-    for param, entry in _pair_up(optimizer, state_dict):
+    for param, entry in entries.items():
         if mesh.is_dtensor(param):
             mesh.check(param, optimizer._label)
         try:
-            saved = _read(entry, optimizer._rule(group_of[param]), param, from_bitsandbytes)
+            rule = optimizer._rule(group_of[param])
+            if casts.went_through_torch(entry):
+                schema.check_shape(entry.get("shape"), tuple(param.shape))
+                entry = casts.as_before_torch(entry, rule, group_of[param]["codec"], param.numel())
+            saved = _read(entry, rule, param, from_bitsandbytes)
         except CheckpointError as error:
             label = optimizer._label(param)
             raise CheckpointError(f"The state of {label} does not fit: {error}") from None
@@ -99,21 +104,24 @@ def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
     return staged
 
 
-def _what_is_missing(groups: list[dict[str, Any]], state_dict: Mapping[str, Any]) -> Iterator[str]:
+def _what_is_missing(
+    groups: list[dict[str, Any]],
+    saved_groups: Sequence[Mapping[str, Any]],
+    entries: Sequence[Mapping[str, Any]],
+) -> Iterator[str]:
     """What the user may have meant to load, and will not get."""
     # By the groups, since torch.distributed.checkpoint reads only the tensors that we have.
     if any(
         saved.get("master_weights") is True
         and not live["master_weights"]
         and any(param.element_size() == 2 for param in live["params"])
-        for live, saved in zip(groups, state_dict["param_groups"], strict=True)
+        for live, saved in zip(groups, saved_groups, strict=True)
     ):
         yield (
             "shardq8 dropped the checkpoint's master weights, and goes on from the 16-bit ones. "
             "To keep them, pass master_weights=True."
         )
     # torch's SGD counts no steps, so this is all that shows of it. An untrained run looks the same.
-    entries = state_dict["state"].values()
     is_blank = entries and all(map(schema.is_blank, entries))
     if is_blank and not any(schema.read_step(entry.get("step")) for entry in entries):
         yield f"shardq8 loaded moments that are all blank. {schema.BLANK_ADVICE}."
@@ -123,6 +131,7 @@ def _read(entry: Mapping[str, Any], rule: Rule, param: Tensor, from_bitsandbytes
     dtensor = param if mesh.is_dtensor(param) else None
     if schema.is_ours(entry):
         return schema.read_entry(entry, rule, tuple(param.shape), param.numel(), dtensor)
+    entry = {key: value for key, value in entry.items() if key != "name"}  # a hook may add one
     if dtensor is not None:
         entry = shards.foreign_part(entry, dtensor)
     return foreign.read_entry(entry, rule, tuple(mesh.local(param).shape), from_bitsandbytes)
@@ -176,8 +185,6 @@ def _merged_groups(
             restored = optimizer._import_group(restored)
         kept = {k: v for k, v in live.items() if k in optimizer.defaults or k in local_keys}
         group = optimizer.defaults | kept | restored
-        if "param_names" in saved:
-            group.setdefault("param_names", saved["param_names"])
         try:
             group["lr"] = float(group["lr"])
             optimizer._rule(group).hyperparameters(group)
@@ -187,40 +194,23 @@ def _merged_groups(
     return groups
 
 
-def _check_grouping(
-    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any], by_name: Mapping[str, Tensor]
-) -> None:
-    """Hyperparameters, and schedulers, go by a group's position."""
-    groups = zip(optimizer.param_groups, state_dict["param_groups"], strict=True)
-    for number, (live, saved) in enumerate(groups):
-        members = set(live["params"])
-        for entry in filter(None, map(state_dict["state"].get, saved["params"])):
-            if by_name[entry["name"]] not in members:
-                raise CheckpointError(
-                    f"Parameter {entry['name']!r} was saved in param group {number}, and is now in "
-                    "another, so it would get the wrong hyperparameters."
-                )
-
-
 def _pair_up(
-    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]
-) -> Iterator[tuple[Tensor, Mapping[str, Any]]]:
-    """By name where every saved name is known here, and otherwise by position, as torch does."""
-    entries = {
-        key: entry
-        for key, entry in state_dict["state"].items()
-        if any(value is not None for value in entry.values())
-    }
-    params = optimizer._params()
-    by_name = {name: param for param, name in optimizer._names().items()}
-    names = [entry.get("name") for entry in entries.values()]
-    if all(isinstance(n, str) and n in by_name for n in names) and len(set(names)) == len(names):
-        _check_grouping(optimizer, state_dict, by_name)
-        yield from ((by_name[entry["name"]], entry) for entry in entries.values())
-        return
-    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-    by_key = dict(zip(keys, params, strict=True))
-    for key, entry in entries.items():
-        if key not in by_key:
-            raise CheckpointError(f"The state dict has state for {key!r}, which is in no group.")
-        yield by_key[key], entry
+    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any], groups: list[dict[str, Any]]
+) -> tuple[dict[Tensor, Mapping[str, Any]], list[str]]:
+    """Each parameter's entry, and a warning if some were renamed."""
+    names = optimizer._names()
+    params = [(param, number) for number, group in enumerate(groups) for param in group["params"]]
+    places = [matching.Place(names.get(p), tuple(p.shape), number) for p, number in params]
+    given = [name for group in groups for name in group.get("param_names", ())]
+    entries, renamed = matching.match(state_dict, places, given)
+    # As torch does. Where we know better names, the saved ones may be in another order.
+    for group, saved in zip(groups, state_dict["param_groups"], strict=True):
+        if "param_names" in saved:
+            known = [names.get(param) for param in group["params"]]
+            group.setdefault("param_names", known if all(known) else saved["param_names"])
+    warnings = [
+        f"shardq8 matched the state of {len(renamed)} parameters by position, since their names "
+        f"have changed. For example, {new!r} got the state of {old!r}."
+        for old, new in renamed[:1]
+    ]
+    return {params[at][0]: entry for at, entry in entries.items()}, warnings

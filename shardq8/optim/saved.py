@@ -63,6 +63,8 @@ class Saved:
     tensors: Mapping[str, Tensor | Deferred]
     step: int
     first: int = 0
+    rounded: bool = False
+    """Whether its floats were stored in a narrower type, where second moments can vanish."""
 
     def decode(self, start: int, stop: int) -> list[Tensor]:
         """fp32 state for a range, which may start anywhere."""
@@ -82,7 +84,7 @@ class Saved:
         state = codec.zeros(self.rule, stop - start, device)
         fields = codec.fields(self.rule)
         for begin, end in _rowmajor.spans(start, stop, _CHUNK):
-            if codec == self.codec:
+            if codec == self.codec and not self.rounded:
                 source = begin - self.first, end - self.first
                 chunk = {f.name: read(self.tensors[f.name], f.entries(*source)) for f in fields}
             else:
@@ -93,6 +95,8 @@ class Saved:
 
     def recoded_from(self, codec: Codec) -> str | None:
         """After `restore`: what the state was, unless it has kept its bytes."""
+        if self.rounded:
+            return "rounded floats"
         if self.codec == codec:
             return None
         return self.codec.name if self.codec else "another layout"

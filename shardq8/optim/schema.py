@@ -1,13 +1,13 @@
 """Our state dict, which docs/format.md specifies. It mentions no rank."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from shardq8.codecs import CODECS
-from shardq8.optim import mesh, shards
+from shardq8.optim import casts, mesh, shards
 from shardq8.optim.saved import CheckpointError, Deferred, Saved, codec_of, fields_in, is_unstarted
 from shardq8.rules import Rule
 
@@ -105,23 +105,29 @@ def read_entry(
     if codec is None:
         raise CheckpointError(f"the codec {entry['codec']!r} is unknown")
     check_shape(entry.get("shape"), shape)
+    tensors, rounded = dict(entry), False
     for field in fields_in(entry, codec, rule):
         values = entry.get(field.name)
         if not isinstance(values, Tensor | Deferred):
             raise CheckpointError(f"{field.name} is missing")
-        dtype = shards.carrier(field) if layout else field.dtype
-        if (values.dtype, values.numel()) != (dtype, field.length(count)):
+        if values.numel() != field.length(count):
             raise CheckpointError(
-                f"{field.name} should hold {field.length(count)} of {dtype}, "
-                f"but holds {values.numel()} of {values.dtype}"
+                f"{field.name} should hold {field.length(count)} values, but holds {values.numel()}"
             )
-    saved = Saved(rule, codec, entry, read_step(entry.get("step")))
+        if values.dtype != (carrier := shards.carrier(field) if layout else field.dtype):
+            if carrier != field.dtype:  # a cast of bits that only look like floats
+                raise CheckpointError(f"{field.name} was cast to {values.dtype}, which ruins it")
+            tensors[field.name] = casts.cast_back(values, field)
+            rounded |= not casts.holds(values.dtype, field.dtype)
+    saved = Saved(rule, codec, tensors, read_step(entry.get("step")))
     filled_by_torch = [field.name for field in codec.fields(rule)] == rule.torch_names
     if saved.step and is_blank(entry) and not filled_by_torch:
         raise CheckpointError(
             f"it has taken {saved.step} steps, yet its moments are blank. {BLANK_ADVICE}"
         )
-    return shards.narrow(saved, layout, shape, dtensor) if layout or dtensor is not None else saved
+    if layout or dtensor is not None:
+        saved = shards.narrow(saved, layout, shape, dtensor)
+    return replace(saved, rounded=rounded)
 
 
 def check_shape(saved: object, live: tuple[int, ...]) -> None:
