@@ -13,8 +13,9 @@ from shardq8.checkpoint import layouts, restoring, sealed
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.distributed import api
 from shardq8.distributed.wrappers import LocalModel
-from shardq8.integrations.lightning import private
+from shardq8.integrations.lightning import bookmark, private
 from shardq8.integrations.lightning.common import CommonStrategy
+from shardq8.integrations.lightning.preemption import Preemption
 from shardq8.integrations.lightning.roll_call import RollCall
 from shardq8.optim.saved import CheckpointError
 
@@ -27,6 +28,7 @@ def _inner(optimizer: Any) -> Optimizer:
 class TrainerStrategy(CommonStrategy):
     _in_background = False
     _roll_call: RollCall | None = None
+    _preemption: Preemption | None = None
     _loading_from = ""
     _saved_optimizers = 0
     _undo: tuple[restoring.Undo, ...] = ()
@@ -45,6 +47,7 @@ class TrainerStrategy(CommonStrategy):
 
     def setup(self, trainer: Any) -> None:
         self._check_io(self.checkpoint_layout)
+        self._preemption = Preemption(trainer, self._group)
         if self._is_one_process:  # as under Lightning's default strategy
             private.keep_users_sampler(trainer)
         if trainer.state.fn == "fit" or not self._is_one_process:
@@ -91,7 +94,10 @@ class TrainerStrategy(CommonStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        error = sys.exception() if self._roll_call else None
+        stopped_at = self._preemption.stopped_at if self._preemption else None
+        if stopped_at and "optimizer_states" in checkpoint:
+            checkpoint = {**checkpoint, bookmark.KEY: stopped_at}
+        error = sys.exception() if self._roll_call and not stopped_at else None
         error = error if error and self._trainer.interrupted else None
         if error is not None and self._roll_call and not self._roll_call.all_failed():
             self.on_exception(error)
@@ -110,7 +116,8 @@ class TrainerStrategy(CommonStrategy):
                 )
         assert self.lightning_module is not None
         alike = layouts.replicated_weights(self.lightning_module)
-        self._write(checkpoint, filepath, storage_options, alike, self._in_background and not error)
+        background = self._in_background and not (error or stopped_at)
+        self._write(checkpoint, filepath, storage_options, alike, background)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -152,11 +159,16 @@ class TrainerStrategy(CommonStrategy):
                     optimizers = optimizers[: len(states)]
                 pairs = restoring.pair_optimizers(optimizers, states)
             restoring.restore(self._loading_from, self._group, optimizers=pairs)
+        if self._preemption:
+            self._preemption.resume_from = checkpoint.get(bookmark.KEY)
 
     def teardown(self) -> None:
         try:
             BACKGROUND.wait()
         finally:
+            if self._preemption:
+                self._preemption.close()
+                self._preemption = None
             if self.model is not None:
                 api.release(self.model)
             if isinstance(self.model, LocalModel):
