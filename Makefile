@@ -1,6 +1,9 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
+# The oldest of each major version that torch's wheels bring.
+OLDEST_NVRTC := "nvidia-cuda-nvrtc==13.0.*; sys_platform == 'linux'" \
+	"nvidia-cuda-nvrtc-cu12==12.6.*; sys_platform == 'linux'"
 
 # A file name reaches the demo through the environment, so neither make nor the shell reads it.
 unexport TEXT
@@ -32,5 +35,5 @@ gpu-check:
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]' $(OLDEST_NVRTC)
 	touch $@

@@ -75,8 +75,9 @@ struct LaneView {
   }
 
   SQ_FN Codec::Scale scale(int slot) const { return *scale_at(slot); }
-  SQ_FN void set_scale(int slot, Codec::Scale scale) const {
-    if (threadIdx.x % kTeam == 0) *scale_at(slot) = scale;
+  SQ_FN void set_scale(int slot, Codec::Scale scale, bool exists = true) const {
+    __syncwarp();  // the other lanes have read the old scale, and a shuffle orders no memory
+    if (exists && threadIdx.x % kTeam == 0) *scale_at(slot) = scale;
   }
   SQ_FN Codec::Scale* scale_at(int slot) const {
     return in_global(static_cast<Codec::Scale*>(segment.state[slot].scales)) +
@@ -92,6 +93,10 @@ struct LaneView {
 };
 
 // A whole tile of dense, aligned memory: wide loads, and no bounds to check.
+//
+// Gradients may lie anywhere in a larger buffer, as in DDP's buckets and FSDP2's. Without
+// kAlignedGrads they alone are read an element at a time, from the same cache lines.
+template <bool kAlignedGrads>
 struct DenseBlock : LaneView {
   template <class T>
   struct Column {
@@ -102,6 +107,11 @@ struct DenseBlock : LaneView {
       data = reinterpret_cast<Run<T>*>(in_global(static_cast<T*>(base)) + begin);
       SQ_UNROLL
       for (int run = 0; run < kPerLane / kRun; ++run) loaded[run] = data[run * kTeam];
+    }
+    SQ_FN void load_each(void* base, i64 begin) {
+      const T* first = in_global(static_cast<T*>(base)) + begin;
+      SQ_UNROLL
+      for (int j = 0; j < kPerLane; ++j) loaded[j / kRun].set(j % kRun, first[spread(j)]);
     }
     SQ_FN auto get(int j) const { return widen(loaded[j / kRun].get(j % kRun)); }
     template <class Value>
@@ -117,7 +127,9 @@ struct DenseBlock : LaneView {
   };
 
   SQ_FN void open_weights(Column<Weight>& column) const { column.load(segment.weight, begin); }
-  SQ_FN void open_grads(Column<Grad>& column) const { column.load(segment.grad, begin); }
+  SQ_FN void open_grads(Column<Grad>& column) const {
+    kAlignedGrads ? column.load(segment.grad, begin) : column.load_each(segment.grad, begin);
+  }
   SQ_FN void open_corrections(Column<i16>& column) const {
     column.load(segment.corrections, begin);
   }
@@ -127,7 +139,7 @@ struct DenseBlock : LaneView {
   }
 
   static SQ_FN bool suits(const Segment& segment) {
-    u64 addresses = u64(segment.weight) | u64(segment.grad);
+    u64 addresses = u64(segment.weight) | (kAlignedGrads ? u64(segment.grad) : 0);
     if (kCorrected) addresses |= u64(segment.corrections);
     SQ_UNROLL
     for (int slot = 0; slot < Rule::kSlots; ++slot) addresses |= u64(segment.state[slot].values);
@@ -135,7 +147,8 @@ struct DenseBlock : LaneView {
   }
 };
 
-// A short, strided or misaligned tile, an element at a time. Past the end it reads zero state.
+// A short or strided tile, or one of misaligned weights, an element at a time. Past the end it
+// reads zero state.
 struct GuardedBlock : LaneView {
   const Table& table;
   int remaining;  // elements of the chunk from this lane's first on
@@ -208,7 +221,7 @@ struct GuardedBlock : LaneView {
   // A lane past the end has only zero codes to decode, which any scale will do for.
   SQ_FN Codec::Scale scale(int slot) const { return holds(0) ? LaneView::scale(slot) : 0; }
   SQ_FN void set_scale(int slot, Codec::Scale scale) const {
-    if (holds(0)) LaneView::set_scale(slot, scale);
+    LaneView::set_scale(slot, scale, holds(0));
   }
 };
 

@@ -21,11 +21,17 @@ SQ_FN void each_tile(const Table& table, i64 row, Visit visit) {
   // The same for a whole warp, so the shuffles never lack a lane.
   int tile = threadIdx.x / kWarp * kTile;
 
-  if (DenseBlock::suits(segment)) {
+  if (DenseBlock<false>::suits(segment)) {
     const Prepared<Rule> prepared = table.prepared<Rule>(row);
-    SQ_ROLLED
-    for (; tile + kTile <= length; tile += kSweep)
-      visit(DenseBlock{{segment, chunk_begin + (tile + lane_start())}}, prepared);
+    if (DenseBlock<true>::suits(segment)) {
+      SQ_ROLLED
+      for (; tile + kTile <= length; tile += kSweep)
+        visit(DenseBlock<true>{{segment, chunk_begin + (tile + lane_start())}}, prepared);
+    } else {
+      SQ_ROLLED
+      for (; tile + kTile <= length; tile += kSweep)
+        visit(DenseBlock<false>{{segment, chunk_begin + (tile + lane_start())}}, prepared);
+    }
   }
   SQ_ROLLED
   for (; tile < length; tile += kSweep) {

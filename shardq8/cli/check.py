@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Fails if any device would fall back to the reference."""
     rows = [("shardq8", __version__), ("python", platform.python_version())]
-    rows += [(name, _version(name)) for name in ("torch", "lightning", "ninja", "cuda-bindings")]
+    rows += [(name, _version(name)) for name in ("torch", "lightning", "ninja")]
     print(format_table([*rows, ("kernel cache", cache.directory())], text_columns=2))
 
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

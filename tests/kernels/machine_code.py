@@ -3,10 +3,9 @@
 `python -m tests.kernels.machine_code` prints the figures for AdamW.
 """
 
+import itertools
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from shardq8.backends.cuda import nvrtc
 from shardq8.backends.work import Variant
 from shardq8.codecs import CODECS
 from shardq8.rules import Adam
+from tests.kernels import nvidia
 
 KERNEL = "shardq8_step"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*)")
@@ -35,13 +35,8 @@ class Figures(NamedTuple):
     wide_load_bytes: int
     """Read by 16-byte loads."""
     barriers: int
-
-
-def find_tool(name):
-    """NVIDIA's wheels keep their programs off the PATH."""
-    folders = [folder for root in sys.path for folder in Path(root).glob("nvidia/cu*/bin")]
-    found = (shutil.which(name, path=folder) for folder in folders)
-    return next(filter(None, found), None) or shutil.which(name)
+    slowest_dense: float
+    """Instructions per element in the longest dense loop, which takes misaligned gradients."""
 
 
 def measure(variant, target="sm_90"):
@@ -71,6 +66,7 @@ def figures_from(usage, listing, variant):
         instructions_per_element=len(loop) / elements,
         wide_load_bytes=16 * _count(loop, r"LDG\..*128"),
         barriers=_count(loop, r"(BAR|MEMBAR)\b"),
+        slowest_dense=max(map(len, dense_loops)) / elements,
     )
 
 
@@ -97,11 +93,11 @@ def _count(opcodes, pattern):
 
 
 def _output(tool, *arguments):
-    command = [find_tool(tool) or tool, *arguments]
+    command = [nvidia.find(f"bin/{tool}"), *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 if __name__ == "__main__":
-    for codec in CODECS.values():
-        for dtype in (torch.float32, torch.bfloat16):
+    with nvidia.nvrtc(13):
+        for codec, dtype in itertools.product(CODECS.values(), (torch.float32, torch.bfloat16)):
             print(codec.name, dtype, measure(Variant(Adam(), codec, dtype, dtype, stochastic=True)))

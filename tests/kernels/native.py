@@ -1,32 +1,47 @@
 """Builds the tests' own C++ against csrc, through the kernel cache."""
 
+import functools
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 from shardq8.backends import cache
 
 HERE = Path(__file__).parent
 
 
-def build(command, *inputs):
-    """Compiles and links files of this folder or of csrc, and returns the result's path.
+class BuildError(Exception):
+    pass
+
+
+def build(command, *inputs, folder=HERE):
+    """Compiles and links files of `folder`, and returns the result's path.
 
     Inputs that are options, such as libraries, keep their place at the end of the command.
     """
-    own_sources = [path.read_bytes() for path in sorted(HERE.rglob("*")) if _is_source(path)]
-    version = subprocess.run([command[0], "--version"], capture_output=True, check=True).stdout
+    own_sources = [path.read_bytes() for path in sorted(folder.rglob("*")) if _is_source(path)]
+    version = _version(command[0])
 
-    def compile_in(folder):
-        cache.write_sources(folder)
-        paths = [HERE / name if (HERE / name).exists() else name for name in inputs]
+    def compile_in(scratch):
+        cache.write_sources(scratch)
+        paths = [folder / name if (folder / name).exists() else name for name in inputs]
         line = [*command, "-I.", *paths, "-o", "built"]
-        result = subprocess.run(line, cwd=folder, capture_output=True, text=True, check=False)
-        assert result.returncode == 0, result.stderr
-        return (folder / "built").read_bytes()
+        result = subprocess.run(line, cwd=scratch, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise BuildError(result.stderr[:2000])
+        return (scratch / "built").read_bytes()
 
-    path = cache.cached([*command, *inputs, repr((version, own_sources))], ".test", compile_in)
+    recipe = [*command, *inputs, repr((version, own_sources))]
+    # Only this folder's programs include csrc, so a change there rebuilds no others.
+    with mock.patch.object(cache, "sources", cache.sources if folder == HERE else dict):
+        path = cache.cached(recipe, ".test", compile_in)
     path.chmod(0o700)
     return path
+
+
+@functools.cache
+def _version(compiler):
+    return subprocess.run([compiler, "--version"], capture_output=True, check=True).stdout
 
 
 def _is_source(path):

@@ -1,30 +1,49 @@
 """What NVRTC makes of the CUDA source. None of this needs a GPU."""
 
+import re
+
 import pytest
+import torch
 
 from shardq8.backends import cuda
 from shardq8.backends.cuda import nvrtc
 from shardq8.backends.work import BackendError
-from tests.kernels import machine_code
-from tests.kernels.cases import ADAMW, ALL, EACH_DTYPE, over
+from tests.kernels import machine_code, nvidia
+from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, over
 
-pytest.importorskip("cuda.bindings")
 ELF = b"\x7fELF"
+both_versions = pytest.mark.parametrize("major", [12, 13], indirect=True)
 
 
-def test_it_compiles_for_every_target_from_sm_75_on():
+@pytest.fixture(autouse=True)
+def major(request):
+    with nvidia.nvrtc(number := getattr(request, "param", 13)):
+        assert nvrtc.version().startswith(f"{number}.")
+        yield number
+
+
+@both_versions
+def test_it_compiles_for_every_target_from_sm_75_on(major):
     targets = [number for number in nvrtc.architectures() if number >= 75]
-    assert {75, 80, 90, 100, 120} <= set(targets)
+    assert {75, 80, 90, *((100, 120) if major == 13 else ())} <= set(targets)
     for number in targets:
         assert nvrtc.target_for(number) == f"sm_{number}"
         assert nvrtc.build(cuda.defines(ADAMW.variant), f"sm_{number}").startswith(ELF)
 
 
+@both_versions
 @over(ALL)
 def test_every_variant_compiles(case):
     assert nvrtc.build(cuda.defines(case.variant), "sm_90").startswith(ELF)
 
 
+@both_versions
+def test_the_quantizer_compiles():
+    image = nvrtc.build(cuda.quantizer_defines(torch.float16), "sm_75", "cuda/quantize.cu")
+    assert image.startswith(ELF)
+
+
+@both_versions
 def test_a_card_newer_than_nvrtc_gets_ptx():
     newest = max(nvrtc.architectures())
     target = nvrtc.target_for(newest + 10)
@@ -50,14 +69,23 @@ def test_a_compile_error_carries_the_log():
 
 @over([ADAMW, EACH_DTYPE[0]])
 def test_the_machine_code_is_lean(case):
-    if not all(map(machine_code.find_tool, ["cuobjdump", "nvdisasm"])):
-        pytest.skip("needs cuobjdump and nvdisasm")
     figures = machine_code.measure(case.variant)
     assert 20 < figures.instructions_per_element <= 90
+    assert figures.instructions_per_element < figures.slowest_dense <= 90
     assert figures.registers <= 64
     assert figures.spills == figures.stack_bytes == 0
     assert figures.barriers == 0
     assert figures.wide_load_bytes == figures.elements * (case.weight.itemsize + case.grad.itemsize)
+
+
+@over([case for case in EACH_CODEC if case.variant.codec.name == "lattice"])
+def test_a_warp_meets_between_reading_its_scales_and_writing_them(case):
+    ptx = nvrtc.build(cuda.defines(case.variant), "compute_90").decode()
+    step = ptx.split(".entry shardq8_step")[1].split(".entry")[0]
+    # With fp32 weights, only scales have 16 bits.
+    order = " ".join(re.findall(r"ld(?=\.global\.u16)|st(?=\.global\.u16)|bar(?=\.warp)", step))
+    assert order.count("ld bar st") == 3, "once in each kind of tile"
+    assert "ld st" not in order
 
 
 def test_the_measurement_sees_what_would_be_wrong():
@@ -84,4 +112,5 @@ def test_the_measurement_sees_what_would_be_wrong():
         instructions_per_element=1.5,
         wide_load_bytes=16,
         barriers=1,
+        slowest_dense=1.5,
     )

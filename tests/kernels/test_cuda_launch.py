@@ -23,12 +23,12 @@ def segments(count):
 
 @pytest.mark.parametrize("count", [1, 300])
 def test_a_step_is_one_upload_and_two_launches_and_nothing_else(emulator, count):
-    """So it makes no call to synchronise, copy or allocate: the double would record any."""
+    """So it makes no call to synchronise, copy or allocate: the double offers none."""
     kernel = cuda.load(ADAMW.variant, GPUS[0])
     emulator.take_calls()
     train(kernel, ADAMW, segments(count), steps=1)
     names = [call.name for call in emulator.take_calls()]
-    assert names == ["cuCtxPushCurrent", "cuLaunchKernel", "cuLaunchKernel", "cuCtxPopCurrent"]
+    assert names == ["cuCtxPushCurrent_v2", *["cuLaunchKernel"] * 2, "cuCtxPopCurrent_v2"]
     assert len(emulator.uploads) == 1
 
 
@@ -70,7 +70,7 @@ def test_a_failed_launch_raises_and_restores_the_context(emulator, monkeypatch):
             train(kernel, ADAMW, segments(1))
     emulator.take_calls()
     train(kernel, ADAMW, segments(1), steps=1)
-    assert emulator.take_calls()[0] == ("cuCtxPushCurrent", -1, 0)
+    assert emulator.take_calls()[0] == ("cuCtxPushCurrent_v2", -1, 0)
 
 
 def test_the_stream_is_asked_for_by_device(monkeypatch):

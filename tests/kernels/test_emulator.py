@@ -4,19 +4,25 @@ import pytest
 import torch
 
 from shardq8.backends import cache, cuda, kernel_for
-from shardq8.backends.cuda.bindings import call, library
 from shardq8.backends.work import BackendError
 from tests.kernels import emulator as emulation
-from tests.kernels.cases import ADAMW
-from tests.kernels.harness import CPU, new_segment, random, random_segment, train
+from tests.kernels.cases import ADAMW, EACH_DTYPE, over
+from tests.kernels.harness import (
+    CPU,
+    assert_same_segments,
+    new_segment,
+    random,
+    random_segment,
+    train,
+)
 
 
-def kernel_with_bug(monkeypatch, name, correct, wrong):
+def kernel_with_bug(monkeypatch, name, correct, wrong, case=ADAMW):
     sources = dict(cache.sources())
     assert sources[name].count(correct) == 1
     sources[name] = sources[name].replace(correct, wrong)
     monkeypatch.setattr(cache, "sources", lambda: sources)
-    return cuda.load(ADAMW.variant, CPU)
+    return cuda.load(case.variant, CPU)
 
 
 def test_a_misaligned_wide_load_fails_the_launch(emulator, monkeypatch):
@@ -35,11 +41,21 @@ def test_a_shuffle_that_lacks_a_lane_fails_the_launch(emulator, monkeypatch, cap
     train(kernel, ADAMW, [random_segment(ADAMW, (512,))])
 
 
-def test_the_double_records_calls_that_it_does_not_offer(emulator):
-    driver = library("driver")
-    with pytest.raises(BackendError, match="NOT_SUPPORTED"):
-        call(driver.cuStreamSynchronize, driver.CUstream(0))
-    assert [each.name for each in emulator.take_calls()] == ["cuStreamSynchronize"]
+@over([ADAMW, EACH_DTYPE[0]])
+def test_a_gradient_anywhere_in_a_bucket_takes_the_fast_path(emulator, monkeypatch, case):
+    slow_path = b"    const int start = tile + lane_start();\n"
+    trap = b"    if (threadIdx.x % 32) return;\n" + slow_path
+    kernel = kernel_with_bug(monkeypatch, "cuda/kernel.cu", slow_path, trap, case)
+    expected = train(kernel, case, [random_segment(case, (1024,))])
+    for offset in (1, 2, 3):
+
+        def in_a_bucket(_, grad, offset=offset):
+            return torch.cat([grad[:offset], grad])[offset:]
+
+        actual = train(kernel, case, [random_segment(case, (1024,))], arrange=in_a_bucket)
+        assert_same_segments(actual, expected)
+    with pytest.raises(BackendError, match="ILLEGAL_INSTRUCTION"):
+        train(kernel, case, [random_segment(case, (1000,))])
 
 
 def test_kernel_for_gives_the_cuda_kernel_inside_the_block_only():
@@ -52,17 +68,3 @@ def test_kernel_for_gives_the_cuda_kernel_inside_the_block_only():
         assert gpu.take_launches()
     step()
     assert not gpu.take_calls()
-
-
-@pytest.mark.parametrize(
-    ("owner", "probe"), [(torch.cuda, "is_available"), (emulation, "_driver_is_installed")]
-)
-def test_the_double_never_shadows_a_real_driver(emulator, monkeypatch, owner, probe):
-    monkeypatch.setattr(emulation, "_driver_is_installed", lambda: False)
-    monkeypatch.setattr(owner, probe, lambda: True)
-    with pytest.raises(pytest.skip.Exception, match="would shadow"):
-        emulation.load_driver_double.__wrapped__()
-
-
-def test_a_library_with_the_drivers_name_counts_as_a_driver(emulator):
-    assert emulation._driver_is_installed()

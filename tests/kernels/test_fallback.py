@@ -1,6 +1,6 @@
 """Without a sound kernel, `auto` warns once with the cause, and a named back end raises."""
 
-import sys
+import ctypes.util
 import warnings
 
 import pytest
@@ -98,11 +98,20 @@ def test_a_device_without_a_kernel_warns():
         kernel_for("auto", ADAMW.variant, torch.device("meta"))
 
 
-def test_missing_cuda_bindings_are_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+@pytest.mark.parametrize(
+    ("version", "cause"), [(None, "has no CUDA"), ("99.1", "libnvrtc.so.99.*reinstall torch")]
+)
+def test_a_missing_nvrtc_is_named(monkeypatch, version, cause):
+    monkeypatch.setattr(torch.version, "cuda", version)
     monkeypatch.setattr(backends.cuda.runtime, "capability", lambda device: 90)
-    with pytest.warns(RuntimeWarning, match="pip install cuda-bindings"):
+    with pytest.warns(RuntimeWarning, match=cause):
         kernel_for("auto", ADAMW.variant, torch.device("cuda", 0))
+
+
+@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="there is a driver")
+def test_a_missing_driver_is_named():
+    with pytest.raises(BackendError, match="libcuda.so.1.*Install NVIDIA's driver"):
+        backends.cuda.driver.Module(b"", 0)
 
 
 @over([*EACH_CODEC, EACH_DTYPE[0]])

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from shardq8 import dequantize, quantize
-from shardq8.backends import cuda, quantizer
-from shardq8.backends.cuda import nvrtc
+from shardq8.backends import quantizer
 from shardq8.backends.work import BackendError
 from tests.kernels.harness import CPU, random
 
@@ -112,9 +111,3 @@ def test_the_self_check_sees_a_wrong_tail():
 
     with pytest.raises(BackendError, match="self-check"):
         quantizer.check(faulty, torch.float32, CPU)
-
-
-def test_nvrtc_compiles_it():
-    pytest.importorskip("cuda.bindings")
-    image = nvrtc.build(cuda.quantizer_defines(torch.float16), "sm_75", "cuda/quantize.cu")
-    assert image.startswith(b"\x7fELF")

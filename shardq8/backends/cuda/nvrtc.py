@@ -1,9 +1,11 @@
 """Compiles the CUDA source. This needs neither a GPU nor a toolkit."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Collection, Sequence
+from ctypes import byref, c_char_p, c_int, c_void_p
 
 from shardq8.backends import cache
-from shardq8.backends.cuda.bindings import call, library
+from shardq8.backends.cuda import libraries
 from shardq8.backends.work import BackendError
 
 _OPTIONS = (
@@ -16,11 +18,17 @@ _OPTIONS = (
 
 
 def version() -> str:
-    return ".".join(map(str, call(library("nvrtc").nvrtcVersion)))
+    major, minor = c_int(), c_int()
+    _call("nvrtcVersion", byref(major), byref(minor))
+    return f"{major.value}.{minor.value}"
 
 
 def architectures() -> list[int]:
-    return list(call(library("nvrtc").nvrtcGetSupportedArchs))
+    count = c_int()
+    _call("nvrtcGetNumSupportedArchs", byref(count))
+    numbers = (c_int * count.value)()
+    _call("nvrtcGetSupportedArchs", numbers)
+    return list(numbers)
 
 
 def target_for(capability: int) -> str:
@@ -44,19 +52,33 @@ def build(defines: Sequence[str], target: str, source: str = "cuda/kernel.cu") -
 
 
 def _compile(source: str, options: Sequence[str], target: str) -> bytes:
-    nvrtc = library("nvrtc")
-    files = cache.sources()
-    headers = len(files), list(files.values()), [name.encode() for name in files]
-    program = call(nvrtc.nvrtcCreateProgram, files[source], b"main.cu", *headers)
+    files, program = cache.sources(), c_void_p()
+    headers = len(files), _strings(files.values()), _strings([name.encode() for name in files])
+    _call("nvrtcCreateProgram", byref(program), files[source], b"main.cu", *headers)
     try:
-        encoded = [option.encode() for option in options]
-        if nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)[0] != 0:
-            log = bytearray(call(nvrtc.nvrtcGetProgramLogSize, program))
-            call(nvrtc.nvrtcGetProgramLog, program, log)
-            raise BackendError(f"NVRTC failed:\n{log[:-1].decode(errors='replace')[-2000:]}")
-        kind = "CUBIN" if target.startswith("sm_") else "PTX"
-        image = bytearray(call(getattr(nvrtc, f"nvrtcGet{kind}Size"), program))
-        call(getattr(nvrtc, f"nvrtcGet{kind}"), program, image)
-        return bytes(image)
+        encoded = _strings([option.encode() for option in options])
+        if libraries.nvrtc().nvrtcCompileProgram(program, len(options), encoded):
+            log = _output(program, "ProgramLog")[:-1].decode(errors="replace")
+            raise BackendError(f"NVRTC failed:\n{log[-2000:]}")
+        return _output(program, "CUBIN" if target.startswith("sm_") else "PTX")
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        _call("nvrtcDestroyProgram", byref(program))
+
+
+def _output(program: c_void_p, kind: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{kind}Size", program, byref(size))
+    content = ctypes.create_string_buffer(size.value)
+    _call(f"nvrtcGet{kind}", program, content)
+    return content.raw
+
+
+def _strings(strings: Collection[bytes]) -> ctypes.Array[c_char_p]:
+    return (c_char_p * len(strings))(*strings)
+
+
+def _call(name: str, *arguments: object) -> None:
+    library = libraries.nvrtc()
+    if status := getattr(library, name)(*arguments):
+        library.nvrtcGetErrorString.restype = c_char_p
+        raise BackendError(f"{name} failed with {library.nvrtcGetErrorString(status).decode()}")

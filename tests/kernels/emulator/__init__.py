@@ -4,8 +4,8 @@
         ...  # kernels for CPU tensors are now the CUDA ones
         assert len(gpu.take_launches()) == 2
 
-The CUDA source, the table, the launch code and cuda-bindings are the real ones. The compiler and
-the driver are not, so this says nothing of speed or of NVIDIA's code generation.
+The CUDA source, the table and the launch code are the real ones. The compiler and the driver are
+not, so this says nothing of speed or of NVIDIA's code generation.
 """
 
 import contextlib
@@ -20,16 +20,16 @@ import pytest
 import torch
 
 from shardq8 import backends
-from shardq8.backends import compiler, cuda
-from shardq8.backends.cuda import nvrtc, runtime
-from tests.kernels import native
+from shardq8.backends import compiler, cuda, selfcheck
+from shardq8.backends.cuda import libraries, nvrtc, runtime
+from tests.kernels import native, nvidia
 
-DRIVER = "libcuda.so.1"
 FLAGS = (
     "-std=c++17",
     "-O1",
     "-ffp-contract=off",
     "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",  # it forbids a longjmp to another stack
     "-fsanitize=alignment",  # a GPU faults on a misaligned wide load, where a CPU would not
 )
 _LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
@@ -98,7 +98,8 @@ def emulated_cuda():
     real_ordinal = runtime.ordinal
     with (
         mock.patch.dict(backends.FUSED, cpu=cuda),
-        mock.patch.object(nvrtc, "build", _build_image),
+        mock.patch.object(libraries, "driver", load_driver_double),
+        mock.patch.multiple(nvrtc, **_AS_NVRTC),
         mock.patch.multiple(
             runtime,
             ordinal=lambda device: real_ordinal(device) if device.type == "cuda" else 0,
@@ -118,6 +119,16 @@ def emulated_cuda():
             _forget_kernels()
 
 
+def stand_in_for_the_driver(hollow):
+    """For good, under the pretend GPU. A hollow one builds, checks and runs no kernel."""
+    double, libraries.driver = load_driver_double(), load_driver_double
+    vars(nvrtc).update(_AS_NVRTC)
+    if hollow:
+        double.double_hollow()
+        nvrtc.build, selfcheck.check = lambda *_: b"nothing", lambda *_: None
+    return EmulatedGpu(double)
+
+
 def _forget_kernels():
     backends.kernel_for.cache_clear()
     backends.quantizer_for.cache_clear()
@@ -125,25 +136,13 @@ def _forget_kernels():
 
 @functools.cache
 def load_driver_double():
-    """Once it is loaded, the double answers to the driver's name for the rest of the process."""
     if sys.platform != "linux":
         pytest.skip("the CUDA emulator needs Linux")
-    pytest.importorskip("cuda.bindings")
-    # Asking torch first also settles its answer before it could mistake the double for a driver.
-    if torch.cuda.is_available() or _driver_is_installed():
-        pytest.skip("the driver double would shadow this machine's CUDA driver")
-    command = [*_compiler(), "-std=c++17", *_LIBRARY, f"-Wl,-soname,{DRIVER}"]
+    headers = nvidia.find("include/cuda.h").parent
+    command = [*_compiler(), "-std=c++17", *_LIBRARY, f"-I{headers}"]
     double = ctypes.CDLL(str(native.build(command, "emulator/driver_double.cpp", "-ldl")))
     double.double_take_calls.restype = ctypes.c_char_p
     return double
-
-
-def _driver_is_installed():
-    try:
-        ctypes.CDLL(DRIVER)
-    except OSError:
-        return False
-    return True
 
 
 def _build_image(defines, target, source):
@@ -153,3 +152,6 @@ def _build_image(defines, target, source):
 
 def _compiler():
     return compiler.find_compiler().command
+
+
+_AS_NVRTC = {"build": _build_image, "architectures": lambda: [90], "version": lambda: "emulated"}

@@ -20,6 +20,8 @@ inline unsigned __shfl_xor_sync(unsigned mask, unsigned value, int gap,
   return emulator::this_lane().received;
 }
 
+inline void __syncwarp(int line = __builtin_LINE()) { __shfl_xor_sync(~0u, 0, 0, line); }
+
 // Fibers never run at once.
 inline void atomicAdd(unsigned long long* to, unsigned long long amount) { *to += amount; }
 inline void atomicMax(unsigned* to, unsigned value) { *to = *to > value ? *to : value; }
