@@ -4,6 +4,7 @@ from typing import Any
 from shardq8.checkpoint import folders, layouts
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.storage import Location
+from shardq8.distributed import side_group
 from shardq8.integrations.lightning.private import CheckpointInternals
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 from shardq8.optim.base import Optimizer8bit
@@ -32,6 +33,8 @@ class CheckpointPolicy(CheckpointInternals):
             layout = self.layout or trainer.strategy.checkpoint_layout
             layouts.check_layout(layout, self.background)
             trainer.strategy._check_io(layout)
+            if self.background and stage == "fit":
+                side_group.connect(trainer.strategy._group)
         elif stage == "fit" and (self.background or self.layout == "sharded"):
             raise ValueError("The sharded layout needs Trainer(strategy=ShardQ8Strategy()).")
         super().setup(trainer, pl_module, stage)

@@ -51,7 +51,7 @@ class StateSizeReporter(_Callback):
 def _measure(trainer: Any) -> dict[str, float]:
     sizes = [state_size(optimizer) for optimizer in trainer.optimizers]
     own = {kind: sum(getattr(size, kind) for size in sizes) for kind in (*_KINDS, "fp32_bytes")}
-    ranks = Group(alone=trainer.world_size == 1).everyones(own)
+    ranks = Group(alone=trainer.world_size == 1, home=trainer.strategy.root_device).everyones(own)
     scopes = {
         "rank": own,
         "max": max(ranks, key=lambda rank: rank["bytes"]),

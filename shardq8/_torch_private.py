@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.utils import _recursive_to
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -141,6 +142,10 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 def names_ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def moved_as_by_ddp(inputs: Any, device: torch.device) -> Any:
+    return _recursive_to(inputs, device, use_side_stream_for_tensor_copies=False)[0]
 
 
 def remove_ddp_hooks(model: DistributedDataParallel) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardq8.checkpoint import layouts, restoring, sealed
-from shardq8.distributed import api
+from shardq8.distributed import api, side_group
 from shardq8.distributed.wrappers import unwrapped
 from shardq8.integrations.lightning import private, registry
 from shardq8.integrations.lightning.common import CommonStrategy
@@ -25,7 +25,9 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
 
     def setup_module(self, module: nn.Module) -> Any:
         private.FabricSyncControl().install(self)
-        return self._wrap(module)
+        wrapper = self._wrap(module)
+        side_group.connect_or_warn(self._group)
+        return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self._attach(api.wrapper_of(optimizer), [optimizer])

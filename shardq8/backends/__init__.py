@@ -40,6 +40,15 @@ def kernel_for(backend: str, variant: Variant, device: torch.device) -> Kernel:
     return _choose(backend, device, lambda: fused_kernel(variant, device), reference.load(variant))
 
 
+def name_for(backend: str, variant: Variant, device: torch.device) -> str:
+    """The back end that will step this variant. Finding out builds its kernel."""
+    try:
+        kernel = kernel_for(backend, variant, device)
+    except BackendError:  # the step will say why
+        return f"{backend} (not available)"
+    return "reference" if kernel is reference.load(variant) else device.type
+
+
 @functools.cache
 def quantizer_for(backend: str, dtype: torch.dtype, device: torch.device) -> Quantizer:
     def fused() -> Quantizer:

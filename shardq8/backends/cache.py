@@ -3,7 +3,6 @@
 import atexit
 import functools
 import hashlib
-import logging
 import os
 import shutil
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-_log = logging.getLogger("shardq8")
+from shardq8._log import log
 
 _SOURCE_ROOT = Path(__file__).parent.parent / "csrc"
 _LOCK_TIMEOUT_SECONDS = 600
@@ -51,7 +50,7 @@ def cached(recipe: Sequence[str], suffix: str, build: Callable[[Path], bytes]) -
     try:
         return _find_or_build(directory() / name, build)
     except OSError as error:
-        _log.info("Cannot cache kernels (%r); building in a temporary folder.", error)
+        log.info("shardq8 cannot cache kernels (%r), and builds them in a temporary folder.", error)
         return _find_or_build(_private_directory() / name, build)
 
 

@@ -1,5 +1,6 @@
 """The step in plain torch operations. It runs on any device."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class _Chunk(NamedTuple):
     """Views of the segment's state."""
 
 
+@functools.cache
 def load(variant: Variant) -> Kernel:
     @torch.no_grad()
     def kernel(work: Work, controls: Controls = PLAIN) -> None:

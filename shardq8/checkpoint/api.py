@@ -38,7 +38,7 @@ def save(
         background: Return once this rank's part is copied, with a Future for the rest.
     """
     optimizers, spread_over = _listed(model, optimizer)
-    group, module = spread_over or collectives.Group(), unwrapped(model)
+    group, module = spread_over or _all_ranks(model), unwrapped(model)
     with group.together():
         content = {
             "state_dict": module.state_dict(),
@@ -58,7 +58,7 @@ def load(
     nothing. `weights_only=False` lets the file unpickle any object, and so run any code.
     """
     optimizers, spread_over = _listed(model, optimizer)
-    group = spread_over or collectives.Group()
+    group = spread_over or _all_ranks(model)
     content, location, _ = layouts.read(path, group, weights_only)
     with group.together(), sealed.blaming(location):
         rest = dict(content) if isinstance(content, Mapping) else {}
@@ -70,6 +70,10 @@ def load(
         extra = layouts.detach(rest["extra"] if rest.keys() == {"extra"} else rest)
     restoring.restore(location, group, [(unwrapped(model), weights)], pairs)
     return extra
+
+
+def _all_ranks(model: nn.Module) -> collectives.Group:
+    return collectives.Group(home=collectives.device_of(model))
 
 
 def _take(content: dict[str, Any], keys: Sequence[str], required: bool) -> Any:

@@ -13,6 +13,7 @@ from shardq8.checkpoint import folders, sealed, sharded_read, sharded_write, sin
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.manifest import Manifest
 from shardq8.checkpoint.storage import Location, PathLike
+from shardq8.distributed import side_group
 from shardq8.distributed.collectives import Group
 from shardq8.optim import mesh
 from shardq8.optim.saved import CheckpointError
@@ -67,7 +68,7 @@ def write(
         return None
     with group.together():
         job = job.snapshot()
-    work = functools.partial(sharded_write.write, job, target, group.for_another_thread())
+    work = functools.partial(sharded_write.write, job, target, side_group.connect(group))
     return BACKGROUND.save(target.path, work)
 
 

@@ -39,16 +39,16 @@ def gather(content: Any, group: Group) -> Any:
             require_covered(path, share.total, (held.get(path, (0, 0)) for held in runs))
             whole[path] = torch.empty(share.total, dtype=share.values.dtype, device="cpu")
             whole[path][share.start : share.start + share.values.numel()] = share.values
-    wanted = group.rank_zeros(list(whole))
+    sizes = [
+        sum(held.get(path, (0, 0))[1] * whole[path].itemsize for path in whole) for held in runs
+    ]
+    wanted, most_bytes = group.rank_zeros((list(whole), max(sizes[1:], default=0)))
 
     if group.rank != 0:
-        for path in filter(shares.__contains__, wanted):
-            group.send(shares[path].values, 0)
+        group.gather([shares[path].values for path in wanted if path in shares], [], most_bytes)
         return None
-    for rank in range(1, group.size):
-        for path in wanted:
-            start, count = runs[rank].get(path, (0, 0))
-            group.receive(whole[path][start : start + count], rank)
+    targets = [[whole[p].narrow(0, *held[p]) for p in wanted if p in held] for held in runs[1:]]
+    group.gather([], [[], *targets], most_bytes)
     return tree.replace(content, is_share, lambda path, _: whole[path])
 
 

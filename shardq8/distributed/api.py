@@ -5,13 +5,15 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8.distributed import agreement, collectives
+from shardq8.distributed import agreement, collectives, side_group
+from shardq8.distributed.announcement import announce
 from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.stage1 import ShardedState
 from shardq8.distributed.stage2 import ShardedGradients
@@ -25,9 +27,11 @@ _BUCKET_MB = 25
 _STAGE_2_OPTIONS = {
     "broadcast_buffers",
     "bucket_cap_mb",
+    "device_ids",
     "find_unused_parameters",
     "forward_sync_buffers",
     "gradient_as_bucket_view",
+    "output_device",
     "static_graph",
 }
 
@@ -61,12 +65,14 @@ def shard(
     """
     collectives.require_initialized_if_launched()
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-    wrapper = wrap(model, stage, collectives.Group(process_group), ddp_options)
+    group = collectives.Group(process_group, home=collectives.device_of(model))
+    wrapper = wrap(model, stage, group, ddp_options)
     try:
         attach(wrapper, optimizers, codec, as_selectors(fp32_state))
     except Exception:
         release(wrapper)
         raise
+    side_group.connect_or_warn(group)
     return wrapper, optimizer
 
 
@@ -97,6 +103,7 @@ def wrap(
     with group.together():
         check_stage(stage, options)
         _check_module(module)
+        inputs_to = _input_device(module, options.get("device_ids"))
     agreement.require_same(agreement.model_facts(module, {"stage": stage, **options}), group)
     for earlier in [wrapper for wrapper, state in _states.items() if state.module is module]:
         release(earlier)
@@ -107,13 +114,14 @@ def wrap(
         state: ShardedState = ShardedGradients(module, group, bucket_bytes)
         assert isinstance(state, ShardedGradients)
         each_pass = options.get("forward_sync_buffers") is not False
-        wrapper = Stage2Model(state, agreement.shares_buffers(options), each_pass)
+        wrapper = Stage2Model(state, inputs_to, agreement.shares_buffers(options), each_pass)
     else:
         state = ShardedState(module, group, bucket_bytes)
         # Without the bucket views DDP would hold every gradient twice.
         options = {"gradient_as_bucket_view": True, **options, "process_group": group.handle}
-        wrapper = Stage1Model(module, **options) if group.size > 1 else LocalModel(module)
-        if group.size > 1 and options["gradient_as_bucket_view"]:
+        alone = group.size == 1
+        wrapper = LocalModel(module, inputs_to) if alone else Stage1Model(module, **options)
+        if not alone and options["gradient_as_bucket_view"]:
             state.view_guard = BucketViewGuard(module.parameters())
     _states[wrapper] = state
     return wrapper
@@ -136,6 +144,20 @@ def _check_module(module: object) -> None:
         raise ValueError("This model has lazy modules. Run one forward pass before sharding it.")
 
 
+def _input_device(module: nn.Module, device_ids: Any) -> torch.device | None:
+    """As under DDP, inputs are moved only if `device_ids` is given."""
+    home = collectives.device_of(module)
+    if not device_ids or home is None:
+        return None
+    named = [torch.device(each) if isinstance(each, str) else each for each in device_ids]
+    if named not in ([home], [home.index], [torch.device(home.type)]):
+        raise ValueError(
+            f"device_ids={device_ids!r} must name the one device that holds the model, which is "
+            f"{home}. Move the model first, or leave device_ids out."
+        )
+    return home
+
+
 def attach(
     wrapper: nn.Module,
     optimizers: Sequence[Optimizer],
@@ -147,7 +169,7 @@ def attach(
 
     `guard_embeddings` keeps fp32 state for embeddings that would get the dynamic codec.
     """
-    state = _states[wrapper]
+    state, given = _states[wrapper], [type(each) for each in optimizers]
     with state.group.together():
         fp32_params = _select_all(_torch_private.uncompiled(state.module), fp32_state)
         for optimizer in optimizers:
@@ -169,6 +191,7 @@ def attach(
     agreement.require_same(facts, state.group)
     for each in sorted(converted, key=lambda each: each._sharing.world_size == 1):
         _keep_own_part(each, state)
+    announce(given, converted, 1 + state.shards_gradients, state.group)
 
 
 def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]:
@@ -223,7 +246,7 @@ def group_of(*holders: object) -> collectives.Group | None:
         if isinstance(holder, Optimizer8bit) and isinstance(holder._sharing, ShardedState):
             return holder._sharing.group
         if isinstance(holder, DistributedDataParallel):
-            return collectives.Group(holder.process_group)
+            return collectives.Group(holder.process_group, home=collectives.device_of(holder))
         if isinstance(holder, nn.Module) and holder in _states:
             return _states[holder].group
     return None

@@ -5,27 +5,22 @@ import functools
 import os
 import pickle
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-
-from shardq8 import _rowmajor
+from torch import Tensor, nn
 
 _STAGING_BYTES = 1 << 24
+_LEAST_MESSAGE_BYTES = 1 << 16
 _TAG = 0x5138  # keeps our messages apart from the user's
 
 Messages = Sequence[tuple[Tensor, int]]
 
 Pending = Callable[[], Tensor]
 """Waits for a collective and returns its result. It keeps the buffers alive until then."""
-
-
-_side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def is_initialized() -> bool:
@@ -46,9 +41,21 @@ def _let_gloo_finish_at_exit() -> None:
     atexit.register(time.sleep, 0.2)
 
 
+def device_of(module: object) -> torch.device | None:
+    """The accelerator that holds a module, if one does."""
+    params = module.parameters() if isinstance(module, nn.Module) else ()
+    return next((param.device for param in params if not (param.is_cpu or param.is_meta)), None)
+
+
 class Group:
-    def __init__(self, process_group: dist.ProcessGroup | None = None, alone: bool = False) -> None:
-        self.handle = process_group
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        alone: bool = False,
+        home: torch.device | None = None,
+    ) -> None:
+        """`home` is the parameters' device, which need not be torch's current one."""
+        self.handle, self._home = process_group, home
         self.rank, self.size = 0, 1
         if is_initialized() and not alone:
             self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
@@ -65,25 +72,21 @@ class Group:
         return dict(pairs)
 
     @property
+    def transport(self) -> str:
+        """The name of the back end that carries the parameters."""
+        return (
+            self._backends.get(self._home.type if self._home else "")
+            or self._backends[self.device.type]
+        )
+
+    @property
     def device(self) -> torch.device:
         """Where to put a tensor that only has to travel."""
         if "cpu" in self._backends:
             return torch.device("cpu")
+        if self._home is not None and self._home.type in self._backends:
+            return self._home
         return torch.device(next(iter(self._backends)), torch.accelerator.current_device_index())
-
-    def for_another_thread(self) -> "Group":
-        """The same ranks over gloo. Two threads cannot share one order of collectives."""
-        if self.size == 1:
-            return self
-        main = self.handle or dist.group.WORLD
-        assert main is not None
-        if main not in _side_groups:
-            ranks = dist.get_process_group_ranks(main)
-            partial = len(ranks) < dist.get_world_size()  # the others are not here to take part
-            _side_groups[main] = dist.new_group(
-                ranks, backend="gloo", use_local_synchronization=partial
-            )
-        return Group(_side_groups[main])
 
     def reduces_natively(self, device: torch.device) -> bool:
         """gloo's reduce-scatter moves as many bytes as its all-reduce: twice what is needed."""
@@ -128,55 +131,68 @@ class Group:
 
     def all_reduce(self, tensor: Tensor, op: str = "SUM") -> None:
         if self.size > 1:
-            moved = tensor if tensor.device.type in self._backends else tensor.to(self.device)
+            moved = self._within_reach(tensor)
             dist.all_reduce(moved, getattr(dist.ReduceOp, op), group=self.handle)
             tensor.copy_(moved)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
-        """Of a contiguous tensor of any dtype, on any device."""
-        if self.size > 1:
-            for part in self._staged(tensor, incoming=self.rank != source):
-                dist.broadcast(part, group=self.handle, group_src=source)
-
-    def send(self, tensor: Tensor, destination: int) -> None:
-        for part in self._staged(tensor, incoming=False, to=self.device):
-            dist.send(part, group=self.handle, group_dst=destination)
-
-    def receive(self, tensor: Tensor, source: int) -> None:
-        for part in self._staged(tensor, incoming=True, to=self.device):
-            dist.recv(part, group=self.handle, group_src=source)
-
-    def _staged(
-        self, tensor: Tensor, incoming: bool, to: torch.device | None = None
-    ) -> Iterator[Tensor]:
-        """As bytes, which every backend takes, a bounded number at a time."""
-        if not tensor.numel():
+        """Of a contiguous tensor on any device, as bytes, a bounded number at a time."""
+        if self.size == 1 or not tensor.numel():
             return
-        to = to or (tensor.device if tensor.device.type in self._backends else self.device)
-        content = tensor.detach().view(-1).view(torch.uint8)
-        for start, stop in _rowmajor.spans(0, content.numel(), _STAGING_BYTES):
-            moved = content[start:stop].to(to)
-            yield moved
-            if incoming:
-                content[start:stop] = moved
+        for part in _as_bytes(tensor).split(_STAGING_BYTES):
+            moved = self._within_reach(part)
+            dist.broadcast(moved, group=self.handle, group_src=source)
+            if self.rank != source:
+                part.copy_(moved)
+
+    def gather(
+        self, own: Sequence[Tensor], targets: Sequence[Sequence[Tensor]], most_bytes: int
+    ) -> None:
+        """Copies each rank's `own` tensors into rank 0's `targets[rank]`, which are on the host.
+
+        All are flat. They travel packed end to end, and no rank has more than `most_bytes` of them.
+        """
+        width = min(max(_STAGING_BYTES // self.size, _LEAST_MESSAGE_BYTES), max(most_bytes, 1))
+        lane = torch.empty(width, dtype=torch.uint8, device=self.device)
+        rows = lane.new_empty(self.size if self.rank == 0 else 0, width)
+        sending, filling = _windows(own, width), [_windows(each, width) for each in targets]
+        for _ in range(0, most_bytes, width):
+            for column, piece in next(sending, ()):
+                lane[column : column + len(piece)] = piece
+            dist.gather(lane, list(rows) or None, group=self.handle, group_dst=0)
+            for row, windows in zip(rows.cpu(), filling, strict=True):
+                for column, piece in next(windows, ()):
+                    piece.copy_(row[column : column + len(piece)])
+
+    def _within_reach(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.device.type in self._backends else tensor.to(self.device)
+
+    def _objects_at_home(self) -> AbstractContextManager[None]:
+        """torch sends objects through the current device."""
+        return torch.accelerator.device_index(self.device.index)
 
     def everyones(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.handle)
+            with self._objects_at_home():
+                dist.all_gather_object(values, value, group=self.handle)
         return values
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0, and an empty list elsewhere."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
-            dist.gather_object(value, values or None, group=self.handle, group_dst=0)
+            with self._objects_at_home():
+                dist.gather_object(value, values or None, group=self.handle, group_dst=0)
         return values
 
     def rank_zeros(self, value: Any) -> Any:
+        return self._value_of(0, value)
+
+    def _value_of(self, source: int, value: Any) -> Any:
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, group=self.handle, group_src=0)
+            dist.broadcast_object_list(values, None, self.handle, self.device, source)
         return values[0]
 
     @contextmanager
@@ -187,10 +203,8 @@ class Group:
         except Exception as error:
             self.report(error)
             raise
-        for rank, error_there in enumerate(self.everyones(None)):
-            if error_there is not None:
-                error_there.add_note(f"This happened on rank {rank}.")
-                raise error_there
+        if (error_there := self._first_error(None)) is not None:
+            raise error_there
 
     def report(self, error: BaseException) -> None:
         """Tells the ranks that are waiting at the end of `together`."""
@@ -198,10 +212,37 @@ class Group:
             portable = pickle.loads(pickle.dumps(error))
         except Exception:
             portable = RuntimeError(f"{type(error).__name__}: {error}")
+        portable.add_note(f"This happened on rank {self.rank}.")
         try:
-            self.everyones(portable)
+            self._first_error(portable)
         except RuntimeError as lost:  # a dead peer must not hide the real error
             error.add_note(f"The other ranks could not be told: {lost}")
+
+    def _first_error(self, own: BaseException | None) -> BaseException | None:
+        """That of the lowest rank with one. Where all is well, one number travels."""
+        if self.size == 1:
+            return own
+        first = torch.full((), self.size if own is None else self.rank, device=self.device)
+        self.all_reduce(first, "MIN")
+        return self._value_of(rank, own) if (rank := int(first)) < self.size else None
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
+def _windows(tensors: Sequence[Tensor], width: int) -> Iterator[list[tuple[int, Tensor]]]:
+    """Cuts their bytes into runs of `width`. A run is a list of views, each with its offset."""
+    window: list[tuple[int, Tensor]] = []
+    filled = 0
+    for rest in (_as_bytes(tensor) for tensor in tensors if tensor.numel()):
+        while len(rest):
+            piece, rest = rest[: width - filled], rest[width - filled :]
+            window.append((filled, piece))
+            if (filled := filled + len(piece)) == width:
+                yield window
+                window, filled = [], 0
+    yield window
 
 
 def _finish(work: Any, result: Pending, _input: Tensor) -> Tensor:

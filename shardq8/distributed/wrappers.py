@@ -28,11 +28,15 @@ class _EvenInputs:
 class LocalModel(_EvenInputs, nn.Module):
     """Stage 1 in a single process, where there is nothing to reduce."""
 
-    def __init__(self, module: nn.Module) -> None:
+    _inputs_to: torch.device | None = None  # for a pickle that has none
+
+    def __init__(self, module: nn.Module, inputs_to: torch.device | None) -> None:
         super().__init__()
-        self.module = module
+        self.module, self._inputs_to = module, inputs_to
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._inputs_to is not None:
+            args, kwargs = _torch_private.moved_as_by_ddp((args, kwargs), self._inputs_to)
         return self.module(*args, **kwargs)
 
     @contextmanager
@@ -84,8 +88,14 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
 class Stage2Model(LocalModel):
     """Does for stage 2 what DDP does besides reducing: it keeps weights and buffers in step."""
 
-    def __init__(self, state: ShardedGradients, share_buffers: bool, each_pass: bool) -> None:
-        super().__init__(state.module)
+    def __init__(
+        self,
+        state: ShardedGradients,
+        inputs_to: torch.device | None,
+        share_buffers: bool,
+        each_pass: bool,
+    ) -> None:
+        super().__init__(state.module, inputs_to)
         self._state, self._broadcast_buffers = state, share_buffers and each_pass
         self._buffers_may_differ = False
         self._broadcast(self.module.named_parameters())
@@ -93,7 +103,7 @@ class Stage2Model(LocalModel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward()
-        return self.module(*args, **kwargs)
+        return super().forward(*args, **kwargs)
 
     @_torch_private.eager
     def _before_forward(self) -> None:

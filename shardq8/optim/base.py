@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from shardq8 import _torch_private
+from shardq8 import _torch_private, backends
+from shardq8.backends.work import Variant
 from shardq8.codecs import FP32, Codec, codec_named
 from shardq8.nn import stable_parameters
 from shardq8.optim import checks, loading, schema
@@ -246,6 +247,20 @@ class Optimizer8bit(Optimizer):
         if is_small or param in self._fp32_params or not self._rule(group).slots:
             return FP32
         return codec_named(group["codec"])
+
+    def _variant(self, param: Tensor, group: Mapping[str, Any], grad: torch.dtype) -> Variant:
+        corrected = self._is_corrected(param, group)
+        stochastic = group["stochastic_rounding"] and param.dtype != torch.float32 and not corrected
+        codec = self._codec(param, group)
+        return Variant(self._rule(group), codec, param.dtype, grad, stochastic, corrected)
+
+    def _back_ends(self) -> set[str]:
+        return {
+            backends.name_for(group["backend"], self._variant(p, group, p.dtype), p.device)
+            for group in self.param_groups
+            for p in group["params"]
+            if p.requires_grad
+        }
 
     def _names(self) -> dict[Tensor, str]:
         """The model's names where we know the model, and otherwise those the user gave."""

@@ -45,24 +45,32 @@ def local_grad(param: Any) -> Tensor:
     return local(grad)
 
 
+def _collective_device(dtensor: Any) -> torch.device:
+    """Its own, unless it is offloaded. Then FSDP2 computes on the current one."""
+    kind = dtensor.device_mesh.device_type
+    return dtensor.device if dtensor.device.type == kind else torch.device(kind)
+
+
 class Spread(NamedTuple):
     """The dimensions of a mesh along which a parameter's shards differ. A plain one has none."""
 
     mesh: Any = None
     dims: tuple[int, ...] = ()
+    device: torch.device | None = None
+    """Where the collectives run."""
 
     @classmethod
     def of(cls, param: Any) -> "Spread":
         if not is_dtensor(param):
             return cls()
         dims = (dim for dim, each in enumerate(param.placements) if not each.is_replicate())
-        return cls(param.device_mesh, tuple(dims))
+        return cls(param.device_mesh, tuple(dims), _collective_device(param))
 
     def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
         """Counts each shard once, however many replicas it has. It may overwrite `tensor`."""
         if not self.dims:
             return tensor
-        total = tensor.to(self.mesh.device_type)  # offloaded shards are not on the mesh's device
+        total = tensor.to(self.device)
         for dim in self.dims:
             dist.all_reduce(total, getattr(dist.ReduceOp, op), self.mesh.get_group(dim))
         return total.to(tensor.device)
@@ -80,7 +88,8 @@ class Spread(NamedTuple):
         from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
         places = [Shard(0) if dim in self.dims else Replicate() for dim in range(self.mesh.ndim)]
-        return distribute_tensor(flat, self.mesh, places, src_data_rank=None).to(flat.device)
+        spread = distribute_tensor(flat.to(self.device), self.mesh, places, src_data_rank=None)
+        return spread.to(flat.device)
 
 
 def shaped_like(param: Tensor, flat: Tensor) -> Tensor:
@@ -93,7 +102,7 @@ def shaped_like(param: Tensor, flat: Tensor) -> Tensor:
 def whole(values: Any) -> Tensor:
     if not is_dtensor(values):
         return values
-    return values.to(values.device_mesh.device_type).full_tensor()
+    return values.to(_collective_device(values)).full_tensor().to(values.device)
 
 
 def part_for(param: Any, values: Any) -> Tensor:
@@ -118,8 +127,10 @@ def sum_census_(census: Tensor, params: Sequence[Tensor]) -> None:
     rows = census[1:].view(len(params), (len(census) - 1) // len(params))
     for spread, indices in _by_spread(params).items():
         if spread.dims:
-            total = spread.reduce(torch.cat([census[:1], rows[indices].flatten()]))
-            census[:1], rows[indices] = total[:1], total[1:].view(len(indices), rows.shape[1])
+            # Views, since indexing by a list would upload it, and wait for the device.
+            parts = [census[:1], *(rows[index] for index in indices)]
+            total = spread.reduce(torch.cat(parts))
+            _torch_private.foreach_copy_(parts, total.split([len(part) for part in parts]))
 
 
 def grad_norm(params: Sequence[Tensor], order: float) -> Tensor:

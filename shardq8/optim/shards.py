@@ -73,6 +73,8 @@ def narrow(saved: Saved, layout: str, shape: tuple[int, ...], param: Tensor | No
         scales = mesh.whole(values).reshape(-1).view(field.dtype)
         scales = torch.cat([scales, more[field.name].to(scales.device)])
         tensors[field.name] = scales if first is None else scales[first:]
+    device = tensors[fields[0].name].device if fields else None
+    tensors = {name: values.to(device) for name, values in tensors.items()}
     if first is not None or all(field.covers == 1 for field in fields):
         return Saved(saved.rule, saved.codec, tensors, saved.step)
     return _Recut(saved.rule, None, tensors, saved.step, source=saved.codec, grid=grid, box=box)

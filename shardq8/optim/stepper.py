@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardq8 import _torch_private, backends
 from shardq8.backends.cuda import runtime
-from shardq8.backends.work import Hyper, Segment, Variant, Work, is_plain
+from shardq8.backends.work import Hyper, Segment, Work, is_plain
 from shardq8.codecs import CORRECTION, Codec
 from shardq8.nn import stable_parameters
 from shardq8.optim import checks, controls, mesh
@@ -263,10 +263,7 @@ def _bind(
     checks.check_dtype(param, grad.dtype, lambda p: f"the gradient of {optimizer._label(p)}")
     if grad.device != param.device:
         raise RuntimeError(f"{optimizer._label(param)} and its gradient are on different devices.")
-    corrected = optimizer._is_corrected(param, group)
-    stochastic = group["stochastic_rounding"] and param.dtype != torch.float32 and not corrected
-    rule, codec = optimizer._rule(group), optimizer._codec(param, group)
-    variant = Variant(rule, codec, param.dtype, grad.dtype, stochastic, corrected)
+    variant = optimizer._variant(param, group, grad.dtype)
     kernel = backends.kernel_for(group["backend"], variant, param.device)
     start, stop = optimizer._sharing.run(param)
     offset = mesh.box(param).origin(param.shape)

@@ -64,11 +64,11 @@ class CommonStrategy(StrategyInternals):
 
     @property
     def _group(self) -> Group:
-        return Group(alone=self._is_one_process)
+        return Group(alone=self._is_one_process, home=self.root_device)
 
     def _wrap(self, module: nn.Module) -> Any:
         options = dict(self._ddp_options)
-        if self.stage == 1 and self.root_device.type != "cpu":
+        if self.root_device.type != "cpu":
             options["device_ids"] = [self.root_device.index]
         return api.wrap(module, self.stage, self._group, options)
 

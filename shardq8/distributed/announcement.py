@@ -1,0 +1,27 @@
+"""The line that says, at set-up, what shardq8 has made of a job."""
+
+from collections.abc import Sequence
+
+from shardq8._log import log
+from shardq8._text import printable
+from shardq8.distributed.collectives import Group
+from shardq8.optim.base import Optimizer8bit
+
+
+def announce(
+    given: Sequence[type], optimizers: Sequence[Optimizer8bit], stage: int, group: Group
+) -> None:
+    """`given` holds the optimizers' classes before their conversion."""
+    if group.rank != 0 or not optimizers:
+        return
+    changes, back_ends = [], set()
+    for before, optimizer in zip(given, optimizers, strict=True):
+        codecs = dict.fromkeys(each["codec"] for each in optimizer.param_groups)
+        after = f"{type(optimizer).__name__} ({', '.join(codecs)})"
+        changes.append(after if before is type(optimizer) else f"{before.__name__} -> {after}")
+        back_ends |= optimizer._back_ends()
+    ranks = f"{group.size} ranks over {group.transport}" if group.size > 1 else "1 rank"
+    kernels = " and ".join(sorted(back_ends)) or "none"
+    log.info(
+        printable(f"shardq8: {', '.join(changes)}; stage {stage}; {ranks}; back end {kernels}")
+    )
