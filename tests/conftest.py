@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -12,10 +14,10 @@ def _seeded():
 @pytest.fixture(params=["direct", "strict", pytest.param("nccl", marks=pytest.mark.nccl)])
 def on_ranks(request):
     """`ranks.run` over each transport."""
+    return functools.partial(ranks.run, transport=request.param)
 
-    def run(function, size, *args):
-        if request.param == "nccl" and torch.cuda.device_count() < size:
-            pytest.skip(f"needs {size} GPUs")
-        return ranks.run(function, size, *args, transport=request.param)
 
-    return run
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.nccl)])
+def on_devices(request):
+    """`ranks.run` on CPUs, and on GPUs."""
+    return functools.partial(ranks.run, transport=request.param)

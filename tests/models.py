@@ -5,6 +5,8 @@ import itertools
 import torch
 from torch import nn
 
+from tests import ranks
+
 
 class Awkward(nn.Module):
     """Parameters of every difficult kind. Its loss is linear, so its gradients are chosen ones."""
@@ -21,6 +23,7 @@ class Awkward(nn.Module):
         self.frozen = nn.Parameter(torch.randn(5000), requires_grad=False)
         self.tied = self.huge
         self.register_buffer("counter", torch.zeros((), dtype=torch.int64))
+        self.to(ranks.device())
 
     def forward(self, seed):
         generator = torch.Generator().manual_seed(seed)
@@ -44,7 +47,9 @@ def train(model, optimizer, steps, first=0):
 
 def mlp(*widths):
     layers = [nn.Linear(a, b) for a, b in itertools.pairwise(widths)]
-    return nn.Sequential(*[part for layer in layers for part in (layer, nn.Tanh())][:-1])
+    return nn.Sequential(*[part for layer in layers for part in (layer, nn.Tanh())][:-1]).to(
+        ranks.device()
+    )
 
 
 def assert_identical(actual, expected, where=()):

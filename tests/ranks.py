@@ -15,23 +15,30 @@ import torch
 import torch.distributed as dist
 
 from shardq8.distributed import exchange
+from tests import pretend_gpu
 from tests.strict_collectives import strict_collectives
 
 # Forking from a server that has these imported starts a rank in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "lightning.pytorch", "pytorch_lightning", "pytest", "shardq8.callbacks"]
-)
+_CONTEXT.set_forkserver_preload(["tests.preloaded"])
+_device = torch.device("cpu")
+
+
+def device():
+    """Where this rank's model belongs."""
+    return _device
 
 
 def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
     """Returns each rank's result. With `may_die`, a rank that was killed gives None.
 
     `transport` is "gloo", "nccl", "strict" for gloo behind the strict double, or "direct" for gloo
-    with a test's small tensors sent as large ones would be.
+    with a test's small tensors sent as large ones would be. Under "nccl" each rank has a GPU: a
+    pretend one, unless the machine has enough. As in many scripts, nothing calls `set_device`.
     """
+    pretend = transport == "nccl" and torch.cuda.device_count() < size and pretend_gpu.library()
     with tempfile.TemporaryDirectory() as folder:
-        details = (size, folder, transport, dict(os.environ), function, args)
+        details = (size, folder, transport, pretend, dict(os.environ), function, args)
         ranks = [_CONTEXT.Process(target=_main, args=(rank, *details)) for rank in range(size)]
         deadline = time.monotonic() + timeout
         try:
@@ -52,7 +59,8 @@ def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
         return [torch.load(r, "cpu", weights_only=False) if r.exists() else None for r in results]
 
 
-def _main(rank, size, folder, transport, environment, function, args):
+def _main(rank, size, folder, transport, pretend, environment, function, args):
+    global _device
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=_loopback())
@@ -71,8 +79,9 @@ def _main(rank, size, folder, transport, environment, function, args):
         if transport == "direct":
             exchange.DIRECT_ELEMENTS = 256
         if transport == "nccl":
-            torch.cuda.set_device(rank)
-            torch.set_default_device(f"cuda:{rank}")
+            _device = torch.device("cuda", rank)
+        if pretend:
+            pretend_gpu.plug_in(pretend, size)
         dist.init_process_group(
             "nccl" if transport == "nccl" else "gloo",
             store=dist.FileStore(f"{folder}/store", size),
@@ -94,6 +103,7 @@ def _loopback():
 def assert_same_on_all_ranks(tensors):
     own = [tensor.detach().cpu().flatten().view(torch.uint8) for tensor in tensors]
     everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, own)
+    with torch.accelerator.device_index(_device.index):
+        dist.all_gather_object(everyones, own)
     for theirs in everyones:
         assert all(map(torch.equal, own, theirs)), "the replicas differ"

@@ -36,6 +36,10 @@ def test_a_chain_of_world_sizes_ends_on_the_bits_of_an_unbroken_run(
     for size in (2, 3, 1, 4):
         on_ranks(_hop, size, source, tmp_path / f"{size}", layout, steps, codec)
         source = tmp_path / f"{size}"
+    on_ranks(_ends_as_if_unbroken, 1, source, steps, codec)
+
+
+def _ends_as_if_unbroken(source, steps, codec):
     model, optimizer = sharded_run(seed=1, codec=codec)
     done = shardq8.load(source, model, optimizer)
     assert done == 2 + 4 * steps

@@ -9,6 +9,7 @@ from torch import nn
 
 import shardq8
 from tests import ranks
+from tests.engines.common import logged
 from tests.models import assert_identical, mlp
 from tests.strict_collectives import strict_collectives
 
@@ -34,8 +35,8 @@ def _disagree(stage):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_ranks_that_disagree_fail_at_set_up_with_the_first_difference(stage):
-    ranks.run(_disagree, 2, stage)
+def test_ranks_that_disagree_fail_at_set_up_with_the_first_difference(on_devices, stage):
+    on_devices(_disagree, 2, stage)
 
 
 def _refusals():
@@ -68,7 +69,7 @@ def test_refusals_leave_the_model_usable():
         ({"stage": True}, "stage must be 1 or 2"),
         ({"codec": "int4"}, "Unknown codec"),
         ({"bucket_cap_mb": 0}, "positive"),
-        ({"stage": 2, "device_ids": [0]}, "has no 'device_ids'"),
+        ({"stage": 2, "dim": 1}, "has no 'dim'"),
         ({"codex": "fp32"}, "codex"),
         ({"fp32_state": ["embed*"]}, r"'embed\*' matches no parameter"),
         ({"fp32_state": [nn.Embedding]}, "matches no parameter"),
@@ -167,3 +168,20 @@ def _break_the_rules(rule):
 @pytest.mark.parametrize("rule", ["input changed", "never awaited", "different calls"])
 def test_the_strict_double_catches_what_it_claims_to(rule):
     ranks.run(_break_the_rules, 2, rule)
+
+
+def _announced(stage):
+    module = mlp(64, 70, 3)
+    ours = shardq8.SGD8bit(module[2].parameters(), momentum=0.9, backend="reference")
+    with logged() as lines:
+        shardq8.shard(
+            module, [torch.optim.Adam(module[0].parameters()), ours], stage, codec="dynamic"
+        )
+    return lines
+
+
+def test_rank_0_says_in_one_line_what_became_of_the_job():
+    line = "shardq8: Adam -> Adam8bit (dynamic), SGD8bit (dynamic); stage {}; {}; back end {}"
+    kernels = "cpu and reference"
+    assert ranks.run(_announced, 2, 2) == [[line.format(2, "2 ranks over gloo", kernels)], []]
+    assert _announced(1) == [line.format(1, "1 rank", kernels)]

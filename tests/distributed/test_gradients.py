@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardq8
 from tests.models import mlp
-from tests.ranks import assert_same_on_all_ranks
+from tests.ranks import assert_same_on_all_ranks, device
 
 both_stages = pytest.mark.parametrize("stage", [1, 2])
 
@@ -21,7 +21,7 @@ class Pair:
     """A sharded model, and its twin in one process."""
 
     def __init__(self, module, stage, params=nn.Module.parameters, **options):
-        self.module, self.twin = module, copy.deepcopy(module)
+        self.module, self.twin = module.to(device()), copy.deepcopy(module)
         # With a large eps Adam's update depends on the gradient's scale, so a wrong one shows.
         ours, self.reference = (
             torch.optim.AdamW(params(each), lr=0.05, eps=0.1) for each in (module, self.twin)
@@ -31,7 +31,7 @@ class Pair:
 
     def backward(self, *arguments_by_rank, scale=1.0):
         size = dist.get_world_size()
-        inputs = torch.randn(size, 4, 64)
+        inputs = torch.randn(size, 4, 64).to(device())
         for rank in range(size):
             extra = arguments_by_rank[rank : rank + 1]
             (self.twin(inputs[rank], *extra).square().mean() / size).backward()
@@ -124,7 +124,7 @@ def _scaler(stage, fused):
         spike = torch.zeros_like(weight)
         spike[-1, -1] = torch.inf if overflow and dist.get_rank() == 0 else 0
         hook = weight.register_hook(spike.add)
-        pair.backward(scale=scaler.scale(torch.ones(())))
+        pair.backward(scale=scaler.scale(weight.new_ones(())))
         hook.remove()
         scaler.step(pair.optimizer)
         scaler.update()
@@ -242,11 +242,11 @@ def test_activation_checkpointing_with_a_reused_weight(on_ranks, stage, reentran
 
 def _buffers(stage):
     torch.manual_seed(dist.get_rank())
-    module = nn.Sequential(nn.Linear(64, 70), nn.BatchNorm1d(70))
+    module = nn.Sequential(nn.Linear(64, 70), nn.BatchNorm1d(70)).to(device())
     plain = nn.parallel.DistributedDataParallel(copy.deepcopy(module))
     model, optimizer = shardq8.shard(module, torch.optim.AdamW(module.parameters(), lr=0), stage)
     for _ in range(3):
-        inputs = torch.randn(8, 64)
+        inputs = torch.randn(8, 64).to(device())
         for each in (plain, model):
             each(inputs).sum().backward()
         optimizer.step()
@@ -259,7 +259,7 @@ def test_first_weights_and_buffers_follow_rank_zero_as_under_ddp(on_ranks, stage
 
 
 def _freed_as_they_go():
-    module = nn.Sequential(*[nn.Linear(64, 64, bias=False) for _ in range(12)])
+    module = nn.Sequential(*[nn.Linear(64, 64, bias=False) for _ in range(12)]).to(device())
     optimizer = torch.optim.AdamW(module.parameters())
     whole, most_alive = [], 0
 
@@ -271,7 +271,7 @@ def _freed_as_they_go():
     for param in module.parameters():
         param.register_post_accumulate_grad_hook(watch)
     model, _ = shardq8.shard(module, optimizer, 2, bucket_cap_mb=2 * 64 * 64 * 4 / 2**20)
-    model(torch.randn(4, 64)).sum().backward()
+    model(torch.randn(4, 64).to(device())).sum().backward()
     assert 2 <= most_alive <= 4, "one bucket fills while another travels"
     assert sum(param.grad.share.values.numel() for param in module.parameters()) == 6 * 64 * 64
 
@@ -295,7 +295,7 @@ def _failed_backward():
     pair = Pair(mlp(64, 70, 90, 3), 2)
     hook = pair.module[0].weight.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        pair.model(torch.randn(4, 64)).sum().backward()
+        pair.model(torch.randn(4, 64).to(device())).sum().backward()
     hook.remove()
     with pytest.raises(RuntimeError, match="did not finish|assigned by hand"):
         pair.optimizer.step()

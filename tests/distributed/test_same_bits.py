@@ -33,7 +33,7 @@ def _follow_one_process(module, build, stage, path):
     assert_identical(module.state_dict(), alone.state_dict())
     assert [p.stride() for p in module.parameters()] == [p.stride() for p in alone.parameters()]
     shardq8.save(path, model, optimizer)
-    saved = torch.load(path)["optimizer_states"][0]
+    saved = torch.load(path, "cpu")["optimizer_states"][0]
     assert_identical(without_names(saved), without_names(expected.state_dict()))
     return shardq8.state_size(optimizer)
 
@@ -71,7 +71,7 @@ def test_every_rule_shards(on_ranks, stage, tmp_path):
 class _Tiny(nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(300))
+        self.weight = nn.Parameter(torch.randn(300).to(ranks.device()))
 
     def forward(self, seed):
         return (self.weight * (seed + 1)).square().sum()
@@ -141,5 +141,5 @@ def _in_pairs(stage, folder):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_process_groups_train_and_save_apart(stage, tmp_path):
-    ranks.run(_in_pairs, 4, stage, tmp_path)
+def test_process_groups_train_and_save_apart(on_devices, stage, tmp_path):
+    on_devices(_in_pairs, 4, stage, tmp_path)

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import shardq8
+from tests import ranks
 
 # On 1 to 4 ranks their shards end on block edges. `narrow` has shards below min_8bit_size.
 ALIGNED = {"wide": (13, 512), "narrow": (24, 256), "one_row": (1, 4100), "small": (7, 3)}
@@ -40,6 +41,7 @@ class Weights(nn.Module):
         generator = torch.Generator().manual_seed(0)
         for name, shape in shapes.items():
             setattr(self, name, nn.Parameter(torch.randn(shape, generator=generator).to(dtype)))
+        self.to(ranks.device())
 
     def forward(self, step):
         return sum((p * slope(p, step)).float().sum() for p in self.parameters())
@@ -49,13 +51,26 @@ def slope(param, step):
     """Rows differ in size, so a scale that lands on the wrong block shows."""
     generator = torch.Generator().manual_seed(step)
     sizes = 2.0 ** (torch.arange(param.numel()) // 300 % 4).view(param.shape)
-    return (torch.randint(-10, 11, param.shape, generator=generator) * 3 * sizes).to(param.dtype)
+    return (torch.randint(-10, 11, param.shape, generator=generator) * 3 * sizes).to(
+        param.device, param.dtype
+    )
+
+
+def _set_device():
+    """FSDP2 and DCP need it of their users."""
+    if ranks.device().type == "cuda":
+        torch.cuda.set_device(ranks.device())
+
+
+def mesh_of(shape, names=None):
+    _set_device()
+    return init_device_mesh(ranks.device().type, shape, mesh_dim_names=names)
 
 
 def fsdp(module, shape=None, **options):
     shape = shape or (dist.get_world_size(),)
     names = ("replicate", "shard")[-len(shape) :]
-    return fully_shard(module, mesh=init_device_mesh("cpu", shape, mesh_dim_names=names), **options)
+    return fully_shard(module, mesh=mesh_of(shape, names), **options)
 
 
 def train(model, optimizer, steps, first=0):
@@ -80,11 +95,15 @@ def assign_grads(model, step):
         param.grad = grad
 
 
+def joined(values):
+    """A copy on the host. Offloaded shards must first go where the collectives run."""
+    if isinstance(values, DTensor):
+        values = values.detach().to(ranks.device()).full_tensor()
+    return values.detach().to("cpu", copy=True)
+
+
 def whole(model):
-    return {
-        name: (param.full_tensor() if isinstance(param, DTensor) else param).detach().clone()
-        for name, param in model.named_parameters()
-    }
+    return {name: joined(param) for name, param in model.named_parameters()}
 
 
 @contextlib.contextmanager
@@ -99,6 +118,7 @@ def logged():
 
 
 def dcp_state(model, optimizer, options=None):
+    _set_device()
     return dict(
         zip(("model", "optim"), get_state_dict(model, optimizer, options=options), strict=True)
     )

@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -31,6 +30,8 @@ from tests.engines.common import (
     dcp_load,
     dcp_state,
     fsdp,
+    joined,
+    mesh_of,
     placed,
     train,
     whole,
@@ -49,7 +50,7 @@ def _moments(model, optimizer):
             values = torch.empty_like(param)
             local = values.to_local() if isinstance(values, DTensor) else values
             local.copy_(flat.view(local.shape))
-            found[name].append(values.full_tensor() if isinstance(values, DTensor) else values)
+            found[name].append(joined(values))
     return found
 
 
@@ -73,15 +74,15 @@ def _same_ranks(shape, folder):
 
 
 @pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=str)
-def test_the_same_ranks_resume_bit_for_bit(shape, tmp_path):
-    ranks.run(_same_ranks, math.prod(shape), shape, tmp_path)
+def test_the_same_ranks_resume_bit_for_bit(on_devices, shape, tmp_path):
+    on_devices(_same_ranks, math.prod(shape), shape, tmp_path)
 
 
 def _laid_out(shapes, layout):
     model = Weights(shapes)
     if layout == "fsdp":
         return fsdp(model)
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = mesh_of((2, 2), ("dp", "tp"))
     places = {name: [Replicate()] for name in shapes}
     places |= {"odd": [Shard(1)], "conv": [Shard(1)], "narrow": [Shard(0)], "wide": [Shard(1)]}
     return fully_shard(placed(model, mesh["tp"], places), mesh=mesh["dp"])
@@ -102,16 +103,20 @@ def _one_leg(shapes, layout, codec, folder, resumes):
     else:
         _steps(model, optimizer, range(4))
         lines = []
-        dcp.async_save(dcp_state(model, optimizer), checkpoint_id=folder).result()
+        group = dist.new_group(backend="gloo")
+        state = dcp_state(model, optimizer)
+        dcp.async_save(state, checkpoint_id=folder, process_group=group).result()
     moments, before = _moments(model, optimizer), whole(model)
     _steps(model, optimizer, range(4, 7))
     return {"lines": lines, "moments": moments, "before": before, "after": whole(model)}
 
 
 @pytest.mark.parametrize(("saving", "loading"), [(2, 3), (4, 1)])
-def test_other_ranks_resume_exactly_where_shards_end_on_block_edges(saving, loading, tmp_path):
-    saved = ranks.run(_one_leg, saving, ALIGNED, "fsdp", "lattice", tmp_path, False)
-    for loaded in ranks.run(_one_leg, loading, ALIGNED, "fsdp", "lattice", tmp_path, True):
+def test_other_ranks_resume_exactly_where_shards_end_on_block_edges(
+    on_devices, saving, loading, tmp_path
+):
+    saved = on_devices(_one_leg, saving, ALIGNED, "fsdp", "lattice", tmp_path, False)
+    for loaded in on_devices(_one_leg, loading, ALIGNED, "fsdp", "lattice", tmp_path, True):
         assert_identical(loaded, saved[0])
 
 
@@ -126,9 +131,9 @@ def test_other_ranks_resume_exactly_where_shards_end_on_block_edges(saving, load
     ],
     ids=str,
 )
-def test_other_ranks_reencode_once_and_say_so_once(saving, loading, codec, tmp_path):
-    saved = ranks.run(_one_leg, saving[0], BOTH, saving[1], codec, tmp_path, False)[0]
-    loaded = ranks.run(_one_leg, loading[0], BOTH, loading[1], codec, tmp_path, True)
+def test_other_ranks_reencode_once_and_say_so_once(on_devices, saving, loading, codec, tmp_path):
+    saved = on_devices(_one_leg, saving[0], BOTH, saving[1], codec, tmp_path, False)[0]
+    loaded = on_devices(_one_leg, loading[0], BOTH, loading[1], codec, tmp_path, True)
     (line,) = (line for each in loaded for line in each["lines"])
     assert f"from other shards to {codec}" in line
     for name in BOTH:
@@ -153,8 +158,8 @@ def _asked_before_training(wrap):
 
 
 @pytest.mark.parametrize("wrap", [False, True], ids=["plain", "fsdp"])
-def test_asking_for_state_before_training_changes_nothing(wrap):
-    ranks.run(_asked_before_training, 2, wrap)
+def test_asking_for_state_before_training_changes_nothing(on_devices, wrap):
+    on_devices(_asked_before_training, 2, wrap)
 
 
 def test_a_real_step_on_zero_gradients_at_lr_0_counts():
@@ -182,8 +187,8 @@ def _under_ddp(folder):
         get_state_dict(model, optimizer)
 
 
-def test_replicas_resume_and_our_own_stages_refuse(tmp_path):
-    ranks.run(_under_ddp, 2, tmp_path)
+def test_replicas_resume_and_our_own_stages_refuse(on_devices, tmp_path):
+    on_devices(_under_ddp, 2, tmp_path)
 
 
 def _gathered():

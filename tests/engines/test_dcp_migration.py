@@ -10,7 +10,6 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.tensor import distribute_tensor
 
 import shardq8
-from tests import ranks
 from tests.engines.common import (
     ALIGNED,
     BOTH,
@@ -52,8 +51,8 @@ def _from_one_process():
         resumed.load_state_dict(state)
 
 
-def test_shards_take_their_part_of_a_whole_state_dict():
-    ranks.run(_from_one_process, 3)
+def test_shards_take_their_part_of_a_whole_state_dict(on_devices):
+    on_devices(_from_one_process, 3)
 
 
 def _from_torch(codec):
@@ -73,8 +72,8 @@ def _from_torch(codec):
 
 
 @pytest.mark.parametrize("codec", ["lattice", "dynamic"])
-def test_torchs_state_is_converted_or_refused_but_never_blanked(codec):
-    ranks.run(_from_torch, 2, codec)
+def test_torchs_state_is_converted_or_refused_but_never_blanked(on_devices, codec):
+    on_devices(_from_torch, 2, codec)
 
 
 def _without_master_weights(folder):
@@ -89,8 +88,8 @@ def _without_master_weights(folder):
     return lines
 
 
-def test_master_weights_that_dcp_passes_over_are_missed_aloud(tmp_path):
-    (line,) = ranks.run(_without_master_weights, 2, tmp_path)[0]
+def test_master_weights_that_dcp_passes_over_are_missed_aloud(on_devices, tmp_path):
+    (line,) = on_devices(_without_master_weights, 2, tmp_path)[0]
     assert "master_weights=True" in line
 
 
@@ -128,8 +127,8 @@ def _partial_loads(folder, wrap):
 
 
 @pytest.mark.parametrize("wrap", [False, True], ids=["plain", "fsdp"])
-def test_a_partial_load_never_passes_blank_moments_off_as_trained(wrap, tmp_path):
-    ranks.run(_partial_loads, 2, tmp_path, wrap, timeout=60)
+def test_a_partial_load_never_passes_blank_moments_off_as_trained(on_devices, wrap, tmp_path):
+    on_devices(_partial_loads, 2, tmp_path, wrap, timeout=60)
 
 
 def _partial_fp32_loads(folder):
@@ -149,8 +148,8 @@ def _partial_fp32_loads(folder):
         torch.testing.assert_close(whole(second), whole(first))
 
 
-def test_fp32_shards_take_torchs_state_where_the_fields_are_the_same(tmp_path):
-    ranks.run(_partial_fp32_loads, 2, tmp_path)
+def test_fp32_shards_take_torchs_state_where_the_fields_are_the_same(on_devices, tmp_path):
+    on_devices(_partial_fp32_loads, 2, tmp_path)
 
 
 def _back_to_torch():
@@ -166,5 +165,5 @@ def _back_to_torch():
         torch.testing.assert_close(whole(second), whole(first), rtol=0, atol=1e-5)
 
 
-def test_shards_export_to_torch():
-    ranks.run(_back_to_torch, 3)
+def test_shards_export_to_torch(on_devices):
+    on_devices(_back_to_torch, 3)

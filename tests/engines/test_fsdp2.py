@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -19,6 +18,7 @@ from tests.engines.common import (
     Weights,
     assign_grads,
     fsdp,
+    mesh_of,
     placed,
     slope,
     train,
@@ -40,14 +40,14 @@ def _every_rule(shape):
     for name, dtype, options in cases:
         models = fsdp(Weights(ALIGNED, dtype), shape), Weights(ALIGNED, dtype)
         for model in models:
-            settings = {"lr": 0.01, "backend": "cpu"} | options
+            settings = {"lr": 0.01, "backend": ranks.device().type} | options
             train(model, RULES[name](model.parameters(), **settings), 4)
         assert_identical(*map(whole, models), (name, dtype, options))
 
 
 @MESHES
-def test_shards_on_block_edges_give_the_bits_of_one_process(shape):
-    ranks.run(_every_rule, math.prod(shape), shape)
+def test_shards_on_block_edges_give_the_bits_of_one_process(on_devices, shape):
+    on_devices(_every_rule, math.prod(shape), shape)
 
 
 def _ragged(shape, options):
@@ -58,12 +58,14 @@ def _ragged(shape, options):
         torch.testing.assert_close(*map(whole, models), rtol=0, atol=1e-6)
 
     model, exact, start = fsdp(Weights(RAGGED), shape, **options), Weights(RAGGED), Weights(RAGGED)
-    optimizer = shardq8.AdamW8bit(model.parameters(), lr=0.01, backend="cpu")
+    optimizer = shardq8.AdamW8bit(
+        model.parameters(), lr=0.01, backend=next(model.parameters()).device.type
+    )
     train(model, optimizer, 6)
     train(exact, torch.optim.AdamW(exact.parameters(), lr=0.01), 6)
     for name, weight in whole(model).items():
-        wanted = getattr(exact, name)
-        assert (weight - wanted).norm() < 0.05 * (wanted - getattr(start, name)).norm(), name
+        wanted = getattr(exact, name).cpu()
+        assert (weight - wanted).norm() < 0.05 * (wanted - getattr(start, name).cpu()).norm(), name
     counts = [param.to_local().numel() for param in model.parameters()]
     size = shardq8.state_size(optimizer)
     assert (size.codes, size.fp32) == (2 * sum(counts), 0)
@@ -73,16 +75,16 @@ def _ragged(shape, options):
 
 
 @pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=str)
-def test_uneven_and_empty_shards_keep_8_bit_state_and_follow_torch(shape):
-    assert (0 in ranks.run(_ragged, math.prod(shape), shape, {})) == (shape == (3,))
+def test_uneven_and_empty_shards_keep_8_bit_state_and_follow_torch(on_devices, shape):
+    assert (0 in on_devices(_ragged, math.prod(shape), shape, {})) == (shape == (3,))
 
 
-def test_cpu_offload():
-    ranks.run(_ragged, 2, None, {"offload_policy": CPUOffloadPolicy(pin_memory=False)})
+def test_cpu_offload(on_devices):
+    on_devices(_ragged, 2, None, {"offload_policy": CPUOffloadPolicy(pin_memory=False)})
 
 
 def _with_tensor_parallelism(make):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = mesh_of((2, 2), ("dp", "tp"))
     torch.manual_seed(0)
     alone = mlp(70, 132, 70)
     model = copy.deepcopy(alone)
@@ -90,7 +92,7 @@ def _with_tensor_parallelism(make):
     fully_shard(model, mesh=mesh["dp"])
     optimizer = make(model.parameters(), codec="fp32")
     expected = make(alone.parameters(), codec="fp32")
-    for batch in torch.randn(3, 8, 70):
+    for batch in torch.randn(3, 8, 70).to(ranks.device()):
         model(batch.chunk(2)[mesh["dp"].get_local_rank()]).square().mean().backward()
         alone(batch).square().mean().backward()
         norm = nn.utils.clip_grad_norm_(alone.parameters(), 0.05)
@@ -106,12 +108,12 @@ def _lamb(params, **options):
     return shardq8.LAMB8bit(params, lr=0.1, eps=0.01, **options)
 
 
-def test_fsdp2_over_tensor_parallelism_with_clipping():
-    ranks.run(_with_tensor_parallelism, 4, _lamb)
+def test_fsdp2_over_tensor_parallelism_with_clipping(on_devices):
+    on_devices(_with_tensor_parallelism, 4, _lamb)
 
 
 def _on_several_meshes():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = mesh_of((2, 2), ("dp", "tp"))
     model = Weights(RAGGED | ALIGNED)
     placed(model, mesh, {"odd": [Shard(0), Shard(1)], "conv": [Replicate(), Shard(1)]})
     placed(model, mesh["tp"], {"vector": [Shard(0)], "small": [Replicate()]})
@@ -142,13 +144,13 @@ def _on_several_meshes():
     assert_identical(whole(model), before)
 
 
-def test_norms_and_skipping_cover_parameters_on_several_meshes_and_on_none():
-    ranks.run(_on_several_meshes, 4)
+def test_norms_and_skipping_cover_parameters_on_several_meshes_and_on_none(on_devices):
+    on_devices(_on_several_meshes, 4)
 
 
 def _ordinary_training():
     torch.manual_seed(0)
-    batches, models = torch.randn(4, 2, 2, 8, 70), [mlp(70, 131, 70)]
+    batches, models = torch.randn(4, 2, 2, 8, 70).to(ranks.device()), [mlp(70, 131, 70)]
     models.append(copy.deepcopy(models[0]))
     optimizers = []
     for model in models:
@@ -168,8 +170,8 @@ def _ordinary_training():
     assert len({shardq8.state_size(each).fp32 for each in optimizers}) == 1
 
 
-def test_converting_midway_under_mixed_precision_follows_torch():
-    ranks.run(_ordinary_training, 2)
+def test_converting_midway_under_mixed_precision_follows_torch(on_devices):
+    on_devices(_ordinary_training, 2)
 
 
 def _stale_clip():
@@ -182,8 +184,8 @@ def _stale_clip():
         optimizer.step()
 
 
-def test_accumulating_after_clipping_is_noticed():
-    ranks.run(_stale_clip, 2)
+def test_accumulating_after_clipping_is_noticed(on_devices):
+    on_devices(_stale_clip, 2)
 
 
 def _swapped_in():
@@ -195,12 +197,12 @@ def _swapped_in():
     assert optimizer.state[model.weight]["exp_avg"].shape == (50 * 64,)
 
 
-def test_a_stable_embedding_keeps_fp32_state_when_its_parameters_are_swapped_for_shards():
-    ranks.run(_swapped_in, 2)
+def test_a_stable_embedding_keeps_fp32_state_when_its_parameters_are_swapped_for_shards(on_devices):
+    on_devices(_swapped_in, 2)
 
 
 def _refusals(folder):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = mesh_of((2,))
     for local, places, message in (
         (torch.ones(4, 4), [Partial()], "partial sum"),
         (torch.ones(4, 4).t(), [Shard(0)], "contiguous"),
@@ -226,5 +228,5 @@ def _refusals(folder):
         optimizer.step()
 
 
-def test_what_cannot_work_is_refused(tmp_path):
-    ranks.run(_refusals, 2, tmp_path)
+def test_what_cannot_work_is_refused(on_devices, tmp_path):
+    on_devices(_refusals, 2, tmp_path)

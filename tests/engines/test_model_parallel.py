@@ -6,7 +6,6 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
 import shardq8
-from tests import ranks
 from tests.engines.common import logged, whole
 from tests.lightning.common import Plain, fit
 from tests.models import assert_identical
@@ -35,10 +34,10 @@ def _weights(codec):
     return whole(module)
 
 
-def test_it_trains_as_torch_does_in_one_process():
+def test_it_trains_as_torch_does_in_one_process(on_devices):
     alone = Plain()
     fit(alone, "auto", devices=1)
-    torch.testing.assert_close(ranks.run(_weights, 2, "fp32")[0], whole(alone))
+    torch.testing.assert_close(on_devices(_weights, 2, "fp32")[0], whole(alone))
 
 
 def _stop_and_resume(distributed, path):
@@ -59,9 +58,9 @@ def _resume(path):
 
 
 @pytest.mark.parametrize("distributed", [True, False], ids=["folder", "file"])
-def test_it_resumes_exactly_and_on_other_ranks(distributed, tmp_path):
-    unbroken = ranks.run(_stop_and_resume, 2, distributed, tmp_path / "a.ckpt")[0]
-    weights, lines = ranks.run(_resume, 3, tmp_path / "a.ckpt")[0]
+def test_it_resumes_exactly_and_on_other_ranks(on_devices, distributed, tmp_path):
+    unbroken = on_devices(_stop_and_resume, 2, distributed, tmp_path / "a.ckpt")[0]
+    weights, lines = on_devices(_resume, 3, tmp_path / "a.ckpt")[0]
     assert len(lines) == 1
     for name, start in whole(Plain()).items():
         assert (weights[name] - unbroken[name]).norm() < 0.02 * (unbroken[name] - start).norm()

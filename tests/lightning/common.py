@@ -2,9 +2,11 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
+from tests import ranks
 from tests.models import mlp
 
 both_stages = pytest.mark.parametrize("stage", [1, 2])
@@ -16,7 +18,7 @@ class Steps:
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.net = mlp(64, 70, 70, 64)
+        self.net = mlp(64, 70, 70, 64).cpu()
 
     def forward(self, batch):
         return self.net(batch)
@@ -58,11 +60,16 @@ class Scheduled(Plain):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def data(ranks=2):
+def data(size=2):
     """Four steps an epoch, on the same samples whatever the number of ranks."""
     samples = torch.randn(48, 64, generator=torch.Generator().manual_seed(1))
-    rank = dist.get_rank() if dist.is_initialized() and ranks > 1 else 0
-    return DataLoader(samples[rank::ranks], batch_size=12 // ranks)
+    rank = dist.get_rank() if dist.is_initialized() and size > 1 else 0
+    return DataLoader(samples[rank::size], batch_size=12 // size)
+
+
+def loss_scaling():
+    """On a CPU, precision="16-mixed" would become bf16."""
+    return MixedPrecision("16-mixed", ranks.device().type)
 
 
 def trainer(strategy, devices=2, package=pl, **options):
@@ -77,7 +84,9 @@ def trainer(strategy, devices=2, package=pl, **options):
     }
     defaults["use_distributed_sampler"] = False
     return package.Trainer(
-        devices=devices, strategy=strategy, **{"accelerator": "cpu"} | defaults | options
+        devices=devices,
+        strategy=strategy,
+        **{"accelerator": ranks.device().type} | defaults | options,
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
+from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -19,14 +19,14 @@ from shardq8.checkpoint import sharded_write
 from shardq8.integrations.lightning import roll_call
 from tests import ranks
 from tests.checkpoint.common import both_layouts
-from tests.lightning.common import Plain, Scheduled, both_stages, data, fit, trainer
+from tests.lightning.common import Plain, Scheduled, both_stages, data, fit, loss_scaling, trainer
 from tests.lightning.test_features import Finetuned, Gan, Thaw
 from tests.models import assert_identical
 
 RUNS = {
     "scheduled": (Scheduled, dict),
     "bf16": (Scheduled, lambda: {"precision": "bf16-true"}),
-    "scaler": (Plain, lambda: {"plugins": [MixedPrecision("16-mixed", "cpu")]}),
+    "scaler": (Plain, lambda: {"plugins": [loss_scaling()]}),
     "gan": (Gan, dict),
     "finetuning": (Finetuned, lambda: {"callbacks": [Thaw()]}),
 }
@@ -53,6 +53,12 @@ def test_a_resumed_run_ends_on_the_bits_of_an_unbroken_one(stage, layout, tmp_pa
     ranks.run(_resume, 2, stage, layout, tmp_path / "ckpt", transport=transport)
 
 
+@pytest.mark.nccl
+@pytest.mark.parametrize(("stage", "layout"), [(1, "sharded"), (2, "single")])
+def test_a_resumed_run_on_gpus_ends_on_the_bits_of_an_unbroken_one(stage, layout, tmp_path):
+    ranks.run(_resume, 2, stage, layout, tmp_path / "ckpt", transport="nccl")
+
+
 def _one_more_epoch(folder, layout, epochs):
     size = dist.get_world_size()
     callback = QuantizedCheckpoint(folder, save_last=True, layout=layout)
@@ -63,9 +69,9 @@ def _one_more_epoch(folder, layout, epochs):
 
 
 @both_layouts
-def test_last_resumes_on_any_world_size_and_stage(layout, tmp_path):
+def test_last_resumes_on_any_world_size_and_stage(on_devices, layout, tmp_path):
     for epochs, size in enumerate((2, 3, 1, 4), 1):
-        weights = ranks.run(_one_more_epoch, size, tmp_path, layout, epochs)[0]
+        weights = on_devices(_one_more_epoch, size, tmp_path, layout, epochs)[0]
     expected = Scheduled()
     fit(expected, "auto", 1, max_epochs=4)
     torch.testing.assert_close(weights, expected.state_dict(), rtol=0, atol=1e-5)
@@ -113,8 +119,8 @@ def _policies(folder, layout, background):
 @pytest.mark.parametrize(
     ("layout", "background"), [("single", False), ("sharded", False), ("sharded", True)]
 )
-def test_top_k_last_links_and_weights_only(layout, background, tmp_path):
-    ranks.run(_policies, 2, tmp_path, layout, background)
+def test_top_k_last_links_and_weights_only(on_devices, layout, background, tmp_path):
+    on_devices(_policies, 2, tmp_path, layout, background)
 
 
 def test_a_link_never_dangles(tmp_path):
@@ -160,8 +166,8 @@ def _save(path, build, strategy):
     return module.state_dict()
 
 
-def test_load_from_checkpoint_reads_the_single_layout(tmp_path):
-    weights = ranks.run(_save, 2, tmp_path / "ckpt", torch.optim.AdamW, ShardQ8Strategy)[0]
+def test_load_from_checkpoint_reads_the_single_layout(on_devices, tmp_path):
+    weights = on_devices(_save, 2, tmp_path / "ckpt", torch.optim.AdamW, ShardQ8Strategy)[0]
     assert_identical(Plain.load_from_checkpoint(tmp_path / "ckpt").state_dict(), weights)
 
 
@@ -239,8 +245,8 @@ def _refused(path, layout):
 
 
 @both_layouts
-def test_a_checkpoint_that_does_not_fit_leaves_the_model_untouched(layout, tmp_path):
-    ranks.run(_refused, 2, tmp_path / "ckpt", layout)
+def test_a_checkpoint_that_does_not_fit_leaves_the_model_untouched(on_devices, layout, tmp_path):
+    on_devices(_refused, 2, tmp_path / "ckpt", layout)
 
 
 def test_a_hook_can_start_the_optimizer_afresh(tmp_path):
@@ -276,8 +282,8 @@ def _fail(folder, where, on, save_on_exception):
         return type(error), " ".join(getattr(error, "__notes__", ()))
 
 
-def test_save_on_exception_saves_when_every_rank_raises(tmp_path):
-    assert ranks.run(_fail, 2, tmp_path, 2, (0, 1), True) == [(ZeroDivisionError, "")] * 2
+def test_save_on_exception_saves_when_every_rank_raises(on_devices, tmp_path):
+    assert on_devices(_fail, 2, tmp_path, 2, (0, 1), True) == [(ZeroDivisionError, "")] * 2
     assert fit(Plain(), ShardQ8Strategy(), 1, tmp_path / "step=2.ckpt").global_step == 8
 
 
@@ -289,8 +295,8 @@ def test_save_on_exception_does_not_hang_or_hide_the_error_of_one_rank(rank, tmp
     assert not os.listdir(tmp_path)
 
 
-def test_a_hook_that_raises_on_one_rank_raises_on_all(tmp_path):
-    results = ranks.run(_fail, 2, tmp_path, "hook", (1,), False, timeout=60)
+def test_a_hook_that_raises_on_one_rank_raises_on_all(on_devices, tmp_path):
+    results = on_devices(_fail, 2, tmp_path, "hook", (1,), False, timeout=60)
     assert results == [(ZeroDivisionError, "This happened on rank 1."), (ZeroDivisionError, "")]
 
 
@@ -305,5 +311,5 @@ def _through_a_plugin(folder):
         fit(Plain(), ShardQ8Strategy(checkpoint_layout="sharded"), plugins=[AsyncCheckpointIO()])
 
 
-def test_a_checkpoint_io_plugin_gets_the_whole_checkpoint(tmp_path):
-    ranks.run(_through_a_plugin, 2, tmp_path)
+def test_a_checkpoint_io_plugin_gets_the_whole_checkpoint(on_devices, tmp_path):
+    on_devices(_through_a_plugin, 2, tmp_path)

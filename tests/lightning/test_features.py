@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn
 from lightning.pytorch import callbacks
-from lightning.pytorch.plugins import LayerSync, MixedPrecision
+from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import grad_norm
@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import shardq8
 from shardq8 import ShardQ8Strategy
 from tests import ranks
-from tests.lightning.common import Plain, Scheduled, both_stages, data, fit, trainer
+from tests.lightning.common import Plain, Scheduled, both_stages, data, fit, loss_scaling, trainer
 from tests.models import mlp
 
 
@@ -87,7 +87,7 @@ class Overflows(Observed):
 class Gan(Plain):
     def __init__(self, toggle=True):
         super().__init__()
-        self.critic, self.toggle = mlp(64, 70, 1), toggle
+        self.critic, self.toggle = mlp(64, 70, 1).cpu(), toggle
         self.automatic_optimization = False
 
     def training_step(self, batch):
@@ -231,7 +231,7 @@ FEATURES = {
     "bf16-true": Feature(trainer=_with(precision="bf16-true"), tolerance=6e-3),
     "16-mixed": Feature(
         Overflows,
-        lambda: {"plugins": [MixedPrecision("16-mixed", "cpu")], "gradient_clip_val": 0.05},
+        lambda: {"plugins": [loss_scaling()], "gradient_clip_val": 0.05},
         tolerance=1e-4,
     ),
     "gan": Feature(Gan, strategy=_UNUSED),
@@ -298,6 +298,21 @@ def test_feature(name, stage):
     ranks.run(_compare, 2, name, stage, transport="strict")
 
 
+def _compare_all(stage):
+    for name in FEATURES:
+        try:
+            _compare(name, stage)
+        except Exception as error:
+            error.add_note(f"The feature is {name!r}.")
+            raise
+
+
+@pytest.mark.nccl
+@both_stages
+def test_every_feature_on_gpus(stage):
+    ranks.run(_compare_all, 2, stage, transport="nccl", timeout=400)
+
+
 class Tunable(Plain):
     lr = 1e-3
 
@@ -317,8 +332,8 @@ def _lr_find(stage, folder):
 
 
 @both_stages
-def test_lr_find(stage, tmp_path):
-    ranks.run(_lr_find, 2, stage, tmp_path)
+def test_lr_find(on_devices, stage, tmp_path):
+    on_devices(_lr_find, 2, stage, tmp_path)
 
 
 class KeepsItsOptimizer(Plain):
@@ -345,8 +360,8 @@ def _every_entry_point(stage, cls):
 
 @both_stages
 @pytest.mark.parametrize("cls", [Plain, KeepsItsOptimizer])
-def test_validate_test_predict_and_fit_twice(stage, cls):
-    ranks.run(_every_entry_point, 2, stage, cls)
+def test_validate_test_predict_and_fit_twice(on_devices, stage, cls):
+    on_devices(_every_entry_point, 2, stage, cls)
 
 
 class SkipsSteps(Plain):
@@ -367,15 +382,13 @@ def test_one_device_needs_no_process_group(stage):
 
 
 @pytest.mark.nccl
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="SyncBatchNorm needs 2 GPUs")
 @both_stages
 def test_sync_batchnorm(stage):
     ranks.run(_sync_batchnorm, 2, stage, transport="nccl")
 
 
 def _sync_batchnorm(stage):
-    torch.set_default_device("cpu")
     modules = Normalised(), Normalised()
     for module, strategy in zip(modules, (ShardQ8Strategy(stage, "fp32"), "ddp"), strict=True):
-        fit(module, strategy, accelerator="cuda", sync_batchnorm=True)
+        fit(module, strategy, sync_batchnorm=True)
     torch.testing.assert_close(*(module.state_dict() for module in modules), rtol=0, atol=1e-4)

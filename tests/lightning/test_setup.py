@@ -77,8 +77,8 @@ def _comm_hook():
     assert len(calls) == 8
 
 
-def test_a_comm_hook_outlives_unfreezing():
-    ranks.run(_comm_hook, 2)
+def test_a_comm_hook_outlives_unfreezing(on_devices):
+    on_devices(_comm_hook, 2)
 
 
 class Embeds(Plain):
@@ -120,8 +120,8 @@ def _monitor(folder):
     return sizes | {"bytes": sum(sizes.values())}
 
 
-def test_the_monitor_logs_the_real_storage_sizes(tmp_path):
-    sizes = ranks.run(_monitor, 2, tmp_path)
+def test_the_monitor_logs_the_real_storage_sizes(on_devices, tmp_path):
+    sizes = on_devices(_monitor, 2, tmp_path)
     with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["state_size/saving"]]
     assert [row["step"] for row in rows] == ["0", "2", "4", "5"]
@@ -211,15 +211,15 @@ def _old_name(stage, folder):
 
 
 @both_stages
-def test_the_pytorch_lightning_import_name(stage, tmp_path):
-    ranks.run(_old_name, 2, stage, tmp_path)
+def test_the_pytorch_lightning_import_name(on_devices, stage, tmp_path):
+    on_devices(_old_name, 2, stage, tmp_path)
 
 
 def _fabric_run(strategy, steps, path=None, apart=False):
-    fabric = Fabric(accelerator="cpu", strategy=strategy, devices=2)
+    fabric = Fabric(accelerator=ranks.device().type, strategy=strategy, devices=2)
     fabric.launch()
     torch.manual_seed(0)
-    module = mlp(64, 70, 3)
+    module = mlp(64, 70, 3).cpu()
     optimizer = torch.optim.AdamW(module.parameters(), 0.05, eps=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     if apart:
@@ -257,5 +257,5 @@ def _fabric(stage, layout, path):
 
 @both_stages
 @both_layouts
-def test_fabric(stage, layout, tmp_path):
-    ranks.run(_fabric, 2, stage, layout, tmp_path / "ckpt")
+def test_fabric(on_devices, stage, layout, tmp_path):
+    on_devices(_fabric, 2, stage, layout, tmp_path / "ckpt")

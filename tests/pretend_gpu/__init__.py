@@ -1,0 +1,110 @@
+"""Makes a CPU build of torch believe that it has GPUs and NCCL. docs/contributing.md says more.
+
+    ranks.run(function, 2, transport="nccl")              # real GPUs if there are enough
+    programs.run(sys.executable, "train.py", **pretend_gpu.environment())
+
+A process cannot go back, so pytest's own never plugs it in.
+"""
+
+import collections
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+from shardq8.backends import compiler
+from tests.kernels import emulator, native
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+CI_TORCH = re.search(r"TORCH \?= (\S+)", (ROOT / "Makefile").read_text())[1]
+
+_module = _driver = None
+_recorders = []
+
+
+@functools.cache
+def library():
+    """The built module's path. Without it a test skips, or fails on the torch that CI uses."""
+    if sys.platform != "linux" or torch.backends.cuda.is_built():
+        pytest.skip("the pretend GPU needs Linux and a CPU build of torch")
+    folder = Path(torch.__file__).parent
+    command = [*compiler.find_compiler().command, "-std=c++20", "-O1", "-w", "-shared", "-fPIC"]
+    command += [f"-I{folder / 'include'}", f"-I{sysconfig.get_path('include')}"]
+    command += ["-DUSE_DISTRIBUTED", f"-DFOR_TORCH={torch.version.git_version}"]
+    libraries = [f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    try:
+        return native.build(command, "module.cpp", *libraries, folder=HERE)
+    except native.BuildError as error:
+        if torch.__version__.partition("+")[0] == CI_TORCH:
+            raise
+        pytest.skip(f"the pretend GPU does not build on torch {torch.__version__}: {error}")
+
+
+def environment(devices=2):
+    """The variables under which every Python process has pretend GPUs."""
+    path = os.pathsep.join(map(str, (HERE / "site", ROOT)))
+    return {"PYTHONPATH": path, "PRETEND_GPUS": str(devices), "PRETEND_LIBRARY": str(library())}
+
+
+def plug_in(path, devices, hollow=False):
+    """With `hollow`, large tensors have no memory, and kernels and collectives do nothing."""
+    from tests.pretend_gpu import batch_norm, nccl, torch_cuda
+
+    loader = importlib.machinery.ExtensionFileLoader("pretend_gpu", str(path))
+    module = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))
+    loader.exec_module(module)
+    importlib.import_module("torch._dynamo")  # at import it would ask a real GPU for properties
+    driver = emulator.stand_in_for_the_driver(hollow)
+    module.plug_in(devices, hollow, _note_wait)
+    torch_cuda.install(module, devices)
+    nccl.install(module, hollow)
+    batch_norm.install()
+    global _module, _driver
+    _module, _driver = module, driver
+
+
+def is_plugged_in():
+    return _module is not None
+
+
+class Activity:
+    """What a block of code asked of the device."""
+
+    def __init__(self):
+        self.waits = collections.Counter()
+        """By cause, and the innermost line of shardq8 that was running, or None."""
+        self.launches = 0
+        """Of torch's kernels and copies, and of our kernels."""
+        self.collectives = 0
+
+
+@contextlib.contextmanager
+def watch():
+    """Yields an Activity, which is complete after the block."""
+    activity, launches, collectives = Activity(), _module.launches(), _module.collectives()
+    _driver.take_calls()
+    _recorders.append(activity)
+    try:
+        yield activity
+    finally:
+        _recorders.remove(activity)
+        activity.launches = _module.launches() - launches + len(_driver.take_launches())
+        activity.collectives = _module.collectives() - collectives
+
+
+def _note_wait(cause):
+    for activity in _recorders:
+        frame, ours = sys._getframe(), f"{ROOT}/shardq8/"
+        while frame and not frame.f_code.co_filename.startswith(ours):
+            frame = frame.f_back
+        line = frame and f"{frame.f_code.co_filename.removeprefix(ours)}:{frame.f_lineno}"
+        activity.waits[cause, line] += 1

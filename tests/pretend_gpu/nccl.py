@@ -1,0 +1,112 @@
+"""NCCL's rules, over gloo. What would hang or return rubbish on real GPUs raises here.
+
+Every collective is an all-gather of the inputs, from which each rank works out its own result.
+"""
+
+import types
+import zlib
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+_AVG = dist.ReduceOp.AVG.value
+_REDUCTIONS = {
+    _AVG: torch.add,
+    dist.ReduceOp.SUM.value: torch.add,
+    dist.ReduceOp.MAX.value: torch.fmax,  # NCCL's may drop a NaN
+    dist.ReduceOp.MIN.value: torch.fmin,
+}
+
+
+class Communicator:
+    def __init__(self, on_host, store, rank, size, timeout):
+        self._on_host, self._rank, self._size = on_host, rank, size
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._device = None
+
+    def carry(self, name, outputs, inputs, detail):
+        """`detail` is the root's rank, or the reduction."""
+        for tensor in (*outputs, *inputs):
+            self._check(tensor)
+        each = (outputs if name == "scatter" else inputs)[:1]
+        self._require_same_call(name, detail, [(one.numel(), one.dtype) for one in each])
+        if not each:
+            return
+        outputs, inputs = ([self._flat(one) for one in part] for part in (outputs, inputs))
+        if name == "scatter" and not inputs:
+            inputs = outputs * self._size
+        rows = self._everyones(torch.cat(inputs))
+        result = self._result(name, rows, detail) if outputs else rows[0, :0]
+        for output, part in zip(outputs, result.split(list(map(len, outputs))), strict=False):
+            output.copy_(part)
+
+    def _result(self, name, rows, detail):
+        if name in ("all_gather", "gather"):
+            return rows.flatten()
+        if name in ("broadcast", "scatter"):
+            result = rows[detail]
+        else:
+            result = rows[0]
+            for row in rows[1:]:
+                result = _REDUCTIONS[detail](result, row)
+            result = result / self._size if detail == _AVG else result
+        return result.tensor_split(self._size)[self._rank] if "scatter" in name else result
+
+    def _check(self, tensor):
+        if not tensor.is_cuda:
+            raise ValueError("Tensors must be CUDA and dense")
+        if not tensor.is_contiguous(
+            memory_format=torch._prims_common.suggest_memory_format(tensor)
+        ):
+            raise ValueError("Tensors must be contiguous")
+        if tensor.dtype == torch.int16:
+            raise TypeError("Input tensor data type is not supported for NCCL process group: Short")
+        self._device = self._device or tensor.device
+        if tensor.device != self._device:
+            raise RuntimeError(
+                f"This rank's communicator is on {self._device}. For {tensor.device} NCCL would "
+                "make another, and wait for ranks that never join it."
+            )
+
+    def _require_same_call(self, *call):
+        index = -1 - self._rank if self._device is None else self._device.index
+        own = torch.tensor([zlib.crc32(repr(call).encode()), index], device="cpu")
+        calls, devices = self._everyones(own).t().tolist()
+        if len(set(devices)) < self._size:
+            raise RuntimeError(f"Duplicate GPU detected: the ranks are on the devices {devices}")
+        if len(set(calls)) > 1:
+            raise RuntimeError(f"The ranks made different calls. This one's is {call}")
+
+    def _flat(self, tensor):
+        """NCCL sees memory, not strides."""
+        return self._on_host(tensor).as_strided((tensor.numel(),), (1,))
+
+    def _everyones(self, flat):
+        rows = flat.new_empty(self._size, len(flat))
+        if len(flat):
+            self._gloo._allgather_base(
+                rows.view(-1).view(torch.uint8), flat.view(torch.uint8)
+            ).wait()
+        return rows
+
+
+def install(module, hollow):
+    class ProcessGroupNCCL(module.Nccl):
+        Options = types.SimpleNamespace
+
+        def __init__(self, store, rank, size, options):
+            super().__init__(rank, size)
+            if not hollow:
+                self.connect(
+                    Communicator(module.on_host, store, rank, size, options._timeout).carry
+                )
+
+        def _set_sequence_number_for_group(self):
+            pass
+
+    vars(dist.distributed_c10d).update(
+        _NCCL_AVAILABLE=True,
+        ProcessGroupNCCL=ProcessGroupNCCL,
+        default_pg_nccl_timeout=timedelta(minutes=10),
+    )
