@@ -152,7 +152,7 @@ void take_chunk(const Table& table, i64 chunk) {
 
 struct Job {
   Table table;
-  i64 chunks;
+  i64 end;
   i64 turn;  // chunks that a thread takes at once
   alignas(64) i64 next_chunk;
 };
@@ -162,19 +162,26 @@ void work(void* shared) {
   const FlushDenormals flush;
   // Neighbouring chunks tend to be neighbours in memory, which prefetching runs on into.
   for (i64 first;
-       (first = __atomic_fetch_add(&job.next_chunk, job.turn, __ATOMIC_RELAXED)) < job.chunks;)
-    for (i64 chunk = first; chunk < min(first + job.turn, job.chunks); ++chunk)
+       (first = __atomic_fetch_add(&job.next_chunk, job.turn, __ATOMIC_RELAXED)) < job.end;)
+    for (i64 chunk = first; chunk < min(first + job.turn, job.end); ++chunk)
       take_chunk(job.table, chunk);
 }
 
 }  // namespace
 
+extern "C" __attribute__((visibility("default"))) void shardq8_prepare(i64* words, i64 segments,
+                                                                       i64 scratch) {
+  const Table table{words, segments, scratch};
+  for (i64 row = 0; row < segments; ++row) __builtin_prefetch(table.segment(row).step);
+  for (i64 row = 0; row < segments; ++row) prepare_segment<Rule>(table, row);
+}
+
+// Takes the chunks from `begin` to `end` of a prepared table.
 extern "C" __attribute__((visibility("default"))) void shardq8_step(i64* words, i64 segments,
-                                                                    i64 scratch, i64 chunks,
+                                                                    i64 scratch, i64 begin, i64 end,
                                                                     int threads, ThreadPool pool) {
-  Job job{{words, segments, scratch}, chunks, min<i64>(1 + chunks / (32 * max(threads, 1)), 16), 0};
-  for (i64 row = 0; row < segments; ++row) __builtin_prefetch(job.table.segment(row).step);
-  for (i64 row = 0; row < segments; ++row) prepare_segment<Rule>(job.table, row);
+  const i64 turn = min<i64>(1 + (end - begin) / (32 * max(threads, 1)), 16);
+  Job job{{words, segments, scratch}, end, turn, begin};
   run_on_threads<work>(&job, threads, pool);
 }
 

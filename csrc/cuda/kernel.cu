@@ -1,4 +1,4 @@
-// The CUDA kernels. A pass is two launches, however many tensors the table holds.
+// The CUDA kernels. One launch prepares a table, and one takes any range of its chunks.
 //
 // A thread block takes one chunk of one segment, and its warps take turns at the tiles, with no
 // shared memory and no barrier. Everything that changes from step to step is read from device
@@ -14,9 +14,9 @@ static_assert(kChunk % kSweep == 0 && kThreads % kWarp == 0, "warps take whole t
 
 // Calls visit(block, prepared) for this warp's tiles of this thread block's chunk.
 template <class Visit>
-SQ_FN void each_tile(const Table& table, i64 row, Visit visit) {
+SQ_FN void each_tile(const Table& table, i64 row, i64 chunk, Visit visit) {
   const Segment& segment = table.segment(row);
-  const i64 chunk_begin = (blockIdx.x - segment.chunks_before) * kChunk;
+  const i64 chunk_begin = (chunk - segment.chunks_before) * kChunk;
   const int length = int(min<i64>(kChunk, segment.count - chunk_begin));
   // The same for a whole warp, so the shuffles never lack a lane.
   int tile = threadIdx.x / kWarp * kTile;
@@ -48,20 +48,21 @@ extern "C" __global__ void shardq8_prepare(i64* words, i64 segments, i64 scratch
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
-    shardq8_step(i64* words, i64 segments, i64 scratch) {
+    shardq8_step(i64* words, i64 segments, i64 scratch, i64 first_chunk) {
   const Table table{words, segments, scratch};
-  const i64 row = table.row_of(blockIdx.x);
+  const i64 chunk = first_chunk + blockIdx.x, row = table.row_of(chunk);
   if (table.prepared<Rule>(row).skipped) return;
-  each_tile(table, row, [](const auto& block, const auto& scalars) { step_block(block, scalars); });
+  each_tile(table, row, chunk,
+            [](const auto& block, const auto& scalars) { step_block(block, scalars); });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    shardq8_measure(i64* words, i64 segments, i64 scratch) {
+    shardq8_measure(i64* words, i64 segments, i64 scratch, i64 first_chunk) {
   const Table table{words, segments, scratch};
-  const i64 row = table.row_of(blockIdx.x);
+  const i64 chunk = first_chunk + blockIdx.x, row = table.row_of(chunk);
   Census& census = *table.controls().census;
   Norms* norms = Rule::kLayerwise ? &census.norms(table.segment(row).parameter) : nullptr;
-  each_tile(table, row, [&](const auto& block, const auto& scalars) {
+  each_tile(table, row, chunk, [&](const auto& block, const auto& scalars) {
     measure_block(block, scalars, census.nonfinite, norms, [](u64& counter, u32 amount) {
       if (amount && threadIdx.x % kTeam == 0) atomicAdd(&counter, u64(amount));
     });

@@ -43,10 +43,9 @@ def kernel_for(backend: str, variant: Variant, device: torch.device) -> Kernel:
 def name_for(backend: str, variant: Variant, device: torch.device) -> str:
     """The back end that will step this variant. Finding out builds its kernel."""
     try:
-        kernel = kernel_for(backend, variant, device)
+        return kernel_for(backend, variant, device).back_end
     except BackendError:  # the step will say why
         return f"{backend} (not available)"
-    return "reference" if kernel is reference.load(variant) else device.type
 
 
 @functools.cache

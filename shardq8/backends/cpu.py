@@ -2,13 +2,24 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from shardq8.backends import compiler, quantizer, table
-from shardq8.backends.work import PLAIN, BackendError, Controls, Kernel, Variant, Work
+from shardq8.backends import compiler, quantizer
+from shardq8.backends.table import Table
+from shardq8.backends.work import (
+    BackendError,
+    Controls,
+    Hyper,
+    Kernel,
+    Rows,
+    Start,
+    Update,
+    Variant,
+)
 
 CHUNK = 1 << 16
 # Below this many weights each, waking another thread costs more than it saves.
@@ -24,22 +35,33 @@ def describe(device: torch.device) -> str:
 
 
 def load(variant: Variant, device: torch.device) -> Kernel:
-    entry = _entry("cpu/kernel.cpp", defines(variant), "shardq8_step")
-    entry.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_int, ctypes.c_void_p]
+    library = _library("cpu/kernel.cpp", defines(variant))
+    prepare, step = library.shardq8_prepare, library.shardq8_step
+    prepare.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+    step.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_int, ctypes.c_void_p]
 
-    def kernel(work: Work, controls: Controls = PLAIN) -> None:
-        if not work:
-            return
-        packed = table.pack(work, controls, variant, device, CHUNK)
-        threads = min(torch.get_num_threads(), packed.chunks, packed.weights // _WEIGHTS_PER_THREAD)
-        words = ctypes.byref(ctypes.c_char.from_buffer(packed.words))
-        entry(words, packed.segments, packed.scratch, packed.chunks, threads, _torch_thread_pool())
+    def plan(rows: Rows) -> Start:
+        table = Table(rows, variant, device, CHUNK)
+        words = ctypes.byref(ctypes.c_char.from_buffer(table.words))
 
-    return kernel
+        def update(first: int, stop: int) -> None:
+            begin, end = table.chunks_before[first], table.chunks_before[stop]
+            weights = table.weights_before[stop] - table.weights_before[first]
+            threads = min(torch.get_num_threads(), end - begin, weights // _WEIGHTS_PER_THREAD)
+            step(words, table.segments, table.scratch, begin, end, threads, _torch_thread_pool())
+
+        def start(grads: Sequence[Tensor], hypers: Sequence[Hyper], controls: Controls) -> Update:
+            table.fill(grads, hypers, controls)
+            prepare(words, table.segments, table.scratch)
+            return update
+
+        return start
+
+    return Kernel("cpu", plan)
 
 
 def load_quantizer(dtype: torch.dtype, device: torch.device) -> quantizer.Quantizer:
-    entry = _entry("cpu/quantize.cpp", quantizer.defines(dtype), "shardq8_quantize")
+    entry = _library("cpu/quantize.cpp", quantizer.defines(dtype)).shardq8_quantize
     entry.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]
 
     def run(task: quantizer.Task) -> None:
@@ -50,13 +72,11 @@ def load_quantizer(dtype: torch.dtype, device: torch.device) -> quantizer.Quanti
     return run
 
 
-def _entry(source: str, defines: list[str], name: str) -> Any:
+def _library(source: str, defines: list[str]) -> ctypes.CDLL:
     try:
-        entry = ctypes.CDLL(str(compiler.build_library(defines, source)))[name]
+        return ctypes.CDLL(str(compiler.build_library(defines, source)))
     except OSError as error:
         raise BackendError(f"the CPU kernel cannot be built or loaded: {error}") from error
-    entry.restype = None
-    return entry
 
 
 @functools.cache

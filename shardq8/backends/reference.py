@@ -1,7 +1,6 @@
 """The step in plain torch operations. It runs on any device."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from shardq8 import _rowmajor
 from shardq8.backends import census
-from shardq8.backends.work import PLAIN, Controls, Hyper, Kernel, Segment, Variant, Work
+from shardq8.backends.work import Controls, Hyper, Kernel, Rows, Segment, Start, Update, Variant
 from shardq8.codecs import CORRECTION, rounding
 from shardq8.rules import Layerwise
 
@@ -26,18 +25,27 @@ class _Chunk(NamedTuple):
     """Views of the segment's state."""
 
 
-@functools.cache
 def load(variant: Variant) -> Kernel:
-    @torch.no_grad()
-    def kernel(work: Work, controls: Controls = PLAIN) -> None:
-        if controls.measuring or not _skips(controls):
-            for segment, grad, hyper in work:
-                chunks = _chunks(variant, segment, grad, _grad_factor(hyper, controls))
-                (_measure if controls.measuring else _step)(
-                    variant, segment, chunks, hyper, controls
-                )
+    def plan(rows: Rows) -> Start:
+        segments = [(segment, group) for segment, _, group in rows]
 
-    return kernel
+        def start(grads: Sequence[Tensor], hypers: Sequence[Hyper], controls: Controls) -> Update:
+            run = _measure if controls.measuring else _step
+            skipped = not controls.measuring and _skips(controls)
+
+            @torch.no_grad()
+            def update(first: int, stop: int) -> None:
+                for row in () if skipped else range(first, stop):
+                    segment, group = segments[row]
+                    factor = _grad_factor(hypers[group], controls)
+                    chunks = _chunks(variant, segment, grads[row], factor)
+                    run(variant, segment, chunks, hypers[group], controls)
+
+            return update
+
+        return start
+
+    return Kernel("reference", plan)
 
 
 def _skips(controls: Controls) -> bool:

@@ -1,8 +1,9 @@
 """What a back end is asked to do."""
 
 import struct
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -118,7 +119,30 @@ class Segment:
 Work = Sequence[tuple[Segment, Tensor, Hyper]]
 """Each segment with its gradient: the whole parameter's, or a flat one for the segment alone."""
 
+Rows = Sequence[tuple[Segment, Tensor, int]]
+"""The same, with the number of a param group in place of its hyperparameters."""
 
-class Kernel(Protocol):
+Update = Callable[[int, int], None]
+"""Updates the weights and state of a range of rows in place, or measures them."""
+
+Start = Callable[[Sequence[Tensor], Sequence[Hyper], Controls], Update]
+"""Begins a step, given each row's gradient and each group's hyperparameters."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    back_end: str
+    plan: Callable[[Rows], Start]
+    """Its result serves every step in which only the gradients' addresses have changed."""
+
     def __call__(self, work: Work, controls: Controls = PLAIN) -> None:
-        """Counts a step for every segment, and updates its weights and state in place."""
+        """A whole step, with a plan that is used once."""
+        if work:
+            rows, grads, hypers = split(work)
+            self.plan(rows)(grads, hypers, controls)(0, len(rows))
+
+
+def split(work: Work) -> tuple[Rows, list[Tensor], list[Hyper]]:
+    """Gives every row a group of its own."""
+    rows = [(segment, grad, number) for number, (segment, grad, _) in enumerate(work)]
+    return rows, [grad for _, grad, _ in work], [hyper for *_, hyper in work]

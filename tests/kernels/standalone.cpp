@@ -24,11 +24,13 @@ static i64 receive_word() {
 static int step(i64* words, i64 segments, i64 scratch, i64 chunks) {
 #ifdef SQ_THREADS
   const bool measuring = sq::Table{words, segments, scratch}.controls().measuring;
-  void* arguments[] = {&words, &segments, &scratch};
+  i64 first_chunk = 0;
+  void* arguments[] = {&words, &segments, &scratch, &first_chunk};
   return launch_shardq8_prepare((segments - 1) / SQ_THREADS + 1, SQ_THREADS, arguments) ||
          (measuring ? launch_shardq8_measure : launch_shardq8_step)(chunks, SQ_THREADS, arguments);
 #else
-  sq::shardq8_step(words, segments, scratch, chunks, 2, nullptr);
+  sq::shardq8_prepare(words, segments, scratch);
+  sq::shardq8_step(words, segments, scratch, 0, chunks, 2, nullptr);
   return 0;
 #endif
 }

@@ -7,7 +7,7 @@ import subprocess
 import torch
 
 from shardq8.backends import table
-from shardq8.backends.work import PLAIN
+from shardq8.backends.work import PLAIN, split
 from shardq8.codecs import CORRECTION
 from tests.kernels import native
 from tests.kernels.harness import CPU, with_census
@@ -26,7 +26,9 @@ def load(variant, chunk, command, launcher=()):
     program = native.build(command, "standalone.cpp")
 
     def kernel(work, controls=PLAIN):
-        packed = table.pack(work, controls, variant, CPU, chunk)
+        rows, grads, hypers = split(work)
+        packed = table.Table(rows, variant, CPU, chunk)
+        packed.fill(grads, hypers, controls)
         words = memoryview(packed.words).cast("q")
         buffers, relocations = [], []
         census = (
@@ -37,7 +39,9 @@ def load(variant, chunk, command, launcher=()):
             buffers.append(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
             relocations += [word, len(buffers)]
 
-        message = [_words(packed.segments, packed.scratch, packed.chunks, 1 + len(buffers))]
+        message = [
+            _words(packed.segments, packed.scratch, packed.chunks_before[-1], 1 + len(buffers))
+        ]
         for content in [packed.words, *(buffer.numpy().tobytes() for buffer in buffers)]:
             message += [_words(len(content)), content]
         message.append(_words(len(buffers), *relocations))

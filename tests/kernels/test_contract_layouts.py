@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardq8.backends import cpu
-from shardq8.backends.work import Segment
+from shardq8.backends.work import PLAIN, Segment
 from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, LR, over
 from tests.kernels.harness import (
     CPU,
@@ -197,3 +197,15 @@ def test_the_cpu_kernel_finds_torchs_thread_pool():
 def test_the_callers_denormals_survive_a_step(backend):
     train(backend.kernel(ADAMW), ADAMW, [random_segment(ADAMW, (300,), backend.device)], steps=1)
     assert raw(torch.tensor(1e-30) * 1e-10).any()
+
+
+def test_a_plan_serves_later_steps_a_range_of_rows_at_a_time(backend):
+    kernel, sizes = backend.kernel(ADAMW), (300, 0, backend.chunk + 5, 129)
+    ours, expected = ([random_segment(ADAMW, (n,), backend.device) for n in sizes] for _ in "ab")
+    start = kernel.plan([(each, gradient(ADAMW, each, 9), 0) for each in ours])
+    for step in range(3):
+        grads = [gradient(ADAMW, each, step) for each in ours]
+        update = start(grads, [ADAMW.hyper()], PLAIN)
+        for rows in ((2, 4), (1, 2), (0, 1)):
+            update(*rows)
+    assert_same_segments(ours, train(kernel, ADAMW, expected))

@@ -28,7 +28,7 @@ def test_a_step_is_one_upload_and_two_launches_and_nothing_else(emulator, count)
     emulator.take_calls()
     train(kernel, ADAMW, segments(count), steps=1)
     names = [call.name for call in emulator.take_calls()]
-    assert names == ["cuCtxPushCurrent_v2", *["cuLaunchKernel"] * 2, "cuCtxPopCurrent_v2"]
+    assert names == ["cuCtxPushCurrent_v2", "cuLaunchKernel", "cuCtxPopCurrent_v2"] * 2
     assert len(emulator.uploads) == 1
 
 

@@ -33,7 +33,7 @@ def test_replays_follow_the_gradients_lr_scale_and_overflow_flag(gpu):
         graphed.step()
     assert not gpu.uploads, "a graph would read the host's buffer again at each replay"
     names = {call.name for call in gpu.take_calls()}
-    assert names == {"cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"}
+    assert names == {"cuCtxPushCurrent_v2", "cuLaunchKernel", "cuCtxPopCurrent_v2"}
     assert_identical(snapshot(graphed), snapshot(eager))
 
     for step in range(1, 4):

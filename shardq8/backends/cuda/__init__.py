@@ -1,13 +1,17 @@
 """Loads and launches the CUDA kernels."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from shardq8 import _rowmajor
-from shardq8.backends import quantizer, table
+from shardq8.backends import quantizer
 from shardq8.backends.cuda import nvrtc, runtime
 from shardq8.backends.cuda.driver import Module
-from shardq8.backends.work import PLAIN, Controls, Kernel, Variant, Work
+from shardq8.backends.table import Table
+from shardq8.backends.work import Controls, Hyper, Kernel, Rows, Start, Update, Variant
 
 THREADS = 128
 CHUNK = 8192
@@ -32,35 +36,44 @@ def load(variant: Variant, device: torch.device) -> Kernel:
         module.function(f"shardq8_{name}") for name in ("prepare", "measure", "step", "deliver")
     )
 
-    def send(packed: table.Table, stream: int) -> Tensor:
+    def send(table: Table, stream: int) -> Tensor:
         if not runtime.is_capturing():
-            return runtime.upload(packed.words, device)
+            return runtime.upload(table.words, device)
         # A captured copy would read host memory again at each replay, long after it was reused.
         words, content = (
-            runtime.allocate(len(packed.words), device),
-            memoryview(packed.words).cast("q"),
+            runtime.allocate(len(table.words), device),
+            memoryview(table.words).cast("q"),
         )
-        for start, stop in _rowmajor.spans(0, packed.scratch, _PARCEL):
+        for start, stop in _rowmajor.spans(0, table.scratch, _PARCEL):
             padding = (0,) * (_PARCEL - (stop - start))
             parcel = (words.data_ptr() + 8 * start, stop - start, *content[start:stop], *padding)
             module.launch_with_struct(deliver, 1, THREADS, stream, parcel)
         return words
 
-    def kernel(work: Work, controls: Controls = PLAIN) -> None:
-        if not work:
-            return
-        packed = table.pack(work, controls, variant, device, CHUNK)
-        stream = runtime.current_stream(device)
+    def start(
+        table: Table, grads: Sequence[Tensor], hypers: Sequence[Hyper], controls: Controls
+    ) -> Update:
+        table.fill(grads, hypers, controls)
+        stream, function = runtime.current_stream(device), measure if controls.measuring else step
         with module.current():
-            # Freeing it on return is safe: torch reuses memory only in this stream's order.
-            words = send(packed, stream)
-            arguments = (words.data_ptr(), packed.segments, packed.scratch)
-            module.launch(prepare, -(-packed.segments // THREADS), THREADS, stream, arguments)
-            if packed.chunks:
-                function = measure if controls.measuring else step
-                module.launch(function, packed.chunks, THREADS, stream, arguments)
+            # Freeing it after the last launch is safe: torch reuses memory in this stream's order.
+            words = send(table, stream)
+            arguments = (words.data_ptr(), table.segments, table.scratch)
+            module.launch(prepare, -(-table.segments // THREADS), THREADS, stream, arguments)
 
-    return kernel
+        def update(first: int, stop: int) -> None:
+            begin, end = table.chunks_before[first], table.chunks_before[stop]
+            if begin < end:
+                arguments = (words.data_ptr(), table.segments, table.scratch, begin)
+                with module.current():
+                    module.launch(function, end - begin, THREADS, stream, arguments)
+
+        return update
+
+    def plan(rows: Rows) -> Start:
+        return functools.partial(start, Table(rows, variant, device, CHUNK))
+
+    return Kernel("cuda", plan)
 
 
 def quantizer_defines(dtype: torch.dtype) -> list[str]:
