@@ -193,6 +193,11 @@ class Optimizer8bit(Optimizer):
         return self._state_dict(as_shares=False)
 
     def _state_dict(self, as_shares: bool) -> dict[str, Any]:
+        if self._stepper.is_torn:
+            raise RuntimeError(
+                "The last optimizer step failed half way, so some weights are stepped and others "
+                "are not. Nothing was saved. Resume from the last checkpoint."
+            )
         for hook in _torch_private.hooks(self, "state_dict_pre"):
             hook(self)
         state_dict = schema.write(self, as_shares)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardq8 import _torch_private, backends
+from shardq8 import _interrupts, _torch_private, backends
 from shardq8.backends.cuda import runtime
 from shardq8.backends.work import Hyper, Segment, Work, is_plain
 from shardq8.codecs import CORRECTION, Codec
@@ -52,13 +52,13 @@ class Stepper:
     def __init__(self) -> None:
         self._bindings: dict[int, _Binding] = {}
         self._calls: dict[Call, Call] = {}  # equal calls are one object, which is faster to compare
-        self.has_shards = False
+        self.has_shards = self.is_torn = False
         self.made_blank_state = False
         """Whether the state exists only because torch's `get_state_dict` asked for some."""
 
     def forget(self) -> None:
         self._bindings.clear()
-        self.made_blank_state = False
+        self.made_blank_state = self.is_torn = False
 
     def step(self, optimizer: "Optimizer8bit") -> None:
         """Whatever can be refused is refused before the first weight changes."""
@@ -75,13 +75,23 @@ class Stepper:
         for call, work in calls.items():
             phases[call.phase].append((call, work))
 
+        begun = False
+
         def update(phase: int) -> None:
+            nonlocal begun
+            begun = True
             for call, work in phases[phase]:
                 call.kernel(work, by_device[call.device])
 
-        optimizer._sharing.step(optimizer, update)
-        # Autograd cannot see a write through a pointer.
-        torch.autograd.graph.increment_version(stepped)
+        with _interrupts.deferred():
+            try:
+                optimizer._sharing.step(optimizer, update)
+            except BaseException:
+                self.is_torn |= begun
+                raise
+            self.is_torn = False
+            # Autograd cannot see a write through a pointer.
+            torch.autograd.graph.increment_version(stepped)
 
     def _collect(self, optimizer: "Optimizer8bit") -> tuple[dict[Call, Work], list[Tensor]]:
         """This loop runs once per tensor and step, so it is written for speed."""
