@@ -86,7 +86,8 @@ def enter_slurm(folder):
     os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), SLURM_NODEID="0")
     os.environ.update(SLURM_NTASKS_PER_NODE=str(size), PATH=f"{folder}:{os.environ['PATH']}")
     tasks = [None] * size
-    dist.all_gather_object(tasks, (os.getpid(), programs.free_port()))
+    with torch.accelerator.device_index(ranks.device().index):
+        dist.all_gather_object(tasks, (os.getpid(), programs.free_port()))
     if rank == 0:
         pids = " ".join(str(pid) for pid, _ in tasks)
         (folder / "scontrol").write_text(

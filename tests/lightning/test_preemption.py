@@ -1,5 +1,6 @@
 """SLURM's requeue signal and SIGTERM stop all ranks at one step, from which they resume exactly."""
 
+import contextlib
 import os
 import pickle
 import random
@@ -18,8 +19,9 @@ from torch.utils.data import DataLoader
 
 import shardq8
 from shardq8.integrations.lightning import stop_vote
-from tests import programs, ranks
+from tests import pretend_gpu, programs, ranks
 from tests.lightning import signals
+from tests.lightning.common import Plain, fit
 from tests.lightning.signals import BATCHES, EPOCHS, REQUEUE, TERM, Job, Setup, run
 from tests.models import assert_identical
 
@@ -56,19 +58,54 @@ MOMENTS = {
 }
 
 
-def _at_awkward_moments(folder):
+def _at_awkward_moments(folder, names):
     _enter(folder)
     setups = {REQUEUE: Setup(1, "single", 7), TERM: Setup(2, "sharded", 7)}
     unbroken = {each: run(Job(), folder / each.name, setups[each])[0] for each in setups}
-    for name, (hook, batch, signum, to, earliest) in MOMENTS.items():
+    for name in names:
+        hook, batch, signum, to, earliest = MOMENTS[name]
         setup, sender = setups[signum], At(hook, batch, signum, to)
         stop = signals.stop_and_resume(Job, folder / name, setup, sender, signum, unbroken[signum])
         assert earliest <= stop < LAST or stop == earliest, name
 
 
 def test_a_signal_at_an_awkward_moment_leaves_a_checkpoint_that_resumes_exactly(tmp_path):
-    ranks.run(_at_awkward_moments, 2, tmp_path)
-    assert (tmp_path / "requeues").read_text() == "requeue 77\n" * 3
+    ranks.run(_at_awkward_moments, 2, tmp_path, list(MOMENTS)[2:])
+    assert (tmp_path / "requeues").read_text() == "requeue 77\n" * 2
+
+
+@pytest.mark.nccl
+def test_gpus_stop_and_resume_too(tmp_path):
+    ranks.run(_at_awkward_moments, 2, tmp_path, list(MOMENTS)[:2], transport="nccl")
+
+
+class Watched(Plain):
+    """Watches the device from the end of one batch to the start of the next."""
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 2:
+            self.watching = contextlib.ExitStack()
+            self.between_batches = self.watching.enter_context(pretend_gpu.watch())
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        if hasattr(self, "watching"):
+            self.watching.close()
+        return batch
+
+
+def _between_batches():
+    found = []
+    for strategy in ("ddp", shardq8.ShardQ8Strategy(1), shardq8.ShardQ8Strategy(2)):
+        fit(module := Watched(), strategy, max_epochs=1, limit_val_batches=0)
+        found.append((module.between_batches.waits.total(), module.between_batches.collectives))
+    return found
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPUs here are real")
+def test_being_ready_to_stop_takes_no_collective_and_no_wait_for_the_device():
+    for ddp, *ours in ranks.run(_between_batches, 2, transport="nccl"):
+        assert min(ddp) > 0  # Lightning's own check, which shows that we watch the right place
+        assert ours == [(0, 0), (0, 0)]
 
 
 def test_signals_at_random_times(tmp_path):

@@ -208,12 +208,13 @@ def test_an_option_given_to_convert_outranks_what_torch_copied_from_the_checkpoi
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_state_that_torchs_loader_rounded_is_refused_and_the_advice_works(dtype):
-    unbroken = train(AdamW8bit(parameters(dtype=dtype), master_weights=True))
+    options = {"master_weights": True, "backend": "reference"}
+    unbroken = train(AdamW8bit(parameters(dtype=dtype), **options))
     plain = torch.optim.AdamW(clones(unbroken))
     plain.load_state_dict(unbroken.state_dict())
     with pytest.raises(CheckpointError, match=r"rounded .* Call shardq8.convert\(optimizer\) bef"):
         shardq8.convert(plain)
-    resumed = shardq8.convert(torch.optim.AdamW(clones(unbroken)), master_weights=True)
+    resumed = shardq8.convert(torch.optim.AdamW(clones(unbroken)), **options)
     resumed.load_state_dict(unbroken.state_dict())
     assert_identical(snapshot(train(resumed, first=3)), snapshot(train(unbroken, first=3)))
 

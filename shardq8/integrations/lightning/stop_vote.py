@@ -6,14 +6,13 @@ it until all have spoken. The latest boundary wins, so a host that ran ahead nev
 It takes a thread, since a rank may be inside a collective that waits for one that is being held.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Callable
 
 import torch.distributed as dist
 
-_log = logging.getLogger("shardq8")
+from shardq8._log import log
 
 POLL_SECONDS = 0.1
 _MOST_POLLS_PER_SECOND = 2000  # of all ranks together
@@ -54,7 +53,7 @@ class StopVote:
                 if self._closed.wait(self._pause):
                     return
         except RuntimeError as error:  # training itself may not need the store
-            _log.warning("shardq8 lost the store, and cannot stop on a signal any more: %s", error)
+            log.warning("shardq8 lost the store, and cannot stop on a signal any more: %s", error)
             return
         with self._may_pass:
             try:
