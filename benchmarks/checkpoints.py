@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -63,30 +64,43 @@ def save_and_load(contender: str, layers: int, path: Path) -> tuple[tuple[float,
     return saving, _measured(load)
 
 
+def _figures(contender: str, layers: int, size: int, parent: str | None) -> list[float]:
+    """Seconds and bytes per parameter of the save and of the load, and of the state on disk."""
+    parameters = layers * WIDTH**2
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        results = ranks.run(save_and_load, size, contender, layers, Path(folder, "c"), timeout=900)
+        on_disk = sum(f.stat().st_size for f in Path(folder).rglob("*") if f.is_file())
+    figures = []
+    for phase in zip(*results, strict=True):
+        times, peaks = zip(*phase, strict=True)
+        figures += [max(times), max(peaks) / parameters]
+    return [*figures, on_disk / parameters - 4]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--millions", type=int, nargs="+", default=[20, 200])
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--repeats", type=int, default=1, help="show the medians of so many turns")
     parser.add_argument("--dir", help="a folder on the file system to measure")
     args = parser.parse_args()
+    if min(args.ranks, args.repeats, *args.millions) < 1:
+        parser.error("--millions, --ranks and --repeats must be at least 1")
     print(f"{measure.machine()}, {args.ranks} ranks. Memory is the largest rank's, in B/param.")
     rows = [
         ["contender", "params", "save s", "memory", "load s", "memory", "state on disk B/param"]
     ]
     for millions in args.millions:
         layers = round(millions * 1e6 / WIDTH**2)
-        parameters = layers * WIDTH**2
-        for name in CONTENDERS:
-            with tempfile.TemporaryDirectory(dir=args.dir) as folder:
-                results = ranks.run(
-                    save_and_load, args.ranks, name, layers, Path(folder, "c"), timeout=900
-                )
-                on_disk = sum(f.stat().st_size for f in Path(folder).rglob("*") if f.is_file())
-            rows.append([name, f"{parameters / 1e6:.0f}M"])
-            for phase in zip(*results, strict=True):
-                times, peaks = zip(*phase, strict=True)
-                rows[-1] += [f"{max(times):.2f}", f"{max(peaks) / parameters:.1f}"]
-            rows[-1].append(f"{on_disk / parameters - 4:.3f}")
+        turns = [
+            [_figures(name, layers, args.ranks, args.dir) for name in args.only]
+            for _ in range(args.repeats)
+        ]
+        for name, *own in zip(args.only, *turns, strict=True):
+            medians = map(statistics.median, zip(*own, strict=True))
+            cells = map(format, medians, (".2f", ".1f", ".2f", ".1f", ".3f"))
+            rows.append([name, f"{layers * WIDTH**2 / 1e6:.0f}M", *cells])
     print(format_table(rows))
 
 

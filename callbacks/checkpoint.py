@@ -5,6 +5,7 @@ from shardq8.checkpoint import folders, layouts
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.storage import Location
 from shardq8.distributed import side_group
+from shardq8.integrations.lightning import resuming
 from shardq8.integrations.lightning.private import CheckpointInternals
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 from shardq8.optim.base import Optimizer8bit
@@ -38,6 +39,15 @@ class CheckpointPolicy(CheckpointInternals):
         elif stage == "fit" and (self.background or self.layout == "sharded"):
             raise ValueError("The sharded layout needs Trainer(strategy=ShardQ8Strategy()).")
         super().setup(trainer, pl_module, stage)
+        if stage == "fit" and self.dirpath:
+            Location.of(self.dirpath).require_bucket()  # now, and not after hours of training
+
+    def _last_in(self, folder: Any) -> set[str] | None:
+        if Location.of(folder).is_local:
+            return None
+        return resuming.last_checkpoints_at_url(
+            str(folder), self.CHECKPOINT_NAME_LAST, self.FILE_EXTENSION
+        )
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_start(trainer, pl_module)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shardq8.checkpoint import layouts, restoring, sealed
+from shardq8.checkpoint import layouts, reading, restoring, sealed
 from shardq8.checkpoint.storage import PathLike
 from shardq8.distributed import collectives
 from shardq8.distributed.api import group_of
@@ -42,7 +42,9 @@ def save(
     with group.together():
         content = {
             "state_dict": module.state_dict(),
-            "optimizer_states": [each._state_dict(as_shares=True) for each in optimizers],
+            "optimizer_states": [
+                layouts.shares_of(each, group, bool(spread_over)) for each in optimizers
+            ],
             "extra": extra,
         }
     alike = layouts.replicated_weights(module) if spread_over or group.size == 1 else []
@@ -59,7 +61,7 @@ def load(
     """
     optimizers, spread_over = _listed(model, optimizer)
     group = spread_over or _all_ranks(model)
-    content, location, _ = layouts.read(path, group, weights_only)
+    content, location, *_ = reading.read(path, group, weights_only)
     with group.together(), sealed.blaming(location):
         rest = dict(content) if isinstance(content, Mapping) else {}
         weights = _take(rest, restoring.WEIGHT_KEYS, required=True)
@@ -67,7 +69,7 @@ def load(
         pairs = restoring.pair_optimizers(
             optimizers, [states] if isinstance(states, Mapping) else states
         )
-        extra = layouts.detach(rest["extra"] if rest.keys() == {"extra"} else rest)
+    extra = layouts.detach(rest["extra"] if rest.keys() == {"extra"} else rest)
     restoring.restore(location, group, [(unwrapped(model), weights)], pairs)
     return extra
 

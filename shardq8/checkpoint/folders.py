@@ -1,21 +1,35 @@
 """Which folders are ours to overwrite or remove. A user's own files are never deleted."""
 
 import os
-import posixpath
 import re
 
-from shardq8.checkpoint import storage
+from shardq8.checkpoint import drafts, storage
 from shardq8.checkpoint.storage import Location
 from shardq8.optim.saved import CheckpointError
 
 MANIFEST = "manifest.json"
-_DATA_FILE = re.compile(r"rank-\d+-[0-9a-f]{8}\.safetensors|rest-[0-9a-f]{8}\.pt")
-_DRAFT = re.compile(r"\.shardq8-[0-9a-f-]+\.tmp")
+_DATA_FILE = re.compile(r"rank-\d+-([0-9a-f]{8})\.safetensors|rest-([0-9a-f]{8})\.pt")
 SIGNATURE = b'{"format":"shardq8"'
 
 
+def tag_of(name: str) -> str | None:
+    """What the files of one sharded save have in common. None for any other name."""
+    found = _DATA_FILE.fullmatch(name)
+    return (found[1] or found[2]) if found else None
+
+
 def is_data_file(name: str) -> bool:
-    return bool(_DATA_FILE.fullmatch(name))
+    return tag_of(name) is not None
+
+
+def committed_tags(folder: Location) -> set[str]:
+    """Those in the manifest. It is only searched, since parsing a large one takes seconds."""
+    folder.refresh()
+    try:
+        text = (folder / MANIFEST).read()
+    except FileNotFoundError:
+        return set()
+    return {rank or rest for rank, rest in _DATA_FILE.findall(text.decode("latin-1"))}
 
 
 def _is_signed(manifest: Location) -> bool:
@@ -23,15 +37,21 @@ def _is_signed(manifest: Location) -> bool:
 
 
 def _own_names(folder: Location, names: list[str]) -> list[str]:
-    own = [name for name in names if is_data_file(name) or _DRAFT.fullmatch(name)]
+    own = [name for name in names if is_data_file(name) or drafts.is_draft(name)]
     if MANIFEST in names and (own or _is_signed(folder / MANIFEST)):
         return [MANIFEST, *own]
     return own
 
 
+def is_part(file: Location) -> bool:
+    """Whether it is one of a sharded checkpoint's files."""
+    manifest = file.parent / MANIFEST
+    ours = file.name == MANIFEST or is_data_file(file.name)
+    return ours and manifest.is_file() and _is_signed(manifest)
+
+
 def require_whole(file: Location) -> None:
-    name, manifest = posixpath.basename(file.path), file.parent / MANIFEST
-    if (name == MANIFEST or is_data_file(name)) and manifest.is_file() and _is_signed(manifest):
+    if is_part(file):
         raise CheckpointError(
             f"Cannot load {file}: it is one part of a sharded checkpoint. Pass its folder."
         )
@@ -75,17 +95,19 @@ def remove(target: Location) -> None:
     names = target.names()
     own = _own_names(target, names)
     if target.is_local and len(own) == len(names):
-        doomed = target.draft()  # a kill must not leave half a checkpoint under its name
-        os.rename(target.path, doomed.path)
-        doomed.delete()
+        drafts.discard(target)
         return
-    for name in own:
-        (target / name).delete()
+    for name in own:  # the manifest is the first
+        if not is_data_file(name):
+            (target / name).delete()
+    target.delete_files(list(filter(is_data_file, own)))
     if len(own) == len(names):
         target.delete()
 
 
 def link(source: Location, target: Location) -> None:
     require_replaceable(target)
-    with storage.replacing(target) as draft:
-        os.symlink(os.path.relpath(source.path, target.parent.path), draft.path)
+    target.parent.make_folder()
+    with drafts.claiming(target) as draft:
+        os.symlink(os.path.relpath(source.path, target.parent.path), draft.spare.path)
+        storage.publish(draft.spare, target)

@@ -1,28 +1,23 @@
-"""Writes, reads and removes a checkpoint in either layout. All but removal are collective."""
+"""Writes and removes a checkpoint in either layout, and copies what was read from one."""
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from shardq8 import _torch_private
-from shardq8.checkpoint import folders, sealed, sharded_read, sharded_write, single, tree
+from shardq8.checkpoint import folders, lines, sharded_write, single, tree
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.checkpoint.manifest import Manifest
 from shardq8.checkpoint.storage import Location, PathLike
 from shardq8.distributed import side_group
+from shardq8.distributed.api import group_of
 from shardq8.distributed.collectives import Group
 from shardq8.optim import mesh
-from shardq8.optim.saved import CheckpointError
-
-
-class Loaded(NamedTuple):
-    content: Any
-    location: Location
-    source: Manifest | sealed.Verified
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.schema import Share
 
 
 def check_layout(layout: object, background: bool = False) -> None:
@@ -36,6 +31,28 @@ def replicated_weights(module: nn.Module) -> list[Tensor]:
     """Those that every rank holds alike, so that each can write a part."""
     ignored = _torch_private.names_ignored_by_ddp(module)
     return [param for name, param in module.named_parameters() if name not in ignored]
+
+
+def shares_of(optimizer: Optimizer8bit, group: Group, replicated: bool) -> dict[str, Any]:
+    """The state dict, with the part of each tensor that this rank is to save. No collective.
+
+    An optimizer that is not sharded has all of its state on every rank. If that is `replicated`,
+    the ranks take turns by tensor. Otherwise rank 0's counts, as its weights do.
+    """
+    state_dict = optimizer._state_dict(as_shares=True)
+    sharded_over = group_of(optimizer)
+    if group.size == 1 or (sharded_over and sharded_over.size > 1):
+        return state_dict
+    total = sum(each.values.nbytes for each in tree.find(state_dict, single.is_share).values())
+    done = 0
+
+    def own_part(_: tree.Path, share: Share) -> Share:
+        nonlocal done
+        writer = (done + share.values.nbytes // 2) * group.size // (total + 1) if replicated else 0
+        done += share.values.nbytes
+        return share if writer == group.rank else Share(share.values[:0], 0, share.total)
+
+    return tree.replace(state_dict, single.is_share, own_part)
 
 
 def write(
@@ -72,42 +89,11 @@ def write(
     return BACKGROUND.save(target.path, work)
 
 
-def read(
-    path: PathLike,
-    group: Group,
-    weights_only: bool = True,
-    progress: Callable[[int], object] = lambda _: None,
-) -> Loaded:
-    """The content may depend on the files. Keep only what `detach` returns."""
-    source: Manifest | sealed.Verified
-    with group.together():
-        BACKGROUND.wait()
-        location = Location.of(path).resolved()  # a save may move a link while we read
-        location.refresh()
-        if location.is_folder():
-            source = sharded_read.read_manifest(location)
-        elif location.is_file():
-            folders.require_whole(location)
-            source = sealed.verify(location)
-            content = sealed.load(location, weights_only, mapped=source.plain)
-            progress(location.size())
-        else:
-            raise FileNotFoundError(f"Checkpoint file not found: {location}")
-    identities = group.everyones(source.files if isinstance(source, Manifest) else source)
-    with sealed.blaming(location):
-        for rank, identity in enumerate(identities):
-            if identity != identities[0]:
-                raise CheckpointError(f"ranks 0 and {rank} found different checkpoints")
-    if isinstance(source, Manifest):
-        content = sharded_read.read(location, source, group, weights_only, progress)
-    return Loaded(content, location, source)
-
-
 def detach(content: Any, but: Collection[str] = ()) -> Any:
-    """A copy that needs the files no more, but for the given entries of a dict."""
+    """A collective. A copy that needs the file no more, but for the given entries of a dict."""
     if but:
-        return {key: value if key in but else detach(value) for key, value in content.items()}
-    return sharded_read.materialise(copy.deepcopy(content))
+        return {**content, **detach({k: v for k, v in content.items() if k not in but})}
+    return copy.deepcopy(lines.materialise(content))
 
 
 def remove(path: PathLike) -> None:

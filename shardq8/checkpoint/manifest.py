@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from shardq8.checkpoint import folders
@@ -58,8 +58,12 @@ class Manifest:
     tensors: dict[str, Stored]
     version: int = schema.FORMAT_VERSION
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in (self.rest, *self.files))
+
     def to_bytes(self) -> bytes:
-        content = asdict(self)
+        content = dict(vars(self))
         head = {"format": "shardq8", "version": content.pop("version")}
         text = _compact({**head, "crc32": zlib.crc32(_compact(content)), "content": content})
         if len(text) > MOST_BYTES:
@@ -70,7 +74,7 @@ class Manifest:
 
 
 def _compact(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return json.dumps(value, separators=(",", ":"), default=vars).encode()
 
 
 def parse(text: bytes) -> Manifest:
@@ -92,9 +96,13 @@ def parse(text: bytes) -> Manifest:
     return manifest
 
 
+def _invalid(what: str) -> CheckpointError:
+    return CheckpointError(f"it is not a valid manifest: {what} is wrong")
+
+
 def _require(condition: object, what: str) -> None:
     if not condition:
-        raise CheckpointError(f"it is not a valid manifest: {what} is wrong")
+        raise _invalid(what)
 
 
 def _is_count(value: object) -> bool:
@@ -102,9 +110,12 @@ def _is_count(value: object) -> bool:
 
 
 def _fields(record: Any, **types: type) -> list[Any]:
-    _require(isinstance(record, dict) and record.keys() == types.keys(), f"a record of {[*types]}")
+    # Not through `_require`, whose messages would be built for each of a million pieces.
+    if not isinstance(record, dict) or record.keys() != types.keys():
+        raise _invalid(f"a record of {[*types]}")
     for key, kind in types.items():
-        _require(_is_count(record[key]) if kind is int else type(record[key]) is kind, repr(key))
+        if not (_is_count(record[key]) if kind is int else type(record[key]) is kind):
+            raise _invalid(repr(key))
     return [record[key] for key in types]
 
 

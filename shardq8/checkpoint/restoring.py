@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardq8.checkpoint import sealed
+from shardq8 import _torch_private
+from shardq8.checkpoint import lines, sealed, weight_names
 from shardq8.distributed.collectives import Group
 from shardq8.optim import loading
 from shardq8.optim.base import Optimizer8bit
@@ -46,11 +47,17 @@ def undoing(undos: Sequence[Undo]) -> Iterator[None]:
         raise
 
 
-def fits(module: nn.Module, weights: object) -> bool:
-    """Whether loading is sure to succeed. If not, the module's own hooks may yet make it."""
+def _matched(module: nn.Module, weights: object) -> tuple[Mapping[str, Any], bool]:
+    """The weights under the module's own names, and whether loading them is sure to succeed."""
     if not isinstance(weights, Mapping):
         raise CheckpointError("it holds no model's state dict")
     live = module.state_dict()
+    weights = weight_names.renamed(weights, live)
+    return weights, _fits(live, weights)
+
+
+def _fits(live: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
+    """If not, the module's own hooks may yet make them."""
     return live.keys() == weights.keys() and all(
         isinstance(ours, Tensor)
         and isinstance(weights[name], Tensor)
@@ -78,6 +85,15 @@ def pair_optimizers(optimizers: Sequence[Any], states: Any) -> list[tuple[Optimi
     return list(zip(optimizers, states or (), strict=False))
 
 
+def _after_hooks(optimizer: Optimizer8bit, state: Any) -> Any:
+    """Apart from the staging, which may run twice."""
+    for hook in _torch_private.hooks(optimizer, "load_state_dict_pre"):
+        if isinstance(state, Mapping):  # staging refuses anything else
+            state = dict(state)
+            state = hook(optimizer, state) or state
+    return state
+
+
 def restore(
     source: object,
     group: Group,
@@ -85,16 +101,24 @@ def restore(
     optimizers: Sequence[tuple[Optimizer8bit, Any]] = (),
     strict: bool = True,
 ) -> None:
+    with group.together(), sealed.blaming(source):
+        states = [_after_hooks(optimizer, state) for optimizer, state in optimizers]
+
+    def stage() -> list[loading.Staged]:
+        with sealed.blaming(source):
+            return [loading.stage(o, s) for (o, _), s in zip(optimizers, states, strict=True)]
+
+    staged = lines.with_state_at_hand(states, group, stage)
     undos: list[Undo] = []
     with undoing(undos), group.together(), sealed.blaming(source):
-        staged = [loading.stage_with_hooks(optimizer, state) for optimizer, state in optimizers]
+        matched = [(module, *_matched(module, weights)) for module, weights in models]
         # A copy is the price of trying what may not fit, so the usual load makes none.
-        doubtful = not all([fits(module, weights) for module, weights in models])  # noqa: C419
+        doubtful = not all(fits for *_, fits in matched)
         if doubtful:
             undos += [Undo(module) for module, _ in models]
-            for module, weights in models:
+            for module, weights, _ in matched:
                 load_weights(module, weights, strict)
-    for module, weights in () if doubtful else models:
+    for module, weights, _ in () if doubtful else matched:
         load_weights(module, weights, strict)
     for each in staged:
         each.commit(quiet=group.rank != 0)

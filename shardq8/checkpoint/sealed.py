@@ -6,6 +6,7 @@ the checksums of its records, which torch writes but does not read.
 
 import contextlib
 import importlib.util
+import os
 import pickle
 import re
 import zipfile
@@ -16,7 +17,6 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from shardq8._text import printable
-from shardq8.checkpoint.storage import Location
 from shardq8.optim import schema
 from shardq8.optim.saved import CheckpointError
 
@@ -85,40 +85,51 @@ def blaming(location: object) -> Iterator[None]:
     except CheckpointError as error:
         named = CheckpointError(f"Cannot load {printable(location)}: {str(error).rstrip('.')}.")
         raise named from error.__cause__
+    except MemoryError as error:
+        raise CheckpointError(
+            f"Cannot load {printable(location)}: it needs more host memory than this process can "
+            "get. Use a machine with more memory, or fewer ranks on each."
+        ) from error
 
 
-def verify(location: Location) -> Verified:
-    with blaming(location), location.open() as file:
-        size = location.size()
-        start = file.read(2)
-        file.seek(max(size - _SEAL_BYTES, 0))
-        seal = _SEAL.fullmatch(file.read())
-        if seal:
-            file.seek(0)
-            crc = 0
-            for offset in range(0, size - _CRC_BYTES, _READ_BYTES):
-                crc = zlib.crc32(file.read(min(_READ_BYTES, size - _CRC_BYTES - offset)), crc)
-            if crc != int(seal[2], 16):
-                raise CheckpointError("its checksum does not match, so it is damaged")
-            schema.check_version(int(seal[1]))
-        elif start == b"\x80\x02" and not zipfile.is_zipfile(file):
-            return Verified(None, None, plain=False)  # torch's format from before 1.6
-        try:
-            with zipfile.ZipFile(file) as archive:
-                records = archive.infolist()
-                stored = all(record.compress_type == zipfile.ZIP_STORED for record in records)
-                plain = stored and sum(record.file_size for record in records) <= size
-                if seal:
-                    return Verified(int(seal[2], 16), int(seal[1]), plain)
-                return Verified(_verify_records(archive), None, plain)
-        except (
-            zipfile.BadZipFile,
-            EOFError,
-            NotImplementedError,
-            UnicodeError,
-            zlib.error,
-        ) as error:
-            raise CheckpointError(f"it is truncated, damaged or no torch file ({error})") from error
+def checksum(file: IO[bytes], size: int) -> int:
+    """Of the first `size` bytes."""
+    file.seek(0)
+    crc, buffer = 0, memoryview(bytearray(min(size, _READ_BYTES)))
+    for offset in range(0, size, _READ_BYTES):
+        count = file.readinto(buffer[: size - offset])  # type: ignore[attr-defined]
+        crc = zlib.crc32(buffer[:count], crc)
+    return crc
+
+
+def verify(file: IO[bytes]) -> Verified:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    start = file.read(2)
+    file.seek(max(size - _SEAL_BYTES, 0))
+    seal = _SEAL.fullmatch(file.read())
+    if seal:
+        if checksum(file, size - _CRC_BYTES) != int(seal[2], 16):
+            raise CheckpointError("its checksum does not match, so it is damaged")
+        schema.check_version(int(seal[1]))
+    elif start == b"\x80\x02" and not zipfile.is_zipfile(file):
+        return Verified(None, None, plain=False)  # torch's format from before 1.6
+    try:
+        with zipfile.ZipFile(file) as archive:
+            records = archive.infolist()
+            stored = all(record.compress_type == zipfile.ZIP_STORED for record in records)
+            plain = stored and sum(record.file_size for record in records) <= size
+            if seal:
+                return Verified(int(seal[2], 16), int(seal[1]), plain)
+            return Verified(_verify_records(archive), None, plain)
+    except (
+        zipfile.BadZipFile,
+        EOFError,
+        NotImplementedError,
+        UnicodeError,
+        zlib.error,
+    ) as error:
+        raise CheckpointError(f"it is truncated, damaged or no torch file ({error})") from error
 
 
 def _verify_records(archive: zipfile.ZipFile) -> int | None:
@@ -142,29 +153,31 @@ def _verify_records(archive: zipfile.ZipFile) -> int | None:
     return zlib.crc32(repr([record.CRC for record in records]).encode())
 
 
-def load(location: Location, weights_only: bool, mapped: bool) -> Any:
-    """With `mapped`, tensors are read as they are used, and must not outlive the file."""
-    with blaming(location):
+def load(file: IO[bytes], weights_only: bool | None, mapped: bool) -> Any:
+    """With `mapped`, tensors are read as they are used, and the file must not change in place."""
+    try:
         try:
-            try:
-                return _load(location, weights_only, mapped)
-            except pickle.UnpicklingError as error:
-                if "torchao.optim" not in str(error) or not importlib.util.find_spec("torchao"):
-                    raise
-                importlib.import_module("torchao.optim")  # it declares its tensors safe
-                return _load(location, weights_only, mapped)
+            return _load(file, weights_only, mapped)
         except pickle.UnpicklingError as error:
-            needed = re.search(r"GLOBAL (\S+)", str(error))
-            raise CheckpointError(
-                f"it holds {needed[1] if needed else 'an object'}, which weights_only=True does "
-                "not unpickle. If you trust the file, pass weights_only=False"
-            ) from error
-        except (RuntimeError, EOFError, LookupError) as error:
-            raise CheckpointError(f"torch cannot read it ({error})") from error
+            if "torchao.optim" not in str(error) or not importlib.util.find_spec("torchao"):
+                raise
+            importlib.import_module("torchao.optim")  # it declares its tensors safe
+            return _load(file, weights_only, mapped)
+    except pickle.UnpicklingError as error:
+        needed = re.search(r"GLOBAL (\S+)", str(error))
+        raise CheckpointError(
+            f"it holds {needed[1] if needed else 'an object'}, which weights_only=True does "
+            "not unpickle. If you trust the file, pass weights_only=False"
+        ) from error
+    except (RuntimeError, EOFError, LookupError) as error:
+        raise CheckpointError(f"torch cannot read it ({error})") from error
 
 
-def _load(location: Location, weights_only: bool, mapped: bool) -> Any:
-    if mapped and location.is_local and not location.path.endswith(".safetensors"):
-        return torch.load(location.path, map_location="cpu", weights_only=weights_only, mmap=True)
-    with location.open() as file:
+def _load(file: IO[bytes], weights_only: bool | None, mapped: bool) -> Any:
+    file.seek(0)
+    if not mapped:
         return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=False)
+    # torch maps only by name, and the file's own name may by now belong to a newer checkpoint.
+    os.lseek(file.fileno(), 0, os.SEEK_SET)  # macOS opens this name at the descriptor's position
+    name = f"/dev/fd/{file.fileno()}"
+    return torch.load(name, map_location="cpu", weights_only=weights_only, mmap=True)

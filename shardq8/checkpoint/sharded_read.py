@@ -1,162 +1,208 @@
-"""Reads the sharded layout. The ranks divide the checking, and pass the weights to each other."""
+"""Reads the sharded layout. Each byte is read and checked by one rank, in few large requests."""
 
-import bisect
-import math
+import functools
+import itertools
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, NamedTuple
 
-import numpy
-import torch
-from torch import Tensor
-
-from shardq8.checkpoint import folders, manifest, sealed, tree
-from shardq8.checkpoint.manifest import Manifest, Piece, Stored
+from shardq8 import _rowmajor
+from shardq8.checkpoint import folders, lines, manifest, opened, sealed, tree
+from shardq8.checkpoint.lines import Line, Placed
+from shardq8.checkpoint.manifest import File, Manifest
 from shardq8.checkpoint.storage import Location
 from shardq8.checkpoint.tensorfile import DTYPES
 from shardq8.distributed.collectives import Group
 from shardq8.optim.saved import CheckpointError
 
+_MOST_OPEN_FILES = 128
 
-@dataclass(frozen=True)
-class StoredTensor:
-    """Optimizer state, of which a rank reads the range that it comes to own."""
-
-    files: list[Location]
-    stored: Stored
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES[self.stored.dtype]
-
-    def numel(self) -> int:
-        return math.prod(self.stored.shape)
-
-    def read(self, start: int, stop: int) -> Tensor:
-        values = torch.empty(stop - start, dtype=self.dtype, device="cpu")
-        pieces, size = self.stored.pieces, self.stored.itemsize
-        first = max(bisect.bisect(pieces, start, key=lambda piece: piece.start) - 1, 0)
-        for piece in pieces[
-            first : bisect.bisect_left(pieces, stop, key=lambda piece: piece.start)
-        ]:
-            begin, end = max(start, piece.start), min(stop, piece.start + piece.count)
-            offset = piece.offset + (begin - piece.start) * size
-            with sealed.blaming(self.files[piece.file]):
-                content = _read(self.files[piece.file], offset, (end - begin) * size)
-            _fill(values[begin - start : end - start], content)
-        return values
+Progress = Callable[[int, int], object]
+"""Takes the bytes that this rank has checked so far, and how many it has to."""
 
 
-def _read(file: Location, offset: int, size: int) -> bytes:
-    content = file.read(offset, offset + size)
-    if len(content) != size:
-        raise CheckpointError("it is truncated")
-    return content
+class _Range(NamedTuple):
+    file: int
+    offset: int
+    size: int
+    crc32: int
+    key: str | None
+    """None for the file's header."""
+    into: memoryview | None
+    """None if it is only checked."""
 
 
-def _read_checked(file: Location, offset: int, size: int, crc32: int, what: str) -> bytes:
+def _range_of(placed: Placed, into: memoryview | None) -> _Range:
+    piece = placed.piece
+    return _Range(piece.file, piece.offset, placed.size, piece.crc32, placed.key, into)
+
+
+@contextmanager
+def _reading(file: Location, why_missing: str = "") -> Iterator[None]:
     with sealed.blaming(file):
-        content = _read(file, offset, size)
-        if zlib.crc32(content) != crc32:
-            raise CheckpointError(f"the checksum of {what} does not match, so it is damaged")
-    return content
+        try:
+            yield
+        except (FileNotFoundError, IsADirectoryError):
+            raise CheckpointError(f"it is missing{why_missing}") from None
 
 
-def _fill(values: Tensor, content: bytes) -> None:
-    if content:
-        values.view(torch.uint8).numpy()[:] = numpy.frombuffer(content, numpy.uint8)
-
-
-def read_manifest(folder: Location) -> Manifest:
-    """After this, no tensor is larger than the files that hold it."""
-    location = folder / folders.MANIFEST
-    with sealed.blaming(location):
-        if not location.is_file():
-            raise CheckpointError("it is missing, so this is no checkpoint or its save never ended")
-        if (size := location.size()) > manifest.MOST_BYTES:
-            raise CheckpointError(f"it is larger than the limit of {manifest.MOST_BYTES} bytes")
-        contents = manifest.parse(location.read(0, size))
-    for file in (contents.rest, *contents.files):
-        with sealed.blaming(location := folder / file.name):
-            if not location.is_file():
-                raise CheckpointError("it is missing")
-            if (size := location.size()) != file.size:
-                cause = "truncated" if size < file.size else "too long"
-                raise CheckpointError(f"it is {cause}, at {size} bytes in place of {file.size}")
-    return contents
-
-
-def _read_rest(folder: Location, contents: Manifest, weights_only: bool) -> Any:
-    location = folder / contents.rest.name
-    verified = sealed.verify(location)
-    with sealed.blaming(location):
-        if verified.checksum != contents.rest.crc32 or not verified.plain:
-            raise CheckpointError("it is not the file that the manifest describes")
-    return sealed.load(location, weights_only, mapped=False)
-
-
-def _by_reader(contents: Manifest, ranks: int) -> Iterator[tuple[int, str, Piece]]:
-    """Gives each piece a rank: its writer's number if there are as many, or else by bytes."""
-    pieces = [(p, key) for key, stored in contents.tensors.items() for p in stored.pieces]
-    total, done = sum(file.size for file in contents.files), 0
-    for piece, key in sorted(pieces, key=lambda item: (item[0].file, item[0].offset)):
-        size = piece.count * contents.tensors[key].itemsize
-        by_bytes = (done + size // 2) * ranks // total
-        yield piece.file if len(contents.files) == ranks else by_bytes, key, piece
-        done += size
+def open_manifest(folder: Location, files: ExitStack) -> IO[bytes]:
+    with _reading(folder / folders.MANIFEST, ", so this is no checkpoint or its save never ended"):
+        return opened.whole(folder / folders.MANIFEST, files, manifest.MOST_BYTES)
 
 
 def read(
     folder: Location,
-    contents: Manifest,
+    manifest_file: IO[bytes],
     group: Group,
-    weights_only: bool,
-    progress: Callable[[int], object],
-) -> Any:
-    """Checks every byte. The optimizers' state stays on disk, as StoredTensors."""
-    files = [folder / file.name for file in contents.files]
-    assigned = list(_by_reader(contents, group.size))
-    with group.together():
-        rest = _read_rest(folder, contents, weights_only)
-        tensors: dict[str, Any] = {
-            key: torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device="cpu")
-            if stored.kind == "weight"
-            else StoredTensor(files, stored)
-            for key, stored in contents.tensors.items()
-        }
-        for file in contents.files[group.rank :: group.size]:
-            _read_checked(folder / file.name, 0, file.header_size, file.crc32, "its header")
-        for reader, key, piece in assigned:
-            if reader == group.rank:
-                size = piece.count * contents.tensors[key].itemsize
-                content = _read_checked(
-                    files[piece.file], piece.offset, size, piece.crc32, repr(key)
-                )
-                if isinstance(tensors[key], Tensor):
-                    _fill(_elements(tensors[key], piece), content)
-                progress(size)
+    readers: int,
+    weights_only: bool | None,
+    keep: bool,
+    progress: Progress,
+) -> tuple[Any, Manifest]:
+    """The first `readers` ranks read. State comes as StoredTensors, and without `keep` weights."""
+    with ExitStack() as files:
+        with group.together():
+            with sealed.blaming(folder / folders.MANIFEST):
+                manifest_file.seek(0)
+                contents = manifest.parse(manifest_file.read())
+                weights, state = _lines(contents, readers, keep)
+                whole = lines.allocate(weights.edges[-1])
+                # Cached, since a piece is asked for a part at a time.
+                reread = functools.lru_cache(8)(functools.partial(_reread, folder, contents))
+                held = lines.HeldState(folder, state, group, reread, keep)
+            numbers = range(group.rank, len(contents.files), readers)
+            ranges = [
+                *(_header_of(contents, number) for number in numbers if group.rank < readers),
+                *(_range_of(p, whole[p.offset :][: p.size]) for p in weights.read_by(group.rank)),
+                *(
+                    _range_of(p, held.read(p, 0, p.size) if keep else None)
+                    for p in state.read_by(group.rank)
+                ),
+            ]
+            rest_file = _open_rest(folder, contents.rest, files) if group.rank == 0 else None
+            _read_ranges(folder, contents, ranges, progress)
+        rest_file = opened.rank_zeros(rest_file, group, files)
+        for source, (start, stop) in enumerate(itertools.pairwise(weights.edges)):
+            group.broadcast(lines.as_tensor(whole[start:stop]), source)
+
+        @functools.cache  # tied weights share a key
+        def tensor(key: str) -> Any:
+            stored = contents.tensors[key]
+            if stored.kind == "state" or not keep:
+                return lines.StoredTensor(held, key, stored)
+            placed = weights.by_key.get(key)
+            own = (
+                whole[placed[0].offset : placed[-1].offset + placed[-1].size]
+                if placed
+                else whole[:0]
+            )
+            return lines.as_tensor(own, DTYPES[stored.dtype]).view(stored.shape)
 
         def look_up(_: tree.Path, marker: dict[str, Any]) -> Any:
             key = marker[manifest.MARKER]
-            if not isinstance(key, str) or key not in tensors:
+            if not isinstance(key, str) or key not in contents.tensors:
                 raise CheckpointError(f"it does not list the tensor {key!r}")
-            return tensors[key]
+            return tensor(key)
 
-        with sealed.blaming(folder / folders.MANIFEST):
-            whole = tree.replace(rest, lambda n: type(n) is dict and manifest.MARKER in n, look_up)
-
-    for reader, key, piece in assigned:
-        if isinstance(tensors[key], Tensor):
-            group.broadcast(_elements(tensors[key], piece), reader)
-    return whole
-
-
-def _elements(tensor: Tensor, piece: Piece) -> Tensor:
-    return tensor.view(-1)[piece.start : piece.start + piece.count]
+        with group.together():
+            with sealed.blaming(folder / contents.rest.name):
+                rest = sealed.load(rest_file, weights_only, mapped=False)
+            with sealed.blaming(folder / folders.MANIFEST):
+                content = tree.replace(rest, _is_marker, look_up)
+    return content, contents
 
 
-def materialise(content: Any) -> Any:
-    return tree.replace(
-        content, lambda node: isinstance(node, StoredTensor), lambda _, t: t.read(0, t.numel())
-    )
+def _is_marker(node: object) -> bool:
+    return type(node) is dict and manifest.MARKER in node
+
+
+def _lines(contents: Manifest, readers: int, keep: bool) -> tuple[Line, Line]:
+    """With as many readers as there were writers, each gets the file of its own number."""
+    weights: list[Any] = []
+    state: list[Any] = []
+    for key, stored in contents.tensors.items():
+        line, itemsize = weights if stored.kind == "weight" and keep else state, stored.itemsize
+        line += [(key, piece, itemsize) for piece in stored.pieces]
+    state.sort(key=lambda each: (each[1].file, each[1].offset))
+    return Line(weights, readers, False), Line(state, readers, len(contents.files) == readers)
+
+
+def _header_of(contents: Manifest, number: int) -> _Range:
+    file = contents.files[number]
+    return _Range(number, 0, file.header_size, file.crc32, None, None)
+
+
+def _require_size(size: int, listed: File) -> None:
+    if size != listed.size:
+        cause = "truncated" if size < listed.size else "too long"
+        raise CheckpointError(f"it is {cause}, at {size} bytes in place of {listed.size}")
+
+
+def _open_rest(folder: Location, listed: File, files: ExitStack) -> IO[bytes]:
+    with _reading(folder / listed.name):
+        file = opened.whole(folder / listed.name, files)
+        _require_size(opened.size_of(file), listed)
+        verified = sealed.verify(file)
+        if verified.checksum != listed.crc32 or not verified.plain:
+            raise CheckpointError("it is not the file that the manifest describes")
+    return file
+
+
+def _reread(folder: Location, contents: Manifest, placed: Placed) -> memoryview:
+    content = lines.allocate(placed.size)
+    _read_ranges(folder, contents, [_range_of(placed, content)], lambda *_: None)
+    return content
+
+
+def _read_ranges(
+    folder: Location, contents: Manifest, ranges: list[_Range], progress: Progress
+) -> None:
+    ranges = sorted(ranges, key=lambda each: each[:3])
+    by_file = [(n, list(same)) for n, same in itertools.groupby(ranges, lambda each: each.file)]
+    done, total = 0, sum(each.size for each in ranges)
+    for start, stop in _rowmajor.spans(0, len(by_file), _MOST_OPEN_FILES):
+        # All are opened before any is read, since a save that overwrites them may end at any time.
+        with ExitStack() as files:
+            listed = [contents.files[number] for number, _ in by_file[start:stop]]
+            sources = opened.concurrently(functools.partial(_open, folder, files), listed)
+            requests = [
+                (source, request)
+                for source, (_, same) in zip(sources, by_file[start:stop], strict=True)
+                for request in _requests(same)
+            ]
+            for size in opened.concurrently(lambda each: _read_checked(*each), requests):
+                progress(done := done + size, total)
+
+
+def _open(folder: Location, files: ExitStack, listed: File) -> opened.Ranges:
+    with _reading(folder / listed.name):
+        source = opened.Ranges(folder / listed.name, files)
+        _require_size(source.size, listed)
+    return source
+
+
+def _requests(ranges: list[_Range]) -> Iterator[list[_Range]]:
+    """Joins neighbours in a file."""
+    request: list[_Range] = []
+    for each in ranges:
+        if request and (
+            each.offset != request[-1].offset + request[-1].size
+            or each.offset + each.size - request[0].offset > opened.REQUEST_BYTES
+        ):
+            yield request
+            request = []
+        request.append(each)
+    yield request
+
+
+def _read_checked(source: opened.Ranges, request: Sequence[_Range]) -> int:
+    with _reading(source.location):
+        buffers = [each.into or lines.allocate(each.size) for each in request]
+        source.read_into(request[0].offset, buffers)
+        for each, buffer in zip(request, buffers, strict=True):
+            if zlib.crc32(buffer) != each.crc32:
+                what = "its header" if each.key is None else repr(each.key)
+                raise CheckpointError(f"the checksum of {what} does not match, so it is damaged")
+    return sum(each.size for each in request)

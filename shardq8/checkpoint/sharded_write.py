@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import io
 import math
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardq8 import _rowmajor
-from shardq8.checkpoint import folders, manifest, sealed, single, storage, tensorfile, tree
+from shardq8.checkpoint import (
+    drafts,
+    folders,
+    leftovers,
+    manifest,
+    sealed,
+    single,
+    storage,
+    tensorfile,
+    tree,
+)
 from shardq8.checkpoint.manifest import File, Manifest, Piece, Stored
 from shardq8.checkpoint.storage import Location
 from shardq8.distributed.collectives import Group
@@ -123,35 +132,54 @@ def _cut(key: str, source: Tensor, first: int, start: int, stop: int) -> list[_P
 
 
 def write(job: Job, target: Location, group: Group) -> None:
-    folder, tag = target, secrets.token_hex(4)
-    with group.together():
-        if group.rank == 0:
-            target.delete_drafts()
-            if not folders.writes_in_place(target):
-                folder = target.draft()
-            folder.make_folder()
-    path, tag = group.rank_zeros((folder.path, tag))
-    folder = Location(target.fs, path)
-    own, rest = f"rank-{group.rank:05d}-{tag}.safetensors", f"rest-{tag}.pt"
-
-    try:
+    with contextlib.ExitStack() as claims:
         with group.together():
-            folder.make_folder()
-            receipt = _write_parts(job.parts, folder, own, group.rank)
-            rest_file = _write_rest(job, folder, rest) if group.rank == 0 else None
-        receipts = group.collect(receipt)
-        with group.together():
-            contents = _assemble(job, rest_file, receipts, folder) if rest_file else b""
-    except Exception:
-        # Nothing refers to these files yet, and they may be what filled the disk.
-        doomed = [folder] if folder != target else [folder / own, folder / rest]
-        for location in doomed:
+            draft = _begin(target, claims) if group.rank == 0 else None
+        path, tag = group.rank_zeros(draft and (draft.target.parent.path, draft.tag))
+        folder = Location(target.fs, path)
+        own, rest = f"rank-{group.rank:05d}-{tag}.safetensors", f"rest-{tag}.pt"
+        try:
+            with group.together():
+                if folder.is_local and group.rank:  # it may have a disk of its own, as found below
+                    folder.make_folder()
+                receipt = _write_parts(job.parts, folder, own, group.rank)
+                rest_file = _write_rest(job, folder, rest) if group.rank == 0 else None
+            receipts = group.collect(receipt)
+            with group.together():
+                if draft and rest_file:
+                    _require_visible([file for file, _ in receipts], draft)
+                    contents = _assemble(job, rest_file, receipts)
+        except OSError:
+            # Rank 0 removes only what it sees. After a lost connection it may yet commit this file.
             with contextlib.suppress(OSError):
-                location.delete()
-        raise
-    with group.together():
-        if group.rank == 0:
-            _commit(contents, folder, target, tag)
+                (folder / own if folder == target else folder).delete()
+            raise
+        with group.together(), claims:
+            if draft:
+                with draft.create() as file:
+                    file.write(contents)
+                draft.publish()
+                if folder != target:
+                    storage.publish(folder, target)
+
+
+def _begin(target: Location, claims: contextlib.ExitStack) -> drafts.Draft:
+    """Returns the draft of the manifest. What is not needed any more goes when `claims` closes."""
+    target.refresh()
+    target.require_bucket()
+    folder = target
+    in_place = folders.writes_in_place(target)
+    (target if in_place else target.parent).make_folder()
+    leftovers.clear_around(target)
+    if not in_place:
+        folder = claims.enter_context(drafts.claiming(target)).spare
+        folder.make_folder()
+    elif target.parent.path:
+        # After a kill this tells saves to other names to look inside. The parent may be read-only.
+        with contextlib.suppress(OSError):
+            claims.enter_context(drafts.claiming(target))
+    claims.callback(leftovers.clear_inside, target)
+    return claims.enter_context(drafts.claiming(folder / folders.MANIFEST))
 
 
 def _write_parts(
@@ -178,29 +206,24 @@ def _write_rest(job: Job, folder: Location, name: str) -> File:
     return File(name, (folder / name).size(), 0, crc32)
 
 
-def _assemble(job: Job, rest: File, receipts: list[Any], folder: Location) -> bytes:
-    folder.refresh()
-    tensors = {key: dataclasses.replace(stored, pieces=[]) for key, stored in job.tensors.items()}
-    for rank, (file, pieces) in enumerate(receipts):
-        if not (folder / file.name).is_file() or (folder / file.name).size() != file.size:
+def _require_visible(files: list[File], draft: drafts.Draft) -> None:
+    folder = draft.target.parent
+    names = set(folder.names())
+    draft.require_claim()
+    for rank, file in enumerate(files):
+        if file.name not in names:
             raise OSError(
                 f"Rank 0 cannot see the file that rank {rank} wrote to {folder}. The sharded "
                 "layout needs a file system that all ranks share. Otherwise use layout='single'."
             )
+
+
+def _assemble(job: Job, rest: File, receipts: list[Any]) -> bytes:
+    tensors = {key: dataclasses.replace(stored, pieces=[]) for key, stored in job.tensors.items()}
+    for _, pieces in receipts:
         for key, piece in pieces:
             tensors[key].pieces.append(piece)
     for key, stored in tensors.items():
         runs = ((piece.start, piece.count) for piece in stored.pieces)
         single.require_covered(repr(key), math.prod(stored.shape), runs)
     return Manifest(rest, [file for file, _ in receipts], tensors).to_bytes()
-
-
-def _commit(contents: bytes, folder: Location, target: Location, tag: str) -> None:
-    with storage.replacing(folder / folders.MANIFEST) as draft, draft.create() as file:
-        file.write(contents)
-    if folder != target:
-        storage.publish(folder, target)
-    with contextlib.suppress(OSError):  # the save has succeeded, and the next one will try again
-        for name in target.names():
-            if folders.is_data_file(name) and f"-{tag}." not in name:
-                (target / name).delete()

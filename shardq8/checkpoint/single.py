@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardq8.checkpoint import folders, sealed, storage, tree
+from shardq8.checkpoint import leftovers, sealed, tree
 from shardq8.checkpoint.storage import Location
 from shardq8.distributed.collectives import Group
 from shardq8.optim.schema import Share
@@ -60,6 +60,5 @@ def save(content: Any, group: Group, write: Callable[[Any], None]) -> None:
 
 
 def write_file(target: Location, content: Any) -> None:
-    folders.require_replaceable(target)
-    with storage.replacing(target) as draft, draft.create() as file:
+    with leftovers.replacing_with_file(target) as file:
         sealed.write(content, file)

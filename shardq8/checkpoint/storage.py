@@ -8,12 +8,12 @@ import contextlib
 import ctypes
 import errno
 import glob
-import hashlib
 import os
 import pathlib
 import posixpath
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -56,6 +56,10 @@ class Location:
     def parent(self) -> "Location":
         return Location(self.fs, posixpath.dirname(self.path))
 
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)
 
@@ -71,13 +75,37 @@ class Location:
             return self
         return real
 
+    def kind(self) -> str | None:
+        """ "file", "directory" or None. Unlike fsspec's `isfile`, it hides no refused login."""
+        try:
+            if self.is_local:
+                kinds = {stat.S_IFDIR: "directory", stat.S_IFREG: "file"}
+                return kinds.get(stat.S_IFMT(os.stat(self.path).st_mode))
+            return "directory" if self.fs.info(self.path)["type"] == "directory" else "file"
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
     def is_file(self) -> bool:
-        return bool(self.fs.isfile(self.path))
+        return os.path.isfile(self.path) if self.is_local else self.kind() == "file"
 
     def is_folder(self) -> bool:
+        return os.path.isdir(self.path) if self.is_local else self.kind() == "directory"
+
+    def version(self) -> object:
+        """It changes when the file is replaced, and is None if there is no file."""
+        try:
+            if not self.is_local:
+                self.refresh()
+                return self.fs.ukey(self.path)
+            facts = os.stat(self.path)
+            return facts.st_ino, facts.st_size, facts.st_ctime_ns
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def modified(self) -> float:
         if self.is_local:
-            return os.path.isdir(self.path)
-        return not self.is_file() and bool(self.fs.isdir(self.path))
+            return os.lstat(self.path).st_mtime
+        return float(self.fs.modified(self.path).timestamp())
 
     def size(self) -> int:
         return os.path.getsize(self.path) if self.is_local else int(self.fs.size(self.path))
@@ -96,20 +124,41 @@ class Location:
     def open(self) -> IO[bytes]:
         return open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb")
 
-    def read(self, start: int, stop: int) -> bytes:
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
         if not self.is_local:
             return bytes(self.fs.cat_file(self.path, start=start, end=stop))
         with self.open() as file:
-            return os.pread(file.fileno(), stop - start, start)
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def require_bucket(self) -> bool:
+        """Raises if the path is in a bucket that does not exist. False if we may not ask."""
+        bucket = self.path.partition("/")[0]  # empty where paths start at a root
+        try:
+            if bucket and Location(self.fs, bucket).kind() is None:
+                raise FileNotFoundError(
+                    f"The bucket {bucket!r} of {self} does not exist. Check its name, or create it."
+                )
+        except PermissionError:  # a login may be limited to a part of the bucket
+            return False
+        return True
 
     def make_folder(self) -> None:
-        self.fs.makedirs(self.path, exist_ok=True)
+        try:
+            if self.require_bucket():  # s3fs would create one that it cannot see
+                self.fs.makedirs(self.path, exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.path) from None
 
     @contextlib.contextmanager
-    def create(self) -> Iterator[IO[bytes]]:
-        """A new file, which is on the disk when the block ends."""
+    def create(self, descriptor: int | None = None) -> Iterator[IO[bytes]]:
+        """A new file, or the empty one open as `descriptor`. It is on disk when the block ends."""
         try:
-            with open(self.path, "wb") if self.is_local else self.fs.open(self.path, "wb") as file:
+            with (
+                open(self.path if descriptor is None else os.dup(descriptor), "wb")
+                if self.is_local
+                else self.fs.open(self.path, "wb")
+            ) as file:
                 yield file
                 if self.is_local:
                     file.flush()
@@ -128,6 +177,16 @@ class Location:
                 finally:
                     os.close(descriptor)
 
+    def delete_files(self, names: list[str]) -> None:
+        """Of this folder. An object store takes a thousand in one request."""
+        paths = [(self / name).path for name in names]
+        if paths and not self.is_local and not glob.has_magic(self.path):
+            self.fs.rm(paths)
+            return
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                self.fs.rm_file(path)
+
     def delete(self) -> None:
         """Removes a file, a link, or a folder with all in it, if there is one."""
         with contextlib.suppress(FileNotFoundError):
@@ -140,24 +199,12 @@ class Location:
                     (self / name).delete()
                 self.fs.rmdir(self.path)
 
-    def draft(self) -> "Location":
-        """A new hidden name beside this one, which no search for checkpoints matches."""
-        return self.parent / f"{self._draft_prefix()}{secrets.token_hex(4)}.tmp"
-
-    def delete_drafts(self) -> None:
-        """Those that earlier, killed saves to this name left."""
-        with contextlib.suppress(OSError):
-            for name in self.parent.names():
-                if name.startswith(self._draft_prefix()):
-                    (self.parent / name).delete()
-
-    def _draft_prefix(self) -> str:
-        name = os.fsencode(posixpath.basename(self.path))
-        return f".shardq8-{hashlib.sha256(name).hexdigest()[:12]}-"
-
 
 def publish(draft: Location, target: Location) -> None:
-    """Puts a finished file, folder or link in the place of whatever the target is."""
+    """Puts a finished file, folder or link in the place of whatever the target is.
+
+    The old target may be left under the draft's name.
+    """
     if not target.is_local:
         if glob.has_magic(draft.path + target.path):
             target.fs.cp_file(draft.path, target.path)
@@ -167,22 +214,28 @@ def publish(draft: Location, target: Location) -> None:
         return
     folders = [each.is_folder() and not each.is_link() for each in (draft, target)]
     if not os.path.lexists(target.path) or not any(folders):
-        os.replace(draft.path, target.path)
+        try:
+            os.replace(draft.path, target.path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EISDIR, errno.ENOTDIR):
+                raise
+            raise FileExistsError(
+                f"Cannot save to {target}: another job has just saved there. Save again, or give "
+                "each job a path of its own."
+            ) from error
         target.parent.sync_folder()
         return
-    if _exchange(draft.path, target.path):
-        old = draft
-    else:
+    if not _exchange(draft.path, target.path):
         # Between these renames the old checkpoint is whole, under a name that says so.
-        old = Location(target.fs, f"{target.path}.previous-{secrets.token_hex(4)}")
-        os.rename(target.path, old.path)
+        old = f"{target.path}.previous-{secrets.token_hex(4)}"
+        os.rename(target.path, old)
         try:
             os.rename(draft.path, target.path)
         except OSError:
-            os.rename(old.path, target.path)
+            os.rename(old, target.path)
             raise
+        os.rename(old, draft.path)
     target.parent.sync_folder()
-    old.delete()
 
 
 def _exchange(first: str, second: str) -> bool:
@@ -196,18 +249,3 @@ def _exchange(first: str, second: str) -> bool:
     if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
         return False
     raise OSError(code, os.strerror(code), second)
-
-
-@contextlib.contextmanager
-def replacing(target: Location) -> Iterator[Location]:
-    """Yields a draft to write, which takes the target's place if the block succeeds."""
-    target.parent.make_folder()
-    target.delete_drafts()
-    draft = target.draft()
-    try:
-        yield draft
-        publish(draft, target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            draft.delete()
-        raise

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from shardq8.checkpoint import folders, layouts, sealed, sharded_read, storage, tensorfile, tree
+from shardq8.checkpoint import layouts, leftovers, lines, sealed, tensorfile, tree
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.storage import Location
 from shardq8.cli import reading
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         and output.resolved() == Location.of(arguments.path).resolved()
     ):
         raise ValueError("The weights alone would replace the checkpoint. Choose another output.")
-    content, location, _ = reading.read(arguments, show_progress=True)
+    content, location, *_ = reading.read(arguments, show_progress=True, keep=True)
     with sealed.blaming(location):
         if arguments.to == "safetensors":
             _write_weights(content, output)
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _write_checkpoint(content: Any, output: str, to: str) -> None:
     converters = {
         "torch": export_state_dict,
-        "single": sharded_read.materialise,
+        "single": lines.materialise,
         "sharded": _shared,
     }
     ours = [state for state in reading.optimizers(content).values() if schema.HEADER in state]
@@ -74,7 +74,7 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
 
 
 def _shared(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    whole = sharded_read.materialise(state_dict)
+    whole = lines.materialise(state_dict)
     state = tree.replace(
         whole["state"],
         lambda node: isinstance(node, Tensor) and node.dim() == 1,
@@ -108,6 +108,5 @@ def _write_weights(content: Any, output: Location) -> None:
             )
             for name, values in weights.items()
         ]
-        folders.require_replaceable(output)
-        with storage.replacing(output) as draft, draft.create() as file:
+        with leftovers.replacing_with_file(output) as file:
             tensorfile.write(entries, file)

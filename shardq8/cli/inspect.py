@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from shardq8._text import format_bytes, format_table, printable
-from shardq8.checkpoint import layouts, sealed, tree
+from shardq8.checkpoint import sealed, tree
 from shardq8.checkpoint.manifest import Manifest
+from shardq8.checkpoint.reading import Loaded
 from shardq8.cli import reading
 from shardq8.optim import schema
 from shardq8.optim.saved import CheckpointError, Deferred
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    loaded = reading.read(arguments, show_progress=None)
+    loaded = reading.read(arguments, show_progress=None, keep=False)
     with sealed.blaming(loaded.location):
         try:
             report = _report(loaded)
@@ -32,8 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _report(loaded: layouts.Loaded) -> dict[str, Any]:
-    content, location, source = loaded
+def _report(loaded: Loaded) -> dict[str, Any]:
+    content, location, source, size = loaded
     top = content if isinstance(content, Mapping) else {}
     optimizers = [_optimizer(path, state) for path, state in reading.optimizers(content).items()]
     version: int | None
@@ -51,7 +52,7 @@ def _report(loaded: layouts.Loaded) -> dict[str, Any]:
         "ranks": len(source.files) if isinstance(source, Manifest) else None,
         "step": step if isinstance(step, int) else max(steps, default=None),
         "checksums": checksums,
-        "bytes": reading.bytes_on_disk(location),
+        "bytes": size,
         "weight_bytes": _bytes(top["state_dict"]) if "state_dict" in top else None,
         "optimizers": optimizers,
     }

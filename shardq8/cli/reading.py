@@ -6,8 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from shardq8.checkpoint import folders, layouts, tree
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint import reading, tree
 from shardq8.distributed.collectives import Group
 
 
@@ -18,21 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def bytes_on_disk(location: Location) -> int:
-    if not location.is_folder():
-        return location.size() if location.is_file() else 0
-    names = (name for name in location.names() if folders.is_data_file(name))
-    return sum((location / name).size() for name in names)
-
-
-def read(arguments: argparse.Namespace, show_progress: bool | None) -> layouts.Loaded:
+def read(arguments: argparse.Namespace, show_progress: bool | None, keep: bool) -> reading.Loaded:
     """With `show_progress=None`, a bar appears only on a terminal."""
-    total = bytes_on_disk(Location.of(arguments.path))
     hidden = None if show_progress is None else not show_progress
-    with tqdm(desc="checking", total=total, unit="B", unit_scale=True, disable=hidden) as bar:
-        loaded = layouts.read(arguments.path, Group(alone=True), not arguments.trust, bar.update)
-        bar.update(total - bar.n)
-    return loaded
+    with tqdm(desc="checking", unit="B", unit_scale=True, disable=hidden) as bar:
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        return reading.read(arguments.path, Group(alone=True), not arguments.trust, progress, keep)
 
 
 def is_optimizer(node: Any) -> bool:

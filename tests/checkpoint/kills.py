@@ -24,6 +24,8 @@ from tests.models import assert_identical
 
 _WATCHED = (
     "storage.py",
+    "drafts.py",
+    "leftovers.py",
     "folders.py",
     "sealed.py",
     "single.py",

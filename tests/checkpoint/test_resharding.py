@@ -76,19 +76,16 @@ def test_every_rule_resumes_on_another_world_size(tmp_path):
 def _bytes_moved(path):
     model, optimizer = sharded_run(1)
     shardq8.save(path, model, optimizer, "sharded")
-    with mock.patch("os.pread", side_effect=os.pread) as read:
+    with mock.patch("os.preadv", side_effect=os.preadv) as read:
         shardq8.load(path, model, optimizer)
-    sizes = (call.args[1] for call in read.call_args_list)
-    return sum(sizes) - (path / "manifest.json").stat().st_size
+    return sum(len(buffer) for call in read.call_args_list for buffer in call.args[1])
 
 
 def test_a_rank_writes_and_reads_only_its_share(tmp_path):
     read = ranks.run(_bytes_moved, 4, tmp_path / "ckpt")
-    written = [file.stat().st_size for file in (tmp_path / "ckpt").glob("rank-*")]
-    assert len(written) == 4
+    written = [file.stat().st_size for file in sorted((tmp_path / "ckpt").glob("rank-*"))]
     assert max(written) < 0.3 * sum(written)
-    # The state is read twice: to check it, and once the optimizer knows which part is its own.
-    assert 0.2 * sum(written) < max(read) < 0.4 * sum(written)
+    assert read == written
 
 
 def _save(path, layout):

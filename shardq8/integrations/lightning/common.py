@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8.checkpoint import layouts, single
+from shardq8.checkpoint import layouts, reading, single
 from shardq8.checkpoint.storage import PathLike
 from shardq8.codecs import codec_named
 from shardq8.distributed import api
@@ -80,8 +80,10 @@ class CommonStrategy(StrategyInternals):
 
     def _shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
         """No collective here: Lightning may ask on one rank alone."""
-        if isinstance(optimizer, Optimizer8bit):
-            return optimizer._state_dict(as_shares=not self._is_one_process or self._saves_sharded)
+        if isinstance(optimizer, Optimizer8bit) and (
+            self._saves_sharded or not self._is_one_process
+        ):
+            return layouts.shares_of(optimizer, self._group, replicated=False)
         return optimizer.state_dict()
 
     @property
@@ -124,6 +126,6 @@ class CommonStrategy(StrategyInternals):
 
     def _read(self, path: Any, weights_only: bool | None) -> Any:
         if not self._has_own_io:
-            return layouts.read(path, self._group, weights_only is not False).content
+            return reading.read(path, self._group, weights_only).content
         with self._group.together():
             return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)

@@ -1,6 +1,7 @@
 """Every use of an underscored Lightning API, so that a new release is checked in one place."""
 
 import contextlib
+import functools
 import signal
 import sys
 import traceback
@@ -33,6 +34,16 @@ def raised_while_dumping(error: BaseException) -> bool:
 
 def keep_users_sampler(trainer: Any) -> None:
     trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def revise_checkpoint_path(trainer: Any, revise: Callable[[Any], Any]) -> None:
+    """Lightning picks the path before the ranks are connected, and offers no hook after that."""
+    connector = trainer._checkpoint_connector
+    connector.resume_start = functools.partial(_resume_start, connector, revise)
+
+
+def _resume_start(connector: Any, revise: Any, path: Any = None, **options: Any) -> None:
+    type(connector).resume_start(connector, revise(path), **options)
 
 
 class StrategyInternals(_Strategy):
@@ -95,6 +106,13 @@ class CheckpointInternals(_Checkpoint):
 
     def _announce(self, trainer: Any) -> None:
         raise NotImplementedError
+
+    def _last_in(self, folder: Any) -> set[str] | None:
+        raise NotImplementedError
+
+    def _find_last_checkpoints(self, trainer: Any) -> set[str]:
+        found = self._last_in(self._ModelCheckpoint__resolve_ckpt_dir(trainer))  # type: ignore[attr-defined]
+        return super()._find_last_checkpoints(trainer) if found is None else found
 
     def _tell_loggers(self, trainer: Any) -> None:
         for logger in trainer.loggers if trainer.is_global_zero else ():

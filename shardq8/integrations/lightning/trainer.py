@@ -13,7 +13,7 @@ from shardq8.checkpoint import layouts, restoring, sealed
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.distributed import api
 from shardq8.distributed.wrappers import LocalModel
-from shardq8.integrations.lightning import bookmark, private
+from shardq8.integrations.lightning import bookmark, private, resuming
 from shardq8.integrations.lightning.common import CommonStrategy
 from shardq8.integrations.lightning.preemption import Preemption
 from shardq8.integrations.lightning.roll_call import RollCall
@@ -44,6 +44,10 @@ class TrainerStrategy(CommonStrategy):
         else:
             super().setup_distributed()
             self._roll_call = RollCall(self._group)
+        private.revise_checkpoint_path(self._trainer, self._agreed_path)
+
+    def _agreed_path(self, own: Any) -> Any:
+        return resuming.agreed_path(own, self._group)
 
     def setup(self, trainer: Any) -> None:
         self._check_io(self.checkpoint_layout)
@@ -144,8 +148,8 @@ class TrainerStrategy(CommonStrategy):
         module = self.lightning_module
         assert module is not None
         # The optimizers, which may yet refuse the checkpoint, do not exist until later.
-        resuming = self._trainer.state.fn == "fit" and "optimizer_states" in checkpoint
-        undo = (restoring.Undo(module),) if resuming else ()
+        in_fit = self._trainer.state.fn == "fit" and "optimizer_states" in checkpoint
+        undo = (restoring.Undo(module),) if in_fit else ()
         weights = [(module, checkpoint["state_dict"])]
         restoring.restore(self._loading_from, self._group, models=weights, strict=strict)
         self._undo = undo

@@ -1,0 +1,54 @@
+"""Removes what killed saves left, and the files of a sharded checkpoint that was overwritten.
+
+Other jobs may be saving to the same place meanwhile. Nothing here makes a save fail: what cannot
+be removed now is left for the next one.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import IO
+
+from shardq8.checkpoint import drafts, folders
+from shardq8.checkpoint.storage import Location
+
+
+def clear_around(target: Location) -> None:
+    """Makes room for a save: in its folder, and in the checkpoints there that a kill hit."""
+    clear_inside(target, saving=True)
+    with contextlib.suppress(OSError):
+        for claim, its_target in drafts.abandoned(target.parent, target.name):
+            # Until then the claim is what tells later saves to look inside.
+            if its_target is None or clear_inside(its_target):
+                with contextlib.suppress(OSError):
+                    drafts.discard(claim) if claim.is_local else claim.delete()
+        drafts.remove_unclaimed_spares(target.parent)
+
+
+def clear_inside(folder: Location, saving: bool = False) -> bool:
+    """Returns whether no save, live or killed, has files there any more."""
+    try:
+        if folder.is_link() or not folder.is_folder():
+            return True
+        for claim, _ in drafts.abandoned(folder, folders.MANIFEST if saving else None):
+            claim.delete()
+        # In this order. A save claims its tag before it writes, and its manifest is in place
+        # before the claim is gone. So a tag that is in neither place will never be needed.
+        tags = {name: tag for name in folder.names() if (tag := folders.tag_of(name))}
+        claimed = drafts.claimed_tags(folder)
+        needed = claimed | folders.committed_tags(folder)
+        folder.delete_files([name for name, tag in tags.items() if tag not in needed])
+    except OSError:
+        return False
+    return not claimed
+
+
+@contextlib.contextmanager
+def replacing_with_file(target: Location) -> Iterator[IO[bytes]]:
+    """Yields a file to write, which takes the target's place if the block succeeds."""
+    target.parent.make_folder()
+    folders.require_replaceable(target)
+    clear_around(target)
+    with drafts.claiming(target) as draft:
+        with draft.create() as file:
+            yield file
+        draft.publish()

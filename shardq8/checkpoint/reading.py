@@ -1,0 +1,146 @@
+"""Finds one whole checkpoint at a path, the same for all ranks, while another job may be saving.
+
+A local file is opened once, and used only through that handle. A folder's files have names that
+no other save uses, so a save can only make them vanish. Then, or when a download mixes two
+versions, the read starts again.
+"""
+
+from contextlib import ExitStack
+from typing import IO, Any, NamedTuple
+
+from shardq8._log import log
+from shardq8.checkpoint import folders, opened, sealed, sharded_read
+from shardq8.checkpoint.background import BACKGROUND
+from shardq8.checkpoint.manifest import Manifest
+from shardq8.checkpoint.sharded_read import Progress
+from shardq8.checkpoint.storage import Location, PathLike
+from shardq8.distributed.collectives import Group
+from shardq8.optim.saved import CheckpointError
+
+ATTEMPTS = 100
+
+
+class Loaded(NamedTuple):
+    content: Any
+    location: Location
+    source: Manifest | sealed.Verified
+    size: int
+    """On disk, but for a manifest."""
+
+
+class _Sighting(NamedTuple):
+    """What a rank found. All ranks exchange these, so it stays small."""
+
+    follows: bool
+    """Whether it is not rank 0, and was given the same path."""
+    layout: str | None = None
+    """Or "absent". None if the rank has not looked."""
+    identity: tuple[int, int] | None = None
+
+
+def read(
+    path: PathLike,
+    group: Group,
+    weights_only: bool | None = True,
+    progress: Progress = lambda *_: None,
+    keep: bool = True,
+) -> Loaded:
+    """A collective. The content may be mapped from a file: keep only what `detach` returns.
+
+    `weights_only` is torch.load's. Without `keep`, the tensors of a sharded checkpoint are checked
+    and described, but not held in memory.
+    """
+    with group.together():
+        BACKGROUND.wait()
+        location = Location.of(path)
+        stamp = _stamp(location) if group.rank == 0 else None
+    follows = group.rank_zeros(str(location)) == str(location) and group.rank != 0
+    for _ in range(ATTEMPTS):
+        try:
+            with ExitStack() as files:
+                return _attempt(location, follows, group, files, weights_only, progress, keep)
+        except (OSError, CheckpointError):
+            with group.together():
+                earlier, stamp = stamp, _stamp(location) if group.rank == 0 else None
+            if group.rank_zeros(stamp == earlier):
+                raise
+    raise CheckpointError(
+        f"Cannot load {location}: another job replaced it during each of {ATTEMPTS} attempts. "
+        "Let that job save less often, or load a checkpoint that it does not overwrite."
+    )
+
+
+def _stamp(location: Location) -> object:
+    """It changes whenever a save to that path ends."""
+    real = location.resolved()
+    real.refresh()
+    return real.path, (real / folders.MANIFEST if real.is_folder() else real).version()
+
+
+def _attempt(
+    location: Location,
+    follows: bool,
+    group: Group,
+    files: ExitStack,
+    weights_only: bool | None,
+    progress: Progress,
+    keep: bool,
+) -> Loaded:
+    with group.together():
+        location = location.resolved()  # a save may move a link while we read
+        sighting, file, verified = _look(location, follows, files)
+    first, *others = group.everyones(sighting)
+    for rank, other in enumerate(others, 1):
+        if not other.follows and other != first:
+            raise CheckpointError(
+                f"Cannot load {location}: ranks 0 and {rank} found different checkpoints. "
+                "Give every rank the same path."
+            )
+    if first.layout == "sharded":
+        shared = not any(other.layout in ("single", "absent") for other in others)
+        file = opened.rank_zeros(file, group, files)
+        readers = group.size if shared else 1
+        content, contents = sharded_read.read(
+            location, file, group, readers, weights_only, keep, progress
+        )
+        return Loaded(content, location, contents, contents.size)
+
+    if any(other.identity != first.identity for other in others):
+        if group.rank == 0 and any(o.identity not in (None, first.identity) for o in others):
+            log.warning("The ranks found different files at %s. All load rank 0's.", location)
+        file, verified = opened.rank_zeros(file, group, files), group.rank_zeros(verified)
+    assert file is not None
+    assert verified is not None
+    with group.together(), sealed.blaming(location):
+        content = sealed.load(file, weights_only, mapped=verified.plain)
+    progress(size := opened.size_of(file), size)
+    return Loaded(content, location, verified, size)
+
+
+def _look(
+    location: Location, follows: bool, files: ExitStack
+) -> tuple[_Sighting, IO[bytes] | None, sealed.Verified | None]:
+    """Opens the file or the manifest, unless rank 0 will pass it on."""
+    location.refresh()
+    if follows and not location.is_local:
+        return _Sighting(follows), None, None
+    kind = location.kind()
+    if follows and kind != "file":
+        return _Sighting(follows, "sharded" if kind else "absent"), None, None
+    if kind is None:
+        location.require_bucket()
+        raise FileNotFoundError(f"Checkpoint file not found: {location}")
+    if kind == "directory":
+        file = sharded_read.open_manifest(location, files)
+        size = opened.size_of(file)
+        return _Sighting(follows, "sharded", (size, sealed.checksum(file, size))), file, None
+    folders.require_whole(location)
+    with sealed.blaming(location):
+        version = location.version()
+        file = opened.whole(location, files)
+        size, verified = opened.size_of(file), sealed.verify(file)
+        # Without a seal, a download that mixes two versions could pass for a whole file.
+        if not location.is_local and verified.version is None and location.version() != version:
+            raise CheckpointError("it changed while it was read")
+    identity = size, sealed.checksum(file, size) if verified.checksum is None else verified.checksum
+    return _Sighting(follows, "single", identity), file, verified
