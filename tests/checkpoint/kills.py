@@ -6,6 +6,7 @@ Run `python -m tests.checkpoint.kills` for 100 kills at random points.
 import argparse
 import collections
 import contextlib
+import logging
 import os
 import random
 import shutil
@@ -50,6 +51,7 @@ def _save(path, layout, victim, point):
             lines.append((frame.f_code.co_name, frame.f_lineno))
         return trace
 
+    logging.getLogger("shardq8").setLevel(logging.WARNING)
     run = sharded_run(2)
     if dist.get_rank() == victim:
         sys.settrace(trace)
@@ -97,6 +99,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dir", help="a folder on the file system to try")
     arguments = parser.parse_args()
+    logging.getLogger("shardq8").setLevel(logging.WARNING)
     chance, outcomes, known = random.Random(arguments.seed), collections.Counter(), {}
     with tempfile.TemporaryDirectory(dir=arguments.dir) as scratch:
         for _ in range(arguments.kills):
