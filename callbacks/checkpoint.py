@@ -4,8 +4,9 @@ from typing import Any
 from shardq8.checkpoint import folders, layouts
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.storage import Location
-from shardq8.distributed import side_group
-from shardq8.integrations.lightning import resuming
+from shardq8.comm import side_group
+from shardq8.comm.group import Group
+from shardq8.integrations.lightning import resuming, save_request
 from shardq8.integrations.lightning.private import CheckpointInternals
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 from shardq8.optim.base import Optimizer8bit
@@ -33,9 +34,9 @@ class CheckpointPolicy(CheckpointInternals):
         if isinstance(trainer.strategy, TrainerStrategy):
             layout = self.layout or trainer.strategy.checkpoint_layout
             layouts.check_layout(layout, self.background)
-            trainer.strategy._check_io(layout)
-            if self.background and stage == "fit":
-                side_group.connect(trainer.strategy._group)
+            save_request.check_io(trainer.strategy, layout)
+            if self.background and stage == "fit" and trainer.world_size > 1:
+                side_group.connect(Group(home=trainer.strategy.root_device))
         elif stage == "fit" and (self.background or self.layout == "sharded"):
             raise ValueError("The sharded layout needs Trainer(strategy=ShardQ8Strategy()).")
         super().setup(trainer, pl_module, stage)
@@ -67,10 +68,7 @@ class CheckpointPolicy(CheckpointInternals):
             self.load_state_dict(states[plain])
 
     def _save(self, trainer: Any, path: str) -> None:
-        if isinstance(trainer.strategy, TrainerStrategy):
-            with trainer.strategy._saving_as(self.layout, self.background):
-                trainer.save_checkpoint(path, self.save_weights_only)
-        else:
+        with save_request.saving_as(self.layout, self.background):
             trainer.save_checkpoint(path, self.save_weights_only)
         self._loggers_due = True
 

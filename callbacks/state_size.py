@@ -1,7 +1,7 @@
 from typing import TYPE_CHECKING, Any
 
 from shardq8._text import format_bytes, format_table
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 from shardq8.optim.size import state_size
 
 if TYPE_CHECKING:

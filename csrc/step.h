@@ -10,13 +10,11 @@
 #include "codecs/fp32.h"
 #include "codecs/lattice.h"
 #include "rounding.h"
-#include "rules/adagrad.h"
-#include "rules/adam.h"
-#include "rules/ademamix.h"
-#include "rules/lion.h"
-#include "rules/rmsprop.h"
-#include "rules/sgd.h"
 #include "table.h"
+
+#define SQ_QUOTED(text) #text
+#define SQ_PATH(macro) SQ_QUOTED(macro)
+#include SQ_PATH(SQ_RULE_HEADER)
 
 namespace sq {
 

@@ -9,22 +9,13 @@ from typing import TYPE_CHECKING, Any
 from shardq8._version import __version__
 from shardq8.checkpoint.api import load, save
 from shardq8.distributed.api import shard
+from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning.registry import register_names as _register_names
 from shardq8.nn import StableEmbedding
-from shardq8.optim.classes import (
-    Adagrad8bit,
-    Adam8bit,
-    AdamW8bit,
-    AdEMAMix8bit,
-    LAMB8bit,
-    LARS8bit,
-    Lion8bit,
-    RMSprop8bit,
-    SGD8bit,
-)
+from shardq8.optim import classes as _classes
+from shardq8.optim.classes import *  # noqa: F403
 from shardq8.optim.convert import convert
 from shardq8.optim.export import export_state_dict
-from shardq8.optim.saved import CheckpointError
 from shardq8.optim.size import state_size
 from shardq8.quantization import dequantize, quantize
 
@@ -32,16 +23,7 @@ if TYPE_CHECKING:
     from shardq8.integrations.lightning.strategy import ShardQ8Strategy
 
 __all__ = [
-    "AdEMAMix8bit",
-    "Adagrad8bit",
-    "Adam8bit",
-    "AdamW8bit",
     "CheckpointError",
-    "LAMB8bit",
-    "LARS8bit",
-    "Lion8bit",
-    "RMSprop8bit",
-    "SGD8bit",
     "ShardQ8Strategy",
     "StableEmbedding",
     "__version__",
@@ -54,6 +36,7 @@ __all__ = [
     "shard",
     "state_size",
 ]
+__all__ += _classes.__all__
 
 _register_names()
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.utils import _recursive_to
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils import _foreach_utils
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -17,6 +18,7 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"
 
 
@@ -25,9 +27,14 @@ def eager(function: _Function) -> _Function:
     return cast(_Function, torch._disable_dynamo(function))
 
 
-def norms(tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
-    """Each tensor's norm, in fp32."""
-    return torch.stack(torch._foreach_norm(list(tensors), order, dtype=torch.float32))
+def each_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Sequence[Tensor]:
+    """In fp32."""
+    return torch._foreach_norm(list(tensors), order, dtype=torch.float32)
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """torch's clipping then passes such tensors in lists, as it does DTensors."""
+    _foreach_utils._foreach_supported_types.append(cls)
 
 
 def tensor_without_storage(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
@@ -154,3 +161,12 @@ def remove_ddp_hooks(model: DistributedDataParallel) -> None:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def module_versions(state_dict: Any) -> dict[str, Any]:
+    """By module name. A module's `load_state_dict` reads them to upgrade old weights."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
+    state_dict._metadata = versions

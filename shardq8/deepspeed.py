@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from shardq8.optim.base import Optimizer8bit
+from shardq8.errors import CheckpointError
 from shardq8.optim.export import export_state_dict
-from shardq8.optim.saved import CheckpointError
+from shardq8.optim.family import OPTION_NAMES
 
 __all__ = ["to_universal"]
 
@@ -91,7 +91,7 @@ def _with_fp32_state(file: Path) -> dict[str, Any]:
             k for k in first if k != "params" and any(g.get(k) != first[k] for g in groups)
         }
         groups[0] = {name: value for name, value in first.items() if name not in differing}
-        if lost := sorted(differing - set(Optimizer8bit._option_names)):
+        if lost := sorted(differing - set(OPTION_NAMES)):
             warnings.warn(
                 f"At stage 3 a universal checkpoint cannot hold {lost}, which differ between param "
                 "groups. The resumed run keeps its own values, so set scheduled ones again.",

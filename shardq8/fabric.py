@@ -8,12 +8,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardq8.checkpoint import layouts, restoring, sealed
-from shardq8.distributed import api, side_group
+from shardq8.comm import side_group
+from shardq8.distributed import api
 from shardq8.distributed.wrappers import unwrapped
+from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning import private, registry
 from shardq8.integrations.lightning.common import CommonStrategy
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.saved import CheckpointError
+from shardq8.optim.core import require_finished_steps
 
 __all__ = ["ShardQ8Strategy"]
 
@@ -43,13 +45,14 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
     def save_checkpoint(  # type: ignore[override]
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
+        models = [each for each in state.values() if isinstance(each, nn.Module)]
         self._saving = True
         try:
             with self._group.together():
+                require_finished_steps(models)
                 content = private.fabric_state_as_dicts(self, state, filter)
         finally:
             self._saving = False
-        models = [each for each in state.values() if isinstance(each, nn.Module)]
         spread = [unwrapped(model) for model in models if api.group_of(model)]
         alike = [weight for model in spread for weight in layouts.replicated_weights(model)]
         self._write(content, path, storage_options, alike)

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardq8.distributed import exchange
+from shardq8.distributed import buckets
 from tests import pretend_gpu
 from tests.strict_collectives import strict_collectives
 
@@ -77,7 +77,7 @@ def _main(rank, size, folder, transport, pretend, environment, function, args):
     torch.manual_seed(0)
     try:
         if transport == "direct":
-            exchange.DIRECT_ELEMENTS = 256
+            buckets.DIRECT_ELEMENTS = 256
         if transport == "nccl":
             _device = torch.device("cuda", rank)
         if pretend:

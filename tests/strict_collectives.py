@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 
 _TWO_BUFFERS = (
     "all_gather_single",
@@ -29,13 +29,19 @@ class _Deferred:
         self.output, self.source = output, source
         self.sent = source.clone()
         output.view(torch.uint8).fill_(0xFF)  # NaN in every float format
+        if source.untyped_storage().data_ptr() == output.untyped_storage().data_ptr():
+            own = output.chunk(dist.get_world_size(options.get("group")))
+            own = own[dist.get_rank(options.get("group"))]
+            assert own.data_ptr() == source.data_ptr(), "in place, the input is this rank's part"
+            source.copy_(self.sent)
+        self.poisoned = output.view(torch.uint8).clone()
         unfinished.append(self)
 
     def wait(self):
         assert self.unfinished.pop(0) is self, "collectives were awaited out of order"
         same = torch.equal(self.source.view(torch.uint8), self.sent.view(torch.uint8))
         assert same, "an input changed while its collective was in flight"
-        assert self.output.view(torch.uint8).eq(0xFF).all(), "an output was written too early"
+        assert self.output.view(torch.uint8).equal(self.poisoned), "an output was written too early"
         self.collective(self.output, self.sent, **self.options)
 
 

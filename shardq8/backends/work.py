@@ -47,6 +47,7 @@ class Variant(NamedTuple):
     def defines(self) -> list[str]:
         return [
             f"-DSQ_RULE={self.rule.native}",
+            f"-DSQ_RULE_HEADER={self.rule.header}",
             f"-DSQ_CODEC={self.codec.native}",
             f"-DSQ_WEIGHT={NATIVE_DTYPES[self.weight]}",
             f"-DSQ_GRAD={NATIVE_DTYPES[self.grad]}",

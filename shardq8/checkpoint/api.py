@@ -7,11 +7,12 @@ from torch.optim import Optimizer
 
 from shardq8.checkpoint import layouts, reading, restoring, sealed
 from shardq8.checkpoint.storage import PathLike
-from shardq8.distributed import collectives
+from shardq8.comm import group as collectives
 from shardq8.distributed.api import group_of
 from shardq8.distributed.wrappers import unwrapped
+from shardq8.errors import CheckpointError
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.saved import CheckpointError
+from shardq8.optim.core import require_finished_steps
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -40,6 +41,7 @@ def save(
     optimizers, spread_over = _listed(model, optimizer)
     group, module = spread_over or _all_ranks(model), unwrapped(model)
     with group.together():
+        require_finished_steps([module])
         content = {
             "state_dict": module.state_dict(),
             "optimizer_states": [

@@ -38,9 +38,9 @@ class _Task(NamedTuple):
 
 class Background:
     def __init__(self) -> None:
-        self._reset()
+        self.start_afresh()
 
-    def _reset(self) -> None:
+    def start_afresh(self) -> None:
         self._thread = ThreadPoolExecutor(1, "shardq8-checkpoint")  # Python joins it at exit
         self._tasks: deque[_Task] = deque()
 
@@ -103,4 +103,4 @@ class Background:
 
 BACKGROUND = Background()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=BACKGROUND._reset)
+    os.register_at_fork(after_in_child=BACKGROUND.start_afresh)

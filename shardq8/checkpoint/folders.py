@@ -5,7 +5,7 @@ import re
 
 from shardq8.checkpoint import drafts, storage
 from shardq8.checkpoint.storage import Location
-from shardq8.optim.saved import CheckpointError
+from shardq8.errors import CheckpointError
 
 MANIFEST = "manifest.json"
 _DATA_FILE = re.compile(r"rank-\d+-([0-9a-f]{8})\.safetensors|rest-([0-9a-f]{8})\.pt")

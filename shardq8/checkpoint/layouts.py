@@ -12,12 +12,13 @@ from shardq8 import _torch_private
 from shardq8.checkpoint import folders, lines, sharded_write, single, tree
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.storage import Location, PathLike
-from shardq8.distributed import side_group
+from shardq8.comm import side_group
+from shardq8.comm.group import Group
 from shardq8.distributed.api import group_of
-from shardq8.distributed.collectives import Group
-from shardq8.optim import mesh
+from shardq8.optim import saving
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.schema import Share
+from shardq8.placement import dtensor
+from shardq8.state.schema import Share
 
 
 def check_layout(layout: object, background: bool = False) -> None:
@@ -39,7 +40,7 @@ def shares_of(optimizer: Optimizer8bit, group: Group, replicated: bool) -> dict[
     An optimizer that is not sharded has all of its state on every rank. If that is `replicated`,
     the ranks take turns by tensor. Otherwise rank 0's counts, as its weights do.
     """
-    state_dict = optimizer._state_dict(as_shares=True)
+    state_dict = saving.write_with_hooks(optimizer, as_shares=True)
     sharded_over = group_of(optimizer)
     if group.size == 1 or (sharded_over and sharded_over.size > 1):
         return state_dict
@@ -70,7 +71,7 @@ def write(
             BACKGROUND.wait()
         check_layout(layout, background)
         target = Location.of(path).destination()
-        if tree.find(content, mesh.is_dtensor):
+        if tree.find(content, dtensor.is_dtensor):
             raise TypeError("This model is sharded by FSDP2. Use torch.distributed.checkpoint.")
     # Rank 0 decides, since a path with a time in it differs from rank to rank.
     inner_path, layout, background = group.rank_zeros((target.path, layout, background))

@@ -20,7 +20,7 @@ from shardq8 import _rowmajor
 from shardq8.checkpoint import manifest, sealed, tree
 from shardq8.checkpoint.manifest import Piece, Stored
 from shardq8.checkpoint.tensorfile import DTYPES
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 
 _EXCHANGE_BYTES = 1 << 26
 _Result = TypeVar("_Result")

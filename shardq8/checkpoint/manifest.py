@@ -8,8 +8,8 @@ from typing import Any
 
 from shardq8.checkpoint import folders
 from shardq8.checkpoint.tensorfile import DTYPES
-from shardq8.optim import schema
-from shardq8.optim.saved import CheckpointError
+from shardq8.errors import CheckpointError
+from shardq8.state import schema
 
 MOST_BYTES = 1 << 28
 MOST_PIECE_BYTES = 1 << 24

@@ -12,8 +12,8 @@ import torch
 
 from shardq8 import _rowmajor
 from shardq8.checkpoint.storage import Location
-from shardq8.distributed.collectives import Group
-from shardq8.optim.saved import CheckpointError
+from shardq8.comm.group import Group
+from shardq8.errors import CheckpointError
 
 REQUEST_BYTES = 1 << 25
 _REQUESTS_AT_ONCE = 8

@@ -14,8 +14,8 @@ from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.manifest import Manifest
 from shardq8.checkpoint.sharded_read import Progress
 from shardq8.checkpoint.storage import Location, PathLike
-from shardq8.distributed.collectives import Group
-from shardq8.optim.saved import CheckpointError
+from shardq8.comm.group import Group
+from shardq8.errors import CheckpointError
 
 ATTEMPTS = 100
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from shardq8 import _torch_private
 from shardq8.checkpoint import lines, sealed, weight_names
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
+from shardq8.errors import CheckpointError
 from shardq8.optim import loading
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.saved import CheckpointError
 
 # Ours come first. The others are what plain training loops tend to use.
 WEIGHT_KEYS = ("state_dict", "model", "model_state_dict")

@@ -17,8 +17,8 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from shardq8._text import printable
-from shardq8.optim import schema
-from shardq8.optim.saved import CheckpointError
+from shardq8.errors import CheckpointError
+from shardq8.state import schema
 
 _SEAL = re.compile(rb"shardq8 (\d{4}) ([0-9a-f]{8})")
 _SEAL_BYTES, _CRC_BYTES = 21, 8

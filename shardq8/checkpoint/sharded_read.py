@@ -13,8 +13,8 @@ from shardq8.checkpoint.lines import Line, Placed
 from shardq8.checkpoint.manifest import File, Manifest
 from shardq8.checkpoint.storage import Location
 from shardq8.checkpoint.tensorfile import DTYPES
-from shardq8.distributed.collectives import Group
-from shardq8.optim.saved import CheckpointError
+from shardq8.comm.group import Group
+from shardq8.errors import CheckpointError
 
 _MOST_OPEN_FILES = 128
 

@@ -28,8 +28,8 @@ from shardq8.checkpoint import (
 )
 from shardq8.checkpoint.manifest import File, Manifest, Piece, Stored
 from shardq8.checkpoint.storage import Location
-from shardq8.distributed.collectives import Group
-from shardq8.optim.schema import Share
+from shardq8.comm.group import Group
+from shardq8.state.schema import Share
 
 
 @dataclass(frozen=True)

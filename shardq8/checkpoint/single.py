@@ -7,8 +7,8 @@ import torch
 
 from shardq8.checkpoint import leftovers, sealed, tree
 from shardq8.checkpoint.storage import Location
-from shardq8.distributed.collectives import Group
-from shardq8.optim.schema import Share
+from shardq8.comm.group import Group
+from shardq8.state.schema import Share
 
 
 def is_share(node: object) -> bool:

@@ -13,6 +13,7 @@ from shardq8._version import __version__
 from shardq8.backends import cache
 from shardq8.backends.work import NATIVE_DTYPES, BackendError, Variant
 from shardq8.codecs import CODECS
+from shardq8.optim.base import family_of
 from shardq8.optim.classes import BY_RULE_NAME
 
 
@@ -52,7 +53,7 @@ def _check_device(device: torch.device, rules: list[str]) -> bool:
     failures: dict[str, None] = {}
     for name in rules:
         cls = BY_RULE_NAME[name]
-        rule = cls._rule(cls([torch.zeros(())]).defaults)
+        rule = family_of(cls).rule(cls([torch.zeros(())]).defaults)
         for codec in CODECS.values():
             verdicts = []
             for dtype, dtype_name in NATIVE_DTYPES.items():

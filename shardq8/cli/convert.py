@@ -12,10 +12,10 @@ from shardq8.checkpoint import layouts, leftovers, lines, sealed, tensorfile, tr
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.storage import Location
 from shardq8.cli import reading
-from shardq8.distributed.collectives import Group
-from shardq8.optim import schema
+from shardq8.comm.group import Group
+from shardq8.errors import CheckpointError
 from shardq8.optim.export import export_state_dict
-from shardq8.optim.saved import CheckpointError
+from shardq8.state import schema
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

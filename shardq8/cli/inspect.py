@@ -13,8 +13,9 @@ from shardq8.checkpoint import sealed, tree
 from shardq8.checkpoint.manifest import Manifest
 from shardq8.checkpoint.reading import Loaded
 from shardq8.cli import reading
-from shardq8.optim import schema
-from shardq8.optim.saved import CheckpointError, Deferred
+from shardq8.errors import CheckpointError
+from shardq8.state import schema
+from shardq8.state.source import Deferred
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

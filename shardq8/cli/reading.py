@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from shardq8.checkpoint import reading, tree
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.core import core_of
 
 _PER_RANK = ("device_ids", "output_device", "params", "param_names")
 
@@ -40,13 +41,13 @@ def model_facts(module: nn.Module, options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def optimizer_facts(optimizer: Optimizer8bit, module: nn.Module) -> Iterator[str]:
-    yield f"an optimizer with the rule {optimizer._rule_name!r}"
+    yield f"an optimizer with the rule {core_of(optimizer).family.name!r}"
     names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
+    codecs = core_of(optimizer).codecs()
     for number, group in enumerate(optimizer.param_groups):
         yield from _settings(group, f" in param group {number}")
         for param in group["params"]:
-            codec = optimizer._codec(param, group).name
-            yield f"{names.get(param)!r} with {codec} state in param group {number}"
+            yield f"{names.get(param)!r} with {codecs[param].name} state in param group {number}"
 
 
 def _settings(settings: Mapping[str, Any], where: str) -> Iterator[str]:

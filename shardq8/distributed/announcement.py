@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from shardq8 import backends
 from shardq8._log import log
 from shardq8._text import printable
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.core import core_of
 
 
 def announce(
@@ -19,7 +21,11 @@ def announce(
         codecs = dict.fromkeys(each["codec"] for each in optimizer.param_groups)
         after = f"{type(optimizer).__name__} ({', '.join(codecs)})"
         changes.append(after if before is type(optimizer) else f"{before.__name__} -> {after}")
-        back_ends |= optimizer._back_ends()
+        back_ends |= {
+            backends.name_for(spec.backend, spec.variant(spec.param.dtype), spec.param.device)
+            for spec in core_of(optimizer).plan().specs
+            if spec.param.requires_grad
+        }
     ranks = f"{group.size} ranks over {group.transport}" if group.size > 1 else "1 rank"
     kernels = " and ".join(sorted(back_ends)) or "none"
     log.info(

@@ -12,17 +12,21 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8.distributed import agreement, collectives, side_group
+from shardq8.comm import group as collectives
+from shardq8.comm import side_group
+from shardq8.distributed import agreement, buckets
 from shardq8.distributed.announcement import announce
 from shardq8.distributed.bucket_views import BucketViewGuard
-from shardq8.distributed.stage1 import ShardedState
-from shardq8.distributed.stage2 import ShardedGradients
+from shardq8.distributed.gradient_layout import GradientLayout
+from shardq8.distributed.layout import LaneLayout
 from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
-from shardq8.optim import loading, mesh, schema
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector, as_selectors, convert_with, select
+from shardq8.optim.core import Core, core_of
+from shardq8.placement import dtensor
+from shardq8.state.param_state import codec_of, is_unstarted, restored
+from shardq8.state.source import Saved
 
-_BUCKET_MB = 25
 # Stage 2 always finds unused parameters, and has no use for the hints.
 _STAGE_2_OPTIONS = {
     "broadcast_buffers",
@@ -35,7 +39,7 @@ _STAGE_2_OPTIONS = {
     "static_graph",
 }
 
-_states: weakref.WeakKeyDictionary[nn.Module, ShardedState] = weakref.WeakKeyDictionary()
+_layouts: weakref.WeakKeyDictionary[nn.Module, LaneLayout] = weakref.WeakKeyDictionary()
 """By wrapper. An attribute would stop users from copying or pickling a stage 1 model."""
 
 
@@ -105,25 +109,26 @@ def wrap(
         _check_module(module)
         inputs_to = _input_device(module, options.get("device_ids"))
     agreement.require_same(agreement.model_facts(module, {"stage": stage, **options}), group)
-    for earlier in [wrapper for wrapper, state in _states.items() if state.module is module]:
+    for earlier in [wrapper for wrapper, its in _layouts.items() if its.module is module]:
         release(earlier)
 
-    bucket_bytes = int((options.get("bucket_cap_mb") or _BUCKET_MB) * 2**20)
+    megabytes = options.get("bucket_cap_mb")
+    bucket_bytes = int(megabytes * 2**20) if megabytes else buckets.default_bytes(module, group)
     wrapper: nn.Module
     if stage == 2:
-        state: ShardedState = ShardedGradients(module, group, bucket_bytes)
-        assert isinstance(state, ShardedGradients)
+        layout: LaneLayout = GradientLayout(module, group, bucket_bytes)
+        assert isinstance(layout, GradientLayout)
         each_pass = options.get("forward_sync_buffers") is not False
-        wrapper = Stage2Model(state, inputs_to, agreement.shares_buffers(options), each_pass)
+        wrapper = Stage2Model(layout, inputs_to, agreement.shares_buffers(options), each_pass)
     else:
-        state = ShardedState(module, group, bucket_bytes)
+        layout = LaneLayout(module, group, bucket_bytes)
         # Without the bucket views DDP would hold every gradient twice.
         options = {"gradient_as_bucket_view": True, **options, "process_group": group.handle}
         alone = group.size == 1
         wrapper = LocalModel(module, inputs_to) if alone else Stage1Model(module, **options)
         if not alone and options["gradient_as_bucket_view"]:
-            state.view_guard = BucketViewGuard(module.parameters())
-    _states[wrapper] = state
+            layout.view_guard = BucketViewGuard(module.parameters())
+    _layouts[wrapper] = layout
     return wrapper
 
 
@@ -135,7 +140,7 @@ def _check_module(module: object) -> None:
             "This model is already data-parallel. Pass the plain module, with all of its "
             "optimizers in a list."
         )
-    if any(map(mesh.is_dtensor, module.parameters())):
+    if any(map(dtensor.is_dtensor, module.parameters())):
         raise TypeError(
             "This model is sharded already, as by FSDP2. Use a shardq8 optimizer by itself, "
             "without shardq8.shard or ShardQ8Strategy."
@@ -169,29 +174,27 @@ def attach(
 
     `guard_embeddings` keeps fp32 state for embeddings that would get the dynamic codec.
     """
-    state, given = _states[wrapper], [type(each) for each in optimizers]
-    with state.group.together():
-        fp32_params = _select_all(_torch_private.uncompiled(state.module), fp32_state)
+    layout, given = _layouts[wrapper], [type(each) for each in optimizers]
+    module = _torch_private.uncompiled(layout.module)
+    embeddings = select(module, nn.Embedding) | select(module, nn.EmbeddingBag)
+    guarded = embeddings if guard_embeddings else set()
+    with layout.group.together():
+        fp32_params = _select_all(module, fp32_state)
         for optimizer in optimizers:
             if isinstance(optimizer, Optimizer):
-                state.require_members(optimizer)
+                layout.require_members(optimizer)
         # One that was sharded before, as by an earlier `fit`, is converted already.
         converted = [
             each
-            if isinstance(each, Optimizer8bit) and each._sharing.world_size > 1
-            else convert_with(each, {"codec": codec}, fp32_params)
+            if isinstance(each, Optimizer8bit) and core_of(each).layout.ranks > 1
+            else convert_with(each, {"codec": codec}, fp32_params, guarded)
             for each in optimizers
         ]
-    embeddings = select(state.module, nn.Embedding) | select(state.module, nn.EmbeddingBag)
-    for each in converted if guard_embeddings else ():
-        for group in each.param_groups:
-            if group["codec"] == "dynamic":
-                each._fp32_params.update(embeddings.intersection(group["params"]))
-    facts = (fact for each in converted for fact in agreement.optimizer_facts(each, state.module))
-    agreement.require_same(facts, state.group)
-    for each in sorted(converted, key=lambda each: each._sharing.world_size == 1):
-        _keep_own_part(each, state)
-    announce(given, converted, 1 + state.shards_gradients, state.group)
+    facts = (fact for each in converted for fact in agreement.optimizer_facts(each, layout.module))
+    agreement.require_same(facts, layout.group)
+    for core in sorted(map(core_of, converted), key=lambda core: core.layout.ranks == 1):
+        _keep_own_part(core, layout)
+    announce(given, converted, layout.stage, layout.group)
 
 
 def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]:
@@ -206,34 +209,30 @@ def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]
     return chosen
 
 
-def _keep_own_part(optimizer: Optimizer8bit, state: ShardedState) -> None:
-    earlier = optimizer._sharing
-    if isinstance(earlier, ShardedState) and earlier.world_size > 1:
-        state.inherit(earlier)
-        optimizer._sharing = state
-        optimizer._stepper.forget()
-        state.admit(optimizer)
-        return
-    whole = schema.write(optimizer, as_shares=False)
-    optimizer._sharing = state
-    loading.stage(optimizer, whole).commit(quiet=state.group.rank != 0)
+def _keep_own_part(core: Core, layout: LaneLayout) -> None:
+    earlier, states = core.layout, core.optimizer.state
+    if isinstance(earlier, LaneLayout) and earlier.ranks > 1:
+        layout.inherit(earlier)
+    layout.cores[core] = None
+    core.use(layout)
+    for spec in core.plan().specs:
+        if earlier.ranks == 1 and not is_unstarted(spec.rule, held := states.get(spec.param, {})):
+            whole = Saved(spec.rule, codec_of(spec.rule, held), held, int(held["step"]))
+            states[spec.param] = restored(spec, whole)
 
 
 def release(wrapper: nn.Module) -> None:
     """Takes our hooks off the module. Its optimizers keep their state, and can still be saved."""
-    state = _states.pop(wrapper, None)
-    if isinstance(state, ShardedGradients):
-        state.reducer.stop()
-    elif state is not None and isinstance(wrapper, Stage1Model):
-        _torch_private.remove_ddp_hooks(wrapper)
-        if state.view_guard:
-            state.view_guard.stop()
+    if (layout := _layouts.pop(wrapper, None)) is not None:
+        layout.stop()
+        if isinstance(wrapper, Stage1Model):
+            _torch_private.remove_ddp_hooks(wrapper)
 
 
 def wrapper_of(optimizer: Optimizer) -> nn.Module:
     """The wrapped model that holds the optimizer's first parameter."""
     first = next(param for group in optimizer.param_groups for param in group["params"])
-    for wrapper in _states:
+    for wrapper in _layouts:
         if any(param is first for param in wrapper.parameters()):
             return wrapper
     raise ValueError("Set up the model before its optimizer.")
@@ -243,10 +242,12 @@ def group_of(*holders: object) -> collectives.Group | None:
     """The ranks over which the first of these models or optimizers is spread, if any is."""
     for holder in holders:
         holder = _torch_private.uncompiled(holder) if isinstance(holder, nn.Module) else holder
-        if isinstance(holder, Optimizer8bit) and isinstance(holder._sharing, ShardedState):
-            return holder._sharing.group
+        if isinstance(holder, Optimizer8bit) and isinstance(
+            its := core_of(holder).layout, LaneLayout
+        ):
+            return its.group
         if isinstance(holder, DistributedDataParallel):
             return collectives.Group(holder.process_group, home=collectives.device_of(holder))
-        if isinstance(holder, nn.Module) and holder in _states:
-            return _states[holder].group
+        if isinstance(holder, nn.Module) and holder in _layouts:
+            return _layouts[holder].group
     return None

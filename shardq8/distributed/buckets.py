@@ -1,64 +1,78 @@
-"""Moves parameters and gradients in and out of the buffers that collectives carry."""
+"""Parameters that travel together, and how large such a bucket is."""
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardq8 import _rowmajor, _torch_private
-from shardq8.distributed.partition import Lanes, Patch, Transfer
+from shardq8.comm.group import Group, device_of
+from shardq8.distributed.direct_wire import DirectWire
+from shardq8.distributed.packed_wire import PackedWire, WholeBucketWire
+from shardq8.distributed.wire import Wire
+from shardq8.placement.lanes import Lanes, Transfer
 
-Pairs = Iterable[tuple[Tensor, Tensor]]
+_MIB = 1 << 20
+_DDP_BYTES = 25 * _MIB
+DIRECT_ELEMENTS = 1 << 14
+"""The mean size of a message, from which sending directly pays."""
+
+
+def default_bytes(module: nn.Module, group: Group) -> int:
+    """Call it on every rank. On a GPU a collective costs host time whatever its size."""
+    device = device_of(module)
+    if device is None or device.type != "cuda":
+        return _DDP_BYTES
+    trainable = [param for param in module.parameters() if param.requires_grad]
+    model = sum(param.nbytes for param in trainable or module.parameters())
+    card = torch.cuda.get_device_properties(device).total_memory
+    # A small model gets four buckets, so that three overlap its backward pass. A large one gets
+    # about thirty, so that the two in flight take little memory.
+    wanted = max(min(model // 4, _DDP_BYTES), model // 30, _MIB)
+    agreed = torch.full((), min(wanted, card // 128), device=group.device)
+    group.all_reduce(agreed, "MIN")  # the cards may differ
+    return int(agreed)
 
 
 class Bucket:
-    def __init__(self, number: int, params: Sequence[Tensor], lanes: Lanes, capacity: int) -> None:
-        self.number, self.params, self.lanes = number, params, lanes
+    def __init__(
+        self, number: int, members: dict[int, Tensor], lanes: Lanes, capacity: int, group: Group
+    ) -> None:
+        self.number, self.members, self.lanes = number, members, lanes
+        self._capacity, self._group = capacity, group
+        device = next((param.device for param in members.values()), torch.device("cpu"))
+        self._is_native, self._is_on_host = group.reduces_natively(device), device.type == "cpu"
+        self.most_in_flight = 1 if self._is_on_host else 2
+        """On a GPU, a second collective keeps the network busy while the first is unpacked."""
         # The slack is for padding, which must not split a full bucket in two.
-        self.transfers = lanes.transfers(capacity + capacity // 4)
+        self._transfers = lanes.transfers(capacity + capacity // 4)
+        self._connect()
 
-    def buffer(self, *shape: int, dtypes: Iterable[torch.dtype]) -> Tensor:
-        dtype = functools.reduce(torch.promote_types, set(dtypes))
-        return torch.empty(shape, dtype=dtype, device=self.params[0].device)
+    def over(self, group: Group) -> "Bucket":
+        return Bucket(self.number, dict(self.members), self.lanes, self._capacity, group)
 
-    def pair(self, rows: Tensor, patch: Patch, whole: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pairs views of a transfer's buffer with the views of `whole` that they stand for."""
-        area, width = self.area(rows, patch), self.lanes.width
-        if whole.is_contiguous():
-            offset = int(whole.storage_offset()) + patch.start
-            yield (
-                area,
-                whole.as_strided(
-                    area.shape, (width if patch.rows > 1 else patch.length, 1), offset
-                ),
-            )
-            return
-        for index, row in enumerate(area):
-            yield from _rowmajor.pair_with(row, whole, patch.start + index * width)
+    def remove(self, member: int) -> None:
+        """Its place stays empty, so that the others keep their owners."""
+        del self.members[member]
+        self._connect()
 
-    @staticmethod
-    def area(rows: Tensor, patch: Patch) -> Tensor:
-        return rows[
-            patch.rank : patch.rank + patch.rows, patch.column : patch.column + patch.length
-        ]
+    def gathers(self) -> list[Callable[[], Callable[[], object]]]:
+        """Each starts a collective, and returns the way to finish it."""
+        fills_it = self.wires and self.lanes.sizes == [self.lanes.width * self.lanes.ranks]
+        if fills_it and self._is_native and self.members[0].is_contiguous():
+            return [self._gather_in_place]
+        return [wire.gather for wire in self.wires]
 
-    def own(
-        self, lane: Tensor, transfer: Transfer, rank: int
-    ) -> Iterator[tuple[Tensor, int, Tensor]]:
-        """For one rank's lane: a parameter, an element of it, and the view that starts there."""
-        for patch in transfer.patches:
-            if 0 <= rank - patch.rank < patch.rows:
-                start = patch.start + (rank - patch.rank) * self.lanes.width
-                yield (
-                    self.params[patch.member],
-                    start,
-                    lane[patch.column : patch.column + patch.length],
-                )
+    def _gather_in_place(self) -> Callable[[], object]:
+        flat, width = self.members[0].data.view(-1), self.lanes.width
+        return self._group.all_gather_into(flat, flat.narrow(0, self._group.rank * width, width))
 
+    def _connect(self) -> None:
+        self.wires = list(map(self._wire, self._transfers)) if self.members else []
 
-def copy_each(pairs: Pairs) -> None:
-    """Copies the second of each pair into the first."""
-    if listed := list(pairs):
-        targets, sources = zip(*listed, strict=True)
-        _torch_private.foreach_copy_(targets, sources)
+    def _wire(self, transfer: Transfer) -> Wire:
+        messages = sum(patch.rows for patch in transfer.patches)
+        has_large_runs = transfer.columns * self._group.size >= messages * DIRECT_ELEMENTS
+        kind: type[Wire] = WholeBucketWire if transfer.columns == self.lanes.width else PackedWire
+        if self._is_on_host and not self._is_native and has_large_runs:
+            kind = DirectWire
+        return kind(self._group, self.lanes, transfer, self.members)

@@ -1,71 +1,113 @@
 """Reduce-scatters gradients during backward, and frees them as it goes.
 
 Every rank issues the same collectives in the same order: one set per trainable bucket, one
-all-reduce that says what was used, then a second set for buckets that received a gradient after
+all-reduce of facts about the pass, then a second set for buckets that received a gradient after
 they had left. Only the moment at which a bucket leaves is a rank's own decision.
+
+Reading those facts waits for the device, and a rank at which every gradient came exactly once has
+nothing to learn from them. So on a GPU all ranks read only in a bucket's first pass, and from then
+on only if that pass was irregular.
 """
 
+import functools
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from shardq8 import _torch_private
-from shardq8.distributed import exchange
-from shardq8.distributed.buckets import Bucket, copy_each
+from shardq8.comm.group import Group
+from shardq8.distributed.buckets import Bucket
 from shardq8.distributed.hooks import on_each_gradient
-from shardq8.distributed.sharded_grad import GradShare, ShardedGrad
-from shardq8.distributed.stage1 import ShardedState
-from shardq8.optim import checks
+from shardq8.distributed.sharded_grad import GradShare, Norm, ShardedGrad
+from shardq8.distributed.tally import Facts, tally
+from shardq8.distributed.wire import Grads, Reduced, Wire, copy_each
+from shardq8.step import checks
+
+
+@dataclass(eq=False, slots=True)
+class _Watched:
+    param: Tensor
+    name: str | None
+    bucket: Bucket
+    run: tuple[int, int]
+    hooks: list[RemovableHandle]
+    expected: int | None = None
+    """The most gradients that one pass has brought it, once that is known."""
+
+    @property
+    def awaited(self) -> int:
+        return 1 if self.expected is None else self.expected
+
+
+class _Flight(NamedTuple):
+    finish: Callable[[], Reduced]
+    bucket: Bucket
+    left_at: int
 
 
 @dataclass
 class _Backward:
     buckets: list[Bucket]
     waiting: deque[Bucket]
+    """Those whose gradients have not all come."""
     missing: dict[Bucket, int]
-    arrivals: Counter[Tensor] = field(default_factory=Counter)
-    last_arrival: dict[Bucket, int] = field(default_factory=dict)
-    shares: dict[Tensor, GradShare] = field(default_factory=dict)
-    blank: set[Tensor] = field(default_factory=set)
-    """Those whose share is new, and is overwritten rather than added to."""
-    used: set[Tensor] = field(default_factory=set)
-    in_flight: Callable[[], exchange.Reduced] | None = None
+    all_listen: bool
+    task: int
+    nested: bool = False
+    """Whether gradients came from several passes of autograd, as under reentrant checkpointing."""
     clock: int = 0
+    arrivals: dict[_Watched, int] = field(default_factory=dict)
+    completed_at: dict[Bucket, int] = field(default_factory=dict)
+    shares: dict[_Watched, GradShare] = field(default_factory=dict)
+    blank: set[_Watched] = field(default_factory=set)
+    """Those whose share is new, and is overwritten rather than added to."""
+    used: set[_Watched] = field(default_factory=set)
+    queued: deque[tuple[Bucket, Wire, Grads, torch.dtype]] = field(default_factory=deque)
+    in_flight: deque[_Flight] = field(default_factory=deque)
 
 
 class Reducer:
-    def __init__(self, state: ShardedState) -> None:
+    def __init__(self, group: Group) -> None:
         self.enabled = True
-        self._state = weakref.proxy(state)
-        self._group = state.group
-        self._bucket_of: dict[Tensor, Bucket] = {}
-        self._hooks: list[Any] = []
+        self._group = group
+        self._watched: dict[int, _Watched] = {}
+        self._members: dict[Bucket, dict[int, _Watched]] = {}
         self._backward: _Backward | None = None
-        # Learnt from earlier passes: how often a hook fires, and when a bucket is complete.
-        self._expected: dict[Tensor, int] = {}
         self._turn: dict[Bucket, float] = {}
+        """Buckets leave in this order: at first the model's, reversed, and then the observed."""
+        self._unobserved: set[Bucket] = set()
+        self._is_irregular = False
 
-    def watch(self, buckets: Sequence[Bucket]) -> None:
-        new = [bucket for bucket in buckets if bucket not in self._turn]
-        if not new:
-            return
-        position = {param: index for index, param in enumerate(self._state.module.parameters())}
-        for bucket in new:
-            self._turn[bucket] = -min(position.get(param, 0) for param in bucket.params)
-            self._bucket_of |= dict.fromkeys(bucket.params, bucket)
-            self._hooks += on_each_gradient(bucket.params, weakref.WeakMethod(self._on_gradient))
+    def watch(self, bucket: Bucket, names: Mapping[Tensor, str]) -> None:
+        """`names` holds the model's parameters, in order."""
+        self._members[bucket] = {}
+        for member, param in bucket.members.items():
+            hooks = on_each_gradient([param], weakref.WeakMethod(self._on_gradient))
+            run = bucket.lanes.run(member, self._group.rank)
+            watched = _Watched(param, names.get(param), bucket, run, hooks)
+            self._watched[id(param)] = self._members[bucket][member] = watched
+        members = set(bucket.members.values())
+        self._turn[bucket] = -next((at for at, param in enumerate(names) if param in members), 0)
+        self._unobserved.add(bucket)
+
+    def forget(self, param: Tensor) -> None:
+        watched = self._watched.pop(id(param))
+        members = self._members[watched.bucket]
+        self._members[watched.bucket] = {at: w for at, w in members.items() if w is not watched}
+        for hook in watched.hooks:
+            hook.remove()
+        if isinstance(param.grad, ShardedGrad):
+            param.grad = None
 
     def stop(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for param in self._bucket_of:
-            if isinstance(param.grad, ShardedGrad):
-                param.grad = None
+        for watched in list(self._watched.values()):
+            self.forget(watched.param)
 
     def require_idle(self) -> None:
         if self._backward is not None:
@@ -73,87 +115,112 @@ class Reducer:
                 "The last backward pass did not finish, so its gradients are partial."
             )
 
+    @torch.no_grad()
     def abandon_failed_pass(self) -> None:
         if self._backward is not None and not _torch_private.in_backward():
-            self._land(self._backward)
-            for param in self._backward.blank:
-                self._backward.shares[param].values.zero_()
+            while self._backward.in_flight:
+                self._land(self._backward)
+            for watched in self._backward.blank:
+                share = self._backward.shares[watched]
+                share.values = share.values.new_zeros(share.count)
             self._backward = None
 
-    @torch.no_grad()
     def _on_gradient(self, param: Tensor) -> None:
         if not self.enabled:
             return
-        backward = self._backward or self._begin()
-        bucket = self._bucket_of[param]
-        backward.arrivals[param] += 1
-        backward.last_arrival[bucket] = backward.clock = backward.clock + 1
-        if backward.arrivals[param] <= self._expected.get(param, 1):
-            backward.missing[bucket] -= 1
-        while backward.waiting and not backward.missing[backward.waiting[0]]:
-            self._launch(backward, backward.waiting.popleft())
+        backward, watched = self._backward or self._begin(param), self._watched[id(param)]
+        arrivals = backward.arrivals[watched] = backward.arrivals.get(watched, 0) + 1
+        backward.completed_at[watched.bucket] = backward.clock = backward.clock + 1
+        if arrivals <= watched.awaited:
+            backward.missing[watched.bucket] -= 1
+        backward.nested |= _torch_private.backward_id() != backward.task
+        if backward.nested and not backward.all_listen:
+            return  # a gradient may come twice, and the others would not hear of it
+        if backward.queued or (backward.waiting and not backward.missing[backward.waiting[0]]):
+            with torch.no_grad():
+                self._send(backward, overlap=True)
+                while backward.waiting and not backward.missing[backward.waiting[0]]:
+                    self._queue(backward, backward.waiting.popleft())
+                    self._send(backward, overlap=True)
 
-    def _begin(self) -> _Backward:
-        buckets = [bucket for bucket in self._turn if any(p.requires_grad for p in bucket.params)]
-        buckets.sort(key=self._turn.__getitem__)
+    def _begin(self, first: Tensor) -> _Backward:
         missing = {
-            bucket: sum(self._expected.get(p, 1) for p in bucket.params if p.requires_grad)
-            for bucket in buckets
+            bucket: sum(awaited)
+            for bucket, members in self._members.items()
+            if (awaited := [w.awaited for w in members.values() if w.param.requires_grad])
         }
-        self._backward = _Backward(buckets, deque(buckets), missing)
+        buckets = sorted(missing, key=self._turn.__getitem__)
+        all_listen = first.is_cpu or self._is_irregular or not self._unobserved.isdisjoint(buckets)
+        task = _torch_private.backward_id()
+        self._backward = _Backward(buckets, deque(buckets), missing, all_listen, task)
         _torch_private.after_backward(self._finish)
         return self._backward
 
-    def _launch(self, backward: _Backward, bucket: Bucket) -> None:
-        self._land(backward)
-        grads = [self._take(backward, param) for param in bucket.params]
-        dtypes = {backward.shares[p].values.dtype for p in bucket.params if p in backward.shares}
-        for transfer in bucket.transfers:
-            self._land(backward)
-            backward.in_flight = exchange.start_reduce(self._group, bucket, transfer, grads, dtypes)
+    def _queue(self, backward: _Backward, bucket: Bucket) -> None:
+        members = self._members[bucket]
+        grads = {member: self._take(backward, watched) for member, watched in members.items()}
+        dtypes = {backward.shares[w].values.dtype for w in members.values() if w in backward.shares}
+        dtype = functools.reduce(torch.promote_types, dtypes)
+        backward.queued.extend((bucket, wire, grads, dtype) for wire in bucket.wires)
 
-    def _take(self, backward: _Backward, param: Tensor) -> Tensor | None:
+    def _send(self, backward: _Backward, overlap: bool) -> None:
+        """With `overlap`, a GPU is never made to wait for a collective that has only just left."""
+        while backward.queued:
+            bucket, wire, grads, dtype = backward.queued[0]
+            if len(backward.in_flight) >= bucket.most_in_flight:
+                has_just_left = backward.in_flight[0].left_at == backward.clock
+                if overlap and has_just_left and bucket.most_in_flight > 1:
+                    return
+                self._land(backward)
+            backward.queued.popleft()
+            backward.in_flight.append(_Flight(wire.reduce(grads, dtype), bucket, backward.clock))
+
+    def _take(self, backward: _Backward, watched: _Watched) -> Tensor | None:
         """Returns the local gradient, and leaves a ShardedGrad in its place."""
-        grad = param.grad
+        param = watched.param
         if not param.requires_grad:
             return None
+        grad = param.grad
         if isinstance(grad, ShardedGrad):
-            if param not in backward.shares or grad.share.unreduced is not None:
-                backward.used.add(param)
-            backward.blank.discard(param)
+            if watched not in backward.shares:
+                backward.used.add(watched)
+            backward.blank.discard(watched)
             share = grad.share
-            grad, share.unreduced = share.unreduced, None
+            grad, share.unreduced, share.norm = share.unreduced, None, None
         else:
-            start, stop = self._state.run(param)
-            dtype = getattr(param, "grad_dtype", None) or param.dtype
-            share = GradShare(self._group, start, param.new_empty(stop - start, dtype=dtype))
-            backward.blank.add(param)
+            start, stop = watched.run
+            nothing = _nothing(param.grad_dtype or param.dtype, param.device)
+            share = GradShare(self._group, start, stop - start, nothing)
+            backward.blank.add(watched)
             param.grad = ShardedGrad.standing_for(param, share)
         if grad is not None:
+            if type(grad) is not Tensor or grad.layout != torch.strided:
+                checks.check_grad(grad, f"parameter {watched.name!r}")
+            backward.used.add(watched)
             grad = _torch_private.with_memory(grad)
-            checks.check_grad(param, grad, lambda p: f"parameter {self._state.name(p)!r}")
-            backward.used.add(param)
-        backward.shares[param], share.norm = share, None
+        backward.shares[watched] = share
         return grad
 
     def _land(self, backward: _Backward) -> None:
-        if backward.in_flight is None:
-            return
-        finish, backward.in_flight = backward.in_flight, None
-        copies, sums = [], []
-        for param, start, mean in finish():
-            if (share := backward.shares.get(param)) is None:
+        finish, bucket, _ = backward.in_flight.popleft()
+        copies: list[tuple[Tensor, Tensor]] = []
+        sums: list[tuple[Tensor, Tensor]] = []
+        for member, start, mean in finish():
+            watched = self._members[bucket][member]
+            if (share := backward.shares.get(watched)) is None:
                 continue
-            target = share.values[start - share.start :][: mean.numel()]
-            if param not in backward.blank:
-                sums.append((target, mean))
-            elif mean.untyped_storage().nbytes() == share.values.nbytes == mean.nbytes:
-                share.values = mean.to(target.dtype)
-            else:
-                copies.append((target, mean))
+            is_blank = watched in backward.blank
+            if is_blank and mean.numel() == share.count:
+                share.values = mean.to(share.values.dtype)
+                continue
+            if share.values.numel() != share.count:
+                share.values = share.values.new_empty(share.count)
+            target = share.values.narrow(0, start - share.start, mean.numel())
+            (copies if is_blank else sums).append((target, mean))
         copy_each(copies)
         if sums:
-            _torch_private.foreach_add_(*zip(*sums, strict=True))
+            targets, means = zip(*sums, strict=True)
+            _torch_private.foreach_add_(targets, means)
 
     @torch.no_grad()
     def _finish(self) -> None:
@@ -161,35 +228,59 @@ class Reducer:
         assert backward is not None
         unsent = list(backward.waiting)
         while True:
+            self._send(backward, overlap=False)
             for bucket in unsent:
-                self._launch(backward, bucket)
-            self._land(backward)
+                self._queue(backward, bucket)
+                self._send(backward, overlap=False)
+            while backward.in_flight:
+                self._land(backward)
             if not (unsent := self._settle(backward)):
                 break
-        for param in backward.shares:
-            self._expected[param] = max(backward.arrivals[param], self._expected.get(param, 0))
         self._backward = None
 
     def _settle(self, backward: _Backward) -> list[Bucket]:
         """Sums what the ranks know, and returns the buckets that must travel again."""
         shares, buckets = backward.shares, backward.buckets
-        late = {self._bucket_of[p] for p, share in shares.items() if share.unreduced is not None}
-        facts = [
-            *(param in backward.used for param in shares),
-            *(bucket in late for bucket in buckets),
-            *(backward.last_arrival.get(bucket, backward.clock + 1) for bucket in buckets),
-        ]
-        squares = _torch_private.norms([share.values for share in shares.values()]).double() ** 2
-        sums = torch.cat([squares, squares.new_tensor(facts)])
-        self._group.all_reduce(sums)
-        norms, agreed = sums[: len(shares)].sqrt().float(), iter(sums[len(shares) :].tolist())
+        late = {watched.bucket for watched, share in shares.items() if share.unreduced is not None}
+        arrivals = [backward.arrivals.get(watched, 0) for watched in shares]
+        irregular = backward.nested or arrivals.count(1) != len(arrivals)
+        own = Facts(
+            [watched in backward.used for watched in shares],
+            [bucket in late for bucket in buckets],
+            [backward.completed_at.get(bucket, backward.clock + 1) for bucket in buckets],
+            irregular,
+            listeners=backward.all_listen or irregular,
+        )
+        norms, sums = tally(self._group, [share.values for share in shares.values()], own)
+        if sums is not None:
+            again = [bucket for bucket, count in zip(buckets, sums.late, strict=True) if count]
+            if sums.listeners == self._group.size:
+                self._learn(backward, sums, arrivals)
+            elif again:
+                raise RuntimeError(
+                    "Reentrant activation checkpointing has begun to reuse a weight on some ranks "
+                    "only, so its gradient came too late to be reduced. Pass use_reentrant=False."
+                )
+            if again:
+                return again
+            for watched, users in zip(shares, sums.used, strict=True):
+                if not users:
+                    watched.param.grad = None
+        for index, share in enumerate(shares.values()):
+            share.norm = Norm(norms, index)
+        return []
 
-        unused = [param for param in shares if not next(agreed)]
-        again = [bucket for bucket in buckets if next(agreed)]
-        self._turn |= {bucket: next(agreed) for bucket in buckets}
-        if not again:
-            for share, norm in zip(shares.values(), norms, strict=True):
-                share.norm = norm
-            for param in unused:
-                param.grad = None
-        return again
+    def _learn(self, backward: _Backward, sums: Facts, arrivals: list[int]) -> None:
+        """Only from sums that every rank has read, so that all stay in step."""
+        self._turn |= dict(zip(backward.buckets, sums.completed_at, strict=True))
+        self._unobserved.difference_update(backward.buckets)
+        self._is_irregular |= bool(sums.irregular)
+        for watched, count in zip(backward.shares, arrivals, strict=True):
+            watched.expected = max(count, watched.expected or 0)
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The values of every share that is empty, or has not landed yet."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)

@@ -1,23 +1,31 @@
 """What `p.grad` is at stage 2."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardq8 import _torch_private
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 
 
-@dataclass(eq=False)
+class Norm(NamedTuple):
+    """One of the norms of a whole pass, which are scaled and converted together."""
+
+    vector: Tensor
+    at: int
+
+
+@dataclass(eq=False, slots=True)
 class GradShare:
     group: Group
     start: int
+    count: int
     values: Tensor
-    """This rank's run of the reduced gradient."""
-    norm: Tensor | None = None
+    """This rank's run of the reduced gradient. It is empty until the reduction lands."""
+    norm: Norm | None = None
     """The L2 norm of the whole gradient, while it is known."""
     unreduced: Tensor | None = None
     """A whole local gradient that arrived since the last reduction."""
@@ -68,6 +76,9 @@ class ShardedGrad(Tensor):
             return _unscale(first, *rest)
         if not name.startswith("_foreach_"):
             return _apply(name, first, rest, kwargs or {})
+        takes_lists = any(isinstance(value, list) for value in rest)
+        if name in _ON_LISTS and not takes_lists and set(map(type, first)) == {ShardedGrad}:
+            return _ON_LISTS[name](first, *rest, **kwargs or {})
         results = []
         for index, grad in enumerate(first):
             arguments = [value[index] if isinstance(value, list) else value for value in rest]
@@ -99,15 +110,34 @@ def _alias(grad: ShardedGrad, _: str) -> Tensor:
 def _zero(grad: ShardedGrad, _: str) -> None:
     share = grad.share
     share.values.zero_()
-    share.norm, share.unreduced = share.values.new_zeros((), dtype=torch.float32), None
+    share.norm, share.unreduced = Norm(share.values.new_zeros(1, dtype=torch.float32), 0), None
 
 
 def _scale(grad: ShardedGrad, name: str, factor: Tensor | float) -> None:
     share = _reduced(grad)
     factor = factor.reshape(()) if isinstance(factor, Tensor) else factor
-    getattr(share.values, name)(factor)
+    if share.count:
+        getattr(share.values, name)(factor)
     if share.norm is not None:
-        share.norm = getattr(share.norm.clone(), name)(abs(factor))
+        vector, at = share.norm
+        share.norm = Norm(getattr(vector[at : at + 1].clone(), name)(abs(factor)), 0)
+
+
+def _multiply_all(grads: Sequence[ShardedGrad], factor: Tensor | float) -> None:
+    """A few launches, however many gradients there are."""
+    shares = list(map(_reduced, grads))
+    if filled := [share.values for share in shares if share.count]:
+        _torch_private.foreach_mul_(filled, factor)
+    known = [(share, share.norm) for share in shares if share.norm is not None]
+    scaled = _once_per_vector([norm for _, norm in known], lambda vector: (vector * factor).abs_())
+    for (share, norm), vector in zip(known, scaled, strict=True):
+        share.norm = Norm(vector, norm.at)
+
+
+def _once_per_vector(norms: Sequence[Norm], change: Callable[[Tensor], Any]) -> list[Any]:
+    vectors = {id(norm.vector): norm.vector for norm in norms}
+    changed = {key: change(vector) for key, vector in vectors.items()}
+    return [changed[id(norm.vector)] for norm in norms]
 
 
 def _each_element(grad: ShardedGrad, name: str, *arguments: Any, **options: Any) -> None:
@@ -124,22 +154,34 @@ def _norm(
     keep: bool = False,
     dtype: Any = None,
 ) -> Tensor:
-    if order != 2 or keep or (dim and len(dim) != grad.dim()):
-        raise _misuse("a norm other than the whole L2 norm")
-    return _known_norm(grad).to(dtype or grad.dtype, copy=True)
+    is_whole = not keep and not (dim and len(dim) != grad.dim())
+    vector, at = _known_norm(grad, is_l2=order == 2 and is_whole)
+    return vector[at].to(dtype or grad.dtype, copy=True)
+
+
+def _all_norms(grads: Sequence[ShardedGrad], order: Any = 2, dtype: Any = None) -> list[Tensor]:
+    dtypes = {dtype or grad.dtype for grad in grads}
+    if len(dtypes) > 1:
+        return [_norm(grad, "norm", order) for grad in grads]
+    (dtype,), norms = dtypes, [_known_norm(grad, is_l2=order == 2) for grad in grads]
+    copies = _once_per_vector(norms, lambda vector: vector.to(dtype, copy=True).unbind())
+    return [scalars[norm.at] for scalars, norm in zip(copies, norms, strict=True)]
 
 
 def _unscale(grads: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """A norm is summed over all ranks, so an overflow on any shows on all."""
     if not all(isinstance(grad, ShardedGrad) for grad in grads):
         raise unreduced_error()
-    norms = torch.stack([_known_norm(grad) for grad in grads])
+    norms = torch.stack(_all_norms(grads, dtype=torch.float32))
     found_inf.masked_fill_(~norms.isfinite().all(), 1.0)
-    _torch_private.foreach_mul_([grad.share.values for grad in grads], inverse_scale.reshape(()))
-    for grad, norm in zip(grads, norms * inverse_scale, strict=True):
-        grad.share.norm = norm
+    _multiply_all(grads, inverse_scale.reshape(()))
 
 
+_torch_private.allow_foreach(ShardedGrad)
+_ON_LISTS: dict[str, Callable[..., Any]] = {
+    "_foreach_mul_": _multiply_all,
+    "_foreach_norm": _all_norms,
+}
 _OPERATIONS: dict[str, Callable[..., Tensor | None]] = {
     "zero_": _zero,
     **dict.fromkeys(("detach", "alias"), _alias),
@@ -155,7 +197,9 @@ def _reduced(grad: ShardedGrad) -> GradShare:
     return grad.share
 
 
-def _known_norm(grad: ShardedGrad) -> Tensor:
+def _known_norm(grad: ShardedGrad, is_l2: bool) -> Norm:
+    if not is_l2:
+        raise _misuse("a norm other than the whole L2 norm")
     norm = _reduced(grad).norm
     if norm is None:
         raise _misuse("a norm after clamping or during backward")

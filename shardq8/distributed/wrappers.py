@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardq8 import _torch_private
-from shardq8.distributed.stage1 import broadcast_tensors
-from shardq8.distributed.stage2 import ShardedGradients
+from shardq8.distributed.broadcast import broadcast_tensors
+from shardq8.distributed.gradient_layout import GradientLayout
 
 _BROADCAST_BYTES = 1 << 24
 
@@ -90,13 +90,13 @@ class Stage2Model(LocalModel):
 
     def __init__(
         self,
-        state: ShardedGradients,
+        layout: GradientLayout,
         inputs_to: torch.device | None,
         share_buffers: bool,
         each_pass: bool,
     ) -> None:
-        super().__init__(state.module, inputs_to)
-        self._state, self._broadcast_buffers = state, share_buffers and each_pass
+        super().__init__(layout.module, inputs_to)
+        self._layout, self._broadcast_buffers = layout, share_buffers and each_pass
         self._buffers_may_differ = False
         self._broadcast(self.module.named_parameters())
         self._broadcast(self.module.named_buffers() if share_buffers else iter(()))
@@ -109,19 +109,19 @@ class Stage2Model(LocalModel):
     def _before_forward(self) -> None:
         if self._broadcast_buffers and self._buffers_may_differ:
             self._broadcast(self.module.named_buffers())
-        self._buffers_may_differ = torch.is_grad_enabled() and self._state.reducer.enabled
+        self._buffers_may_differ = torch.is_grad_enabled() and self._layout.reducer.enabled
         if torch.is_grad_enabled():
-            self._state.before_forward()
+            self._layout.before_forward()
 
     def _broadcast(self, named: Iterator[tuple[str, torch.Tensor]]) -> None:
         ignored = _torch_private.names_ignored_by_ddp(self.module)
         tensors = (tensor for name, tensor in named if name not in ignored)
-        broadcast_tensors(tensors, self._state.group, _BROADCAST_BYTES)
+        broadcast_tensors(tensors, self._layout.group, _BROADCAST_BYTES)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside keep whole local gradients: fewer bytes sent, more held."""
-        reducer = self._state.reducer
+        reducer = self._layout.reducer
         enabled, reducer.enabled = reducer.enabled, False
         try:
             yield

@@ -4,76 +4,83 @@ from typing import Any
 
 import torch
 
-from shardq8 import rules
+from shardq8.errors import CheckpointError
 from shardq8.optim import arguments
-from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.saved import CheckpointError
+from shardq8.optim.base import Optimizer8bit, family_of
+from shardq8.optim.family import Family, from_another_rule
+from shardq8.rules.adagrad import Adagrad
+from shardq8.rules.adam import Adam, Lamb
+from shardq8.rules.ademamix import Ademamix
 from shardq8.rules.base import Group
+from shardq8.rules.lion import Lion
+from shardq8.rules.rmsprop import Rmsprop
+from shardq8.rules.sgd import Lars, Sgd
+
+__all__ = [
+    "AdEMAMix8bit",
+    "Adagrad8bit",
+    "Adam8bit",
+    "AdamW8bit",
+    "LAMB8bit",
+    "LARS8bit",
+    "Lion8bit",
+    "RMSprop8bit",
+    "SGD8bit",
+]
+
+
+def _adam(group: Group) -> Adam:
+    return Adam(bool(group["amsgrad"]))
+
+
+def _adam_group(group: dict[str, Any]) -> dict[str, Any]:
+    if "maximize" in group and "amsgrad" not in group:  # RAdam's state looks like Adam's
+        raise from_another_rule(group)
+    return group
+
+
+def _adamw_group(group: dict[str, Any]) -> dict[str, Any]:
+    if _adam_group(group).get("weight_decay") and not group.get("decoupled_weight_decay", True):
+        raise CheckpointError(
+            "The state was saved by Adam with L2 weight decay, and this optimizer is AdamW."
+        )
+    return {**group, "decoupled_weight_decay": True}
 
 
 class Adam8bit(Optimizer8bit, torch.optim.Adam):
     """torch.optim.Adam with 8-bit state."""
 
-    _rule_name = "adam"
-    _marks = ("betas",)
-
-    @classmethod
-    def _rule(cls, group: Group) -> rules.Rule:
-        return rules.Adam(bool(group["amsgrad"]))
-
-    def _import_group(self, group: dict[str, Any]) -> dict[str, Any]:
-        if "maximize" in group and "amsgrad" not in group:  # RAdam's state looks like Adam's
-            raise CheckpointError(f"A param group holds {group}: another rule saved it.")
-        return super()._import_group(group)
+    _family = Family("adam", _adam, ("betas",), _adam_group)
 
 
 class AdamW8bit(Adam8bit, torch.optim.AdamW):
     """torch.optim.AdamW with 8-bit state."""
 
-    _rule_name = "adamw"
-
-    def _import_group(self, group: dict[str, Any]) -> dict[str, Any]:
-        group = super()._import_group(group)
-        if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
-            raise CheckpointError(
-                "The state was saved by Adam with L2 weight decay, and this optimizer is AdamW."
-            )
-        return {**group, "decoupled_weight_decay": True}
+    _family = Family("adamw", _adam, ("betas",), _adamw_group)
 
 
 class SGD8bit(Optimizer8bit, torch.optim.SGD):
     """torch.optim.SGD with 8-bit momentum."""
 
-    _rule_name = "sgd"
-    _marks = ("dampening",)
-    _lacks_capturable = True
-
-    @classmethod
-    def _rule(cls, group: Group) -> rules.Rule:
-        return rules.Sgd(bool(group["momentum"]))
+    _family = Family(
+        "sgd", lambda group: Sgd(bool(group["momentum"])), ("dampening",), lacks_capturable=True
+    )
 
 
 class RMSprop8bit(Optimizer8bit, torch.optim.RMSprop):
     """torch.optim.RMSprop with 8-bit state."""
 
-    _rule_name = "rmsprop"
-    _marks = ("centered",)
-
-    @classmethod
-    def _rule(cls, group: Group) -> rules.Rule:
-        return rules.Rmsprop(bool(group["momentum"]), bool(group["centered"]))
+    _family = Family(
+        "rmsprop",
+        lambda group: Rmsprop(bool(group["momentum"]), bool(group["centered"])),
+        ("centered",),
+    )
 
 
 class Adagrad8bit(Optimizer8bit, arguments.Adagrad):
     """torch.optim.Adagrad with 8-bit state."""
 
-    _rule_name = "adagrad"
-    _marks = ("lr_decay",)
-    _lacks_capturable = True
-
-    @classmethod
-    def _rule(cls, group: Group) -> rules.Rule:
-        return rules.Adagrad()
+    _family = Family("adagrad", lambda _: Adagrad(), ("lr_decay",), lacks_capturable=True)
 
     def share_memory(self) -> None:
         raise NotImplementedError("Processes cannot share 8-bit state. Use torch.optim.Adagrad.")
@@ -82,12 +89,7 @@ class Adagrad8bit(Optimizer8bit, arguments.Adagrad):
 class Lion8bit(Optimizer8bit, arguments.Lion):
     """Lion with 8-bit state. Takes `lr=1e-4, betas=(0.9, 0.99), weight_decay=0`."""
 
-    _rule_name = "lion"
-    _marks = ("betas",)
-
-    @classmethod
-    def _rule(cls, group: Group) -> rules.Rule:
-        return rules.Lion()
+    _family = Family("lion", lambda _: Lion(), ("betas",))
 
 
 class AdEMAMix8bit(Optimizer8bit, arguments.AdEMAMix):
@@ -97,12 +99,7 @@ class AdEMAMix8bit(Optimizer8bit, arguments.AdEMAMix):
     weight_decay=0.01`.
     """
 
-    _rule_name = "ademamix"
-    _marks = ("betas", "alpha")
-
-    @classmethod
-    def _rule(cls, group: Group) -> rules.Rule:
-        return rules.Ademamix()
+    _family = Family("ademamix", lambda _: Ademamix(), ("betas", "alpha"))
 
 
 class LAMB8bit(Optimizer8bit, arguments.LAMB):
@@ -112,12 +109,7 @@ class LAMB8bit(Optimizer8bit, arguments.LAMB):
     trust_clip=False`.
     """
 
-    _rule_name = "lamb"
-    _marks = ("betas", "trust_clip")
-
-    @classmethod
-    def _rule(cls, group: Group) -> rules.Rule:
-        return rules.Lamb()
+    _family = Family("lamb", lambda _: Lamb(), ("betas", "trust_clip"))
 
 
 class LARS8bit(Optimizer8bit, arguments.LARS):
@@ -127,23 +119,11 @@ class LARS8bit(Optimizer8bit, arguments.LARS):
     trust_coefficient=0.02, trust_clip=False`.
     """
 
-    _rule_name = "lars"
-    _marks = ("dampening", "trust_coefficient")
-
-    @classmethod
-    def _rule(cls, group: Group) -> rules.Rule:
-        return rules.Lars(bool(group["momentum"]))
+    _family = Family(
+        "lars", lambda group: Lars(bool(group["momentum"])), ("dampening", "trust_coefficient")
+    )
 
 
-_CLASSES = (
-    Adam8bit,
-    AdamW8bit,
-    SGD8bit,
-    RMSprop8bit,
-    Adagrad8bit,
-    Lion8bit,
-    AdEMAMix8bit,
-    LAMB8bit,
-    LARS8bit,
-)
-BY_RULE_NAME: dict[str, type[Optimizer8bit]] = {cls._rule_name: cls for cls in _CLASSES}
+BY_RULE_NAME: dict[str, type[Optimizer8bit]] = {
+    family_of(cls).name: cls for name, cls in globals().items() if name in __all__
+}

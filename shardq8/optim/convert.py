@@ -1,6 +1,7 @@
 """Turns another library's optimizer into one of ours, in place."""
 
 import fnmatch
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -10,9 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8.optim import bitsandbytes, casts, loading, schema
-from shardq8.optim.base import Optimizer8bit
+from shardq8.interop import bitsandbytes
+from shardq8.optim import loading, saving
+from shardq8.optim.base import Optimizer8bit, adopt, choose_who_unscales, family_of
 from shardq8.optim.classes import BY_RULE_NAME
+from shardq8.optim.core import core_of
+from shardq8.optim.family import OPTION_NAMES
+from shardq8.state import casts
 
 _COUNTERPARTS: dict[type, type[Optimizer8bit]] = {
     getattr(torch.optim, name): BY_RULE_NAME[name.lower()]
@@ -28,40 +33,45 @@ def convert(optimizer: Optimizer, **options: Any) -> Optimizer8bit:
     Its param groups, hooks and state carry over, and schedulers and closures that hold it stay
     valid. `options` are those that our optimizers add to torch's, such as `codec`.
     """
-    return convert_with(optimizer, options, set())
+    return convert_with(optimizer, options, set(), set())
 
 
 def convert_with(
-    optimizer: Any, options: dict[str, Any], fp32_params: set[Tensor]
+    optimizer: Any, options: dict[str, Any], fp32_params: set[Tensor], embeddings: set[Tensor]
 ) -> Optimizer8bit:
+    """`embeddings` keep fp32 state where they would get the dynamic codec."""
     cls = _counterpart(optimizer)
     options = {name: value for name, value in options.items() if value is not None}
-    if unknown := options.keys() - cls._option_names:
-        raise TypeError(
-            f"Unknown option {min(unknown)!r}. There are {', '.join(cls._option_names)}."
-        )
+    if unknown := options.keys() - OPTION_NAMES:
+        raise TypeError(f"Unknown option {min(unknown)!r}. There are {', '.join(OPTION_NAMES)}.")
     ours = isinstance(optimizer, Optimizer8bit)
     if ours:
-        optimizer._require_whole("A conversion")
+        core_of(optimizer).require_whole("A conversion")
 
     # All that can fail happens to a stand-in.
     draft = cls.__new__(cls)
     draft.state = defaultdict(dict)
     defaults, groups = optimizer.defaults, optimizer.param_groups
     if bitsandbytes.rule_name(optimizer):
-        defaults, *groups = bitsandbytes.live_groups(optimizer, cls._rule_name)
+        defaults, *groups = bitsandbytes.live_groups(optimizer, family_of(cls).name)
         fp32_params = fp32_params | bitsandbytes.fp32_params(optimizer)
     if any(map(casts.went_through_torch, optimizer.state.values())):
-        defaults = defaults | _common_options(groups, cls._option_names)
+        defaults = defaults | _common_options(groups, OPTION_NAMES)
     draft.defaults = defaults | options
     draft.param_groups = [_with_options(group, defaults, options) for group in groups]
-    draft._adopt({} if ours else cls([torch.zeros(())]).defaults)
-    draft._fp32_params |= fp32_params
+    adopt(draft, {} if ours else cls([torch.zeros(())]).defaults)
+    core = core_of(draft)
+    core.fp32_params |= fp32_params
+    for group in draft.param_groups:
+        if group["codec"] == "dynamic":
+            core.fp32_params |= embeddings.intersection(group["params"])
     if ours:
-        draft._fp32_params |= optimizer._fp32_params
-        draft._skipped, draft._clip = optimizer._skipped, optimizer._clip
+        earlier = core_of(optimizer)
+        earlier.require_finished_step()
+        core.fp32_params |= earlier.fp32_params
+        core.skipped, core.clip = earlier.skipped, earlier.clip
     if any(optimizer.state.values()):
-        saved = schema.write(optimizer, as_shares=False) if ours else _plain_state_dict(optimizer)
+        saved = saving.write(optimizer, as_shares=False) if ours else _plain_state_dict(optimizer)
         loading.stage(draft, saved).commit()
 
     for group, converted in zip(optimizer.param_groups, draft.param_groups, strict=True):
@@ -69,10 +79,10 @@ def convert_with(
         group.update(converted)
     vars(optimizer).update(vars(draft), param_groups=optimizer.param_groups)
     vars(optimizer).pop("step", None)
-    optimizer.__class__ = cls
+    optimizer.__class__, core.optimizer = cls, weakref.proxy(optimizer)
     _torch_private.install_step_hooks(optimizer)
     if not ours:
-        optimizer._choose_who_unscales()
+        choose_who_unscales(optimizer)
     return optimizer
 
 

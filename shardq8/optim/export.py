@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from shardq8.codecs import FP32
-from shardq8.optim import mesh, schema
+from shardq8.errors import CheckpointError
+from shardq8.optim.base import family_of
 from shardq8.optim.classes import BY_RULE_NAME
-from shardq8.optim.saved import CheckpointError
+from shardq8.optim.family import OPTION_NAMES
+from shardq8.placement import dtensor
 from shardq8.rules import Rule
+from shardq8.state import schema
 
 
 def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,13 +28,13 @@ def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     schema.check_version(header.get("format"))
     if header.get("rule") not in BY_RULE_NAME:
         raise CheckpointError(f"The rule {header.get('rule')!r} is unknown: upgrade shardq8.")
-    cls = BY_RULE_NAME[header["rule"]]
+    family = family_of(BY_RULE_NAME[header["rule"]])
 
     state, groups = {}, []
     for group in state_dict["param_groups"]:
-        groups.append({k: v for k, v in group.items() if k not in cls._option_names})
+        groups.append({k: v for k, v in group.items() if k not in OPTION_NAMES})
         for key in group["params"]:
-            entry, rule = state_dict["state"].get(key), cls._rule(group)
+            entry, rule = state_dict["state"].get(key), family.rule(group)
             # State that has only seen skipped steps is better made afresh.
             if entry and rule.slots and schema.read_step(entry.get("step")):
                 state[key] = _export_entry(entry, rule)
@@ -41,13 +44,13 @@ def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 def _export_entry(entry: Mapping[str, Any], rule: Rule) -> dict[str, Tensor]:
     shape, count = tuple(entry["shape"]), math.prod(entry["shape"])
     # Of a DTensor's fields, the first has one value per weight, and is placed like the parameter.
-    placed = next(filter(mesh.is_dtensor, entry.values()), None)
+    placed = next(filter(dtensor.is_dtensor, entry.values()), None)
     saved = schema.read_entry(entry, rule, shape, count, placed)
-    held = count if placed is None else mesh.local(placed).numel()
+    held = count if placed is None else dtensor.local(placed).numel()
     flat = saved.restore(FP32, 0, held, torch.device("cpu"))
     step = flat.pop("step").float()
     values = (
-        each.view(shape) if placed is None else mesh.shaped_like(placed, each)
+        each.view(shape) if placed is None else dtensor.shaped_like(placed, each)
         for each in rule.to_torch(list(flat.values()))
     )
     return {"step": step, **dict(zip(rule.torch_names, values, strict=True))}

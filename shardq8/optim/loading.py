@@ -2,24 +2,24 @@
 
 import collections
 import copy
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8.codecs import CORRECTION
-from shardq8.optim import bitsandbytes, casts, foreign, matching, mesh, schema, shards
-from shardq8.optim.saved import CheckpointError, Saved
-from shardq8.rules import Rule
-
-if TYPE_CHECKING:
-    from shardq8.optim.base import Optimizer8bit
-
-_log = logging.getLogger("shardq8")
+from shardq8._log import log
+from shardq8.errors import CheckpointError
+from shardq8.interop import bitsandbytes, foreign
+from shardq8.optim.core import core_of
+from shardq8.optim.family import OPTION_NAMES
+from shardq8.placement import dtensor
+from shardq8.state import casts, dtensor_entry, matching, param_state, schema
+from shardq8.state.source import Saved
+from shardq8.state.spec import ParamSpec
 
 # These say how and where to compute, so the running program's choice outranks the checkpoint's.
 _LOCAL_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -27,7 +27,7 @@ _LOCAL_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "diffe
 
 @dataclass
 class Staged:
-    optimizer: "Optimizer8bit"
+    optimizer: Optimizer
     groups: list[dict[str, Any]]
     state: dict[Tensor, dict[str, Tensor]]
     recoded: collections.Counter[tuple[str, str]]
@@ -43,20 +43,20 @@ class Staged:
             live.update(group)
         self.optimizer.state.clear()
         self.optimizer.state.update(self.state)
-        self.optimizer._stepper.forget()
-        self.optimizer._skipped.reset(self.skipped_steps)
+        core_of(self.optimizer).restart()
+        core_of(self.optimizer).skipped.reset(self.skipped_steps)
         if self.recoded and not quiet:
             counts = (f"{n} from {old} to {new}" for (old, new), n in self.recoded.items())
-            _log.warning("shardq8 re-encoded the state of parameters: %s.", ", ".join(counts))
+            log.warning("shardq8 re-encoded the state of parameters: %s.", ", ".join(counts))
         for warning in () if quiet else self.warnings:
-            _log.warning(warning)
+            log.warning(warning)
 
     def announce(self) -> None:
         for hook in _torch_private.hooks(self.optimizer, "load_state_dict_post"):
             hook(self.optimizer)
 
 
-def stage_with_hooks(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
+def stage_with_hooks(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
     _check_outline(state_dict)
     state_dict = dict(state_dict)
     for hook in _torch_private.hooks(optimizer, "load_state_dict_pre"):
@@ -64,43 +64,38 @@ def stage_with_hooks(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) 
     return stage(optimizer, state_dict)
 
 
-def stage(optimizer: "Optimizer8bit", state_dict: Mapping[str, Any]) -> Staged:
+def stage(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
     """Checks the state dict, and builds this process's part of it."""
     _check_outline(state_dict)
     _check_header(optimizer, state_dict.get(schema.HEADER))
     skipped_steps = schema.read_step((state_dict.get(schema.HEADER) or {}).get("skipped_steps", 0))
     from_bitsandbytes = schema.HEADER not in state_dict and bitsandbytes.wrote(state_dict)
     groups = _merged_groups(optimizer, state_dict, from_bitsandbytes)
-    optimizer._sharing.admit(optimizer)
+    specs = {spec.param: spec for spec in core_of(optimizer).specs_for(groups)}
     entries, warnings = _pair_up(optimizer, state_dict, groups)
     warnings += _what_is_missing(groups, state_dict["param_groups"], list(entries.values()))
     staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps, warnings)
-    group_of = {param: group for group in groups for param in group["params"]}
     for param, entry in entries.items():
-        if mesh.is_dtensor(param):
-            mesh.check(param, optimizer._label)
+        spec = specs[param]
+        spec.placement.check(param, spec.label)
         try:
-            rule = optimizer._rule(group_of[param])
             if casts.went_through_torch(entry):
                 schema.check_shape(entry.get("shape"), tuple(param.shape))
-                entry = casts.as_before_torch(entry, rule, group_of[param]["codec"], param.numel())
-            saved = _read(entry, rule, param, from_bitsandbytes)
+                preferred = groups[spec.group]["codec"]
+                entry = casts.as_before_torch(entry, spec.rule, preferred, param.numel())
+            saved = _read(entry, spec, from_bitsandbytes)
         except CheckpointError as error:
-            label = optimizer._label(param)
-            raise CheckpointError(f"The state of {label} does not fit: {error}") from None
+            raise CheckpointError(f"The state of {spec.label} does not fit: {error}") from None
         if saved.step == 0 and not schema.is_ours(entry):
             continue  # torch's Adagrad starts with state, which our first step sets up itself
-        codec, run = optimizer._codec(param, group_of[param]), optimizer._sharing.run(param)
-        staged.state[param] = saved.restore(codec, *run, param.device)
-        if optimizer._is_corrected(param, group_of[param]):
-            staged.state[param][CORRECTION.name] = saved.corrections(*run, param.device)
-        source = saved.recoded_from(codec)
-        if mesh.is_dtensor(param):
+        staged.state[param] = param_state.restored(spec, saved)
+        source = saved.recoded_from(spec.codec)
+        if isinstance(spread := spec.placement.owners, dtensor.Spread):
             # One line for the job, from rank 0, whose own shard may have been spared.
-            anywhere = any(flag for (flag,) in mesh.Spread.of(param).gather([source is not None]))
+            anywhere = any(flag for (flag,) in spread.gather([source is not None]))
             source = (source or "other shards") if anywhere and dist.get_rank() == 0 else None
         if source:
-            staged.recoded[source, codec.name] += 1
+            staged.recoded[source, spec.codec.name] += 1
     return staged
 
 
@@ -127,14 +122,16 @@ def _what_is_missing(
         yield f"shardq8 loaded moments that are all blank. {schema.BLANK_ADVICE}."
 
 
-def _read(entry: Mapping[str, Any], rule: Rule, param: Tensor, from_bitsandbytes: bool) -> Saved:
-    dtensor = param if mesh.is_dtensor(param) else None
+def _read(entry: Mapping[str, Any], spec: ParamSpec, from_bitsandbytes: bool) -> Saved:
+    param, rule = spec.param, spec.rule
+    sharded = param if dtensor.is_dtensor(param) else None
     if schema.is_ours(entry):
-        return schema.read_entry(entry, rule, tuple(param.shape), param.numel(), dtensor)
+        return schema.read_entry(entry, rule, tuple(param.shape), param.numel(), sharded)
     entry = {key: value for key, value in entry.items() if key != "name"}  # a hook may add one
-    if dtensor is not None:
-        entry = shards.foreign_part(entry, dtensor)
-    return foreign.read_entry(entry, rule, tuple(mesh.local(param).shape), from_bitsandbytes)
+    if sharded is not None:
+        entry = dtensor_entry.foreign_part(entry, sharded)
+    shape = tuple(spec.placement.local(param).shape)
+    return foreign.read_entry(entry, rule, shape, from_bitsandbytes)
 
 
 def _check_outline(state_dict: Any) -> None:
@@ -148,22 +145,22 @@ def _check_outline(state_dict: Any) -> None:
         raise CheckpointError("An optimizer's state dict needs 'state' and 'param_groups'.")
 
 
-def _check_header(optimizer: "Optimizer8bit", header: Any) -> None:
+def _check_header(optimizer: Optimizer, header: Any) -> None:
     if header is None:
         return
     try:
         schema.check_version(header.get("format") if isinstance(header, Mapping) else header)
     except CheckpointError as error:
         raise CheckpointError(f"The optimizer's state cannot be read: {error}") from None
-    if header.get("rule") != optimizer._rule_name:
+    if header.get("rule") != (name := core_of(optimizer).family.name):
         raise CheckpointError(
             f"The state was saved by the rule {header.get('rule')!r}, "
-            f"and this optimizer's rule is {optimizer._rule_name!r}."
+            f"and this optimizer's rule is {name!r}."
         )
 
 
 def _merged_groups(
-    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any], from_bitsandbytes: bool
+    optimizer: Optimizer, state_dict: Mapping[str, Any], from_bitsandbytes: bool
 ) -> list[dict[str, Any]]:
     saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
     live_sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -175,19 +172,20 @@ def _merged_groups(
         )
         raise CheckpointError(f"The loaded state dict {what}: {saved_sizes}, not {live_sizes}.")
 
-    local_keys = (*_LOCAL_KEYS, *optimizer._option_names)
+    family = core_of(optimizer).family
+    local_keys = (*_LOCAL_KEYS, *OPTION_NAMES)
     groups = []
     for live, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
         restored = copy.deepcopy({k: v for k, v in saved.items() if k not in local_keys})
         if from_bitsandbytes:
-            restored = bitsandbytes.translate(restored, optimizer._rule_name)
+            restored = bitsandbytes.translate(restored, family.name)
         elif schema.HEADER not in state_dict:
-            restored = optimizer._import_group(restored)
+            restored = family.import_group(restored, optimizer.defaults)
         kept = {k: v for k, v in live.items() if k in optimizer.defaults or k in local_keys}
         group = optimizer.defaults | kept | restored
         try:
             group["lr"] = float(group["lr"])
-            optimizer._rule(group).hyperparameters(group)
+            family.rule(group).hyperparameters(group)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"The saved hyperparameters are not valid: {error}") from error
         groups.append(group)
@@ -195,10 +193,10 @@ def _merged_groups(
 
 
 def _pair_up(
-    optimizer: "Optimizer8bit", state_dict: Mapping[str, Any], groups: list[dict[str, Any]]
+    optimizer: Optimizer, state_dict: Mapping[str, Any], groups: list[dict[str, Any]]
 ) -> tuple[dict[Tensor, Mapping[str, Any]], list[str]]:
     """Each parameter's entry, and a warning if some were renamed."""
-    names = optimizer._names()
+    names = core_of(optimizer).names()
     params = [(param, number) for number, group in enumerate(groups) for param in group["params"]]
     places = [matching.Place(names.get(p), tuple(p.shape), number) for p, number in params]
     given = [name for group in groups for name in group.get("param_names", ())]

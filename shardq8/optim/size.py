@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardq8.codecs import CORRECTION
-from shardq8.optim import mesh
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.saved import codec_of
+from shardq8.optim.core import core_of
+from shardq8.placement import dtensor
+from shardq8.state.param_state import codec_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def state_size(optimizer: Optimizer) -> StateSize:
         state = {k: v for k, v in optimizer.state.get(param, {}).items() if isinstance(v, Tensor)}
         kinds = {"step": "steps"}
         if isinstance(optimizer, Optimizer8bit) and state:
-            rule = optimizer._rule(optimizer.defaults | group)
+            rule = core_of(optimizer).family.rule(optimizer.defaults | group)
             if codec := codec_of(rule, state):
                 kinds |= {field.name: field.kind for field in codec.fields(rule)}
             sizes["fp32_bytes"] += (
@@ -53,5 +54,5 @@ def state_size(optimizer: Optimizer) -> StateSize:
             sizes["fp32_bytes"] += sum(4 * v.numel() for v in whole if v.shape == param.shape)
         for name, values in state.items():
             kind = kinds.get(name, "fp32" if values.is_floating_point() else "codes")
-            sizes[kind] += mesh.local(values).untyped_storage().nbytes()
+            sizes[kind] += dtensor.local(values).untyped_storage().nbytes()
     return StateSize(**sizes)

@@ -37,6 +37,11 @@ class Rule(ABC):
         return type(self).__name__
 
     @property
+    def header(self) -> str:
+        """The file in csrc/rules that holds that type. It is named like this one's module."""
+        return f"rules/{type(self).__module__.rpartition('.')[2]}.h"
+
+    @property
     @abstractmethod
     def slots(self) -> tuple[Slot, ...]: ...
 

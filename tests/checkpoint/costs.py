@@ -18,7 +18,7 @@ from torch import nn
 import shardq8
 from shardq8._text import format_table
 from shardq8.checkpoint import reading
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 from tests import ranks
 from tests.checkpoint import s3
 from tests.checkpoint.common import snapshot

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import shardq8
-from shardq8.optim import schema
 from shardq8.optim.classes import BY_RULE_NAME
+from shardq8.state import schema
 from tests import ranks
 from tests.lightning.common import Plain, fit
 from tests.models import assert_identical

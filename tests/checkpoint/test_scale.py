@@ -13,7 +13,7 @@ import torch.distributed as dist
 import shardq8
 from shardq8.checkpoint import lines, manifest, opened, reading, sharded_read
 from shardq8.cli import main
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 from tests import ranks
 from tests.checkpoint import costs, s3
 from tests.checkpoint.common import assert_refused, both_layouts, sharded_run, snapshot

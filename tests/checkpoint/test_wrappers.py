@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardq8
 from shardq8.checkpoint import restoring
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 from tests.checkpoint.common import snapshot
 from tests.models import Awkward, assert_identical, train
 

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import shardq8
-from shardq8.distributed import exchange
+from shardq8.distributed.buckets import Bucket
 from tests import ranks
 from tests.checkpoint.common import sharded_run, snapshot
 from tests.models import assert_identical
@@ -22,14 +22,14 @@ def _train(model, optimizer, step):
 
 
 def _between_two_buckets(action):
-    calls, start = itertools.count(), exchange.start_gather
+    calls, start = itertools.count(), Bucket.gathers
 
     def interrupted(*arguments):
         if next(calls) == 1:
             action()
         return start(*arguments)
 
-    return mock.patch.object(exchange, "start_gather", interrupted)
+    return mock.patch.object(Bucket, "gathers", interrupted)
 
 
 def _ctrl_c():
@@ -68,9 +68,10 @@ def _refuses(stage, path):
     for failure in (lambda: 1 / 0, lambda: (_ctrl_c(), _ctrl_c())):
         with _between_two_buckets(failure), pytest.raises((ZeroDivisionError, KeyboardInterrupt)):
             _train(*run, 1)
-        for layout in ("single", "sharded"):
+        for optimizer, layout in itertools.product((run[1], None), ("single", "sharded")):
             with pytest.raises(RuntimeError, match="failed half way.*last checkpoint"):
-                shardq8.save(path, *run, layout)
+                shardq8.save(path, run[0], optimizer, layout)
+        shardq8.save(path.with_name("another model"), unbroken[0])
         assert shardq8.load(path, *run) == "good"
     for each in (run, unbroken):
         _train(*each, 1)

@@ -58,8 +58,8 @@ def test_any_world_size_gives_the_bits_of_one_process(on_ranks, size, stage, tmp
 
 
 def _every_rule(stage, path):
-    for cls in BY_RULE_NAME.values():
-        options = {"momentum": 0.9} if cls._rule_name in ("sgd", "lars", "rmsprop") else {}
+    for name, cls in BY_RULE_NAME.items():
+        options = {"momentum": 0.9} if name in ("sgd", "lars", "rmsprop") else {}
         _follow_one_process(Awkward(), lambda p, c=cls, o=options: c(p, lr=0.01, **o), stage, path)
 
 

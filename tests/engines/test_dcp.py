@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardq8
 from shardq8.codecs import CODECS
+from shardq8.rules import Adam
 from tests import ranks
 from tests.engines.common import (
     ALIGNED,
@@ -43,7 +44,7 @@ def _moments(model, optimizer):
     """Decodes each rank's live state by itself, and joins the shards."""
     found = {}
     for name, param in model.named_parameters():
-        state, rule = optimizer.state[param], optimizer._rule(optimizer.param_groups[0])
+        state, rule = optimizer.state[param], Adam()
         codec = CODECS["fp32" if "exp_avg" in state else optimizer.defaults["codec"]]
         found[name] = []
         for flat in codec.decode(rule, state):

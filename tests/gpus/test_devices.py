@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard
 import shardq8
 import shardq8.fabric
 from shardq8.callbacks import QuantizedCheckpoint
-from shardq8.distributed import collectives
+from shardq8.comm import group as collectives
 from tests import pretend_gpu, ranks
 from tests.checkpoint.common import sharded_run, snapshot
 from tests.engines import common as engines

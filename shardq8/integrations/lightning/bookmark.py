@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 from shardq8.integrations.lightning import private
 
 KEY = "shardq8_bookmark"

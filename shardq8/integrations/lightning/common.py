@@ -12,9 +12,9 @@ from shardq8 import _torch_private
 from shardq8.checkpoint import layouts, reading, single
 from shardq8.checkpoint.storage import PathLike
 from shardq8.codecs import codec_named
+from shardq8.comm.group import Group
 from shardq8.distributed import api
-from shardq8.distributed.collectives import Group
-from shardq8.integrations.lightning import registry
+from shardq8.integrations.lightning import registry, save_request
 from shardq8.integrations.lightning.private import StrategyInternals
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import as_selectors
@@ -81,26 +81,14 @@ class CommonStrategy(StrategyInternals):
     def _shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
         """No collective here: Lightning may ask on one rank alone."""
         if isinstance(optimizer, Optimizer8bit) and (
-            self._saves_sharded or not self._is_one_process
+            self._layout == "sharded" or not self._is_one_process
         ):
             return layouts.shares_of(optimizer, self._group, replicated=False)
         return optimizer.state_dict()
 
     @property
-    def _saves_sharded(self) -> bool:
-        return self.checkpoint_layout == "sharded"
-
-    @property
-    def _has_own_io(self) -> bool:
-        """Whether the user has set a CheckpointIO plugin."""
-        return type(self.checkpoint_io).__name__ != "TorchCheckpointIO"
-
-    def _check_io(self, layout: str) -> None:
-        if self._has_own_io and layout != "single":
-            raise ValueError(
-                f"The plugin {type(self.checkpoint_io).__name__} writes one file, so it needs the "
-                "single layout. For background saves, use QuantizedCheckpoint(background=True)."
-            )
+    def _layout(self) -> str:
+        return save_request.current().layout or self.checkpoint_layout
 
     def _write(
         self,
@@ -110,22 +98,20 @@ class CommonStrategy(StrategyInternals):
         replicated: Sequence[Tensor],
         background: bool = False,
     ) -> None:
-        self._check_io(self.checkpoint_layout)
-        if self._has_own_io:
+        save_request.check_io(self, self._layout)
+        if save_request.has_own_io(self):
             save = functools.partial(self._save_through_plugin, path, storage_options)
             single.save(content, self._group, save)
         elif storage_options is not None:
             raise TypeError("storage_options needs a CheckpointIO plugin that understands them.")
         else:
-            layouts.write(
-                content, path, self._group, self.checkpoint_layout, replicated, background
-            )
+            layouts.write(content, path, self._group, self._layout, replicated, background)
 
     def _save_through_plugin(self, path: Any, storage_options: Any, content: Any) -> None:
         self.checkpoint_io.save_checkpoint(content, path, storage_options=storage_options)
 
     def _read(self, path: Any, weights_only: bool | None) -> Any:
-        if not self._has_own_io:
+        if not save_request.has_own_io(self):
             return reading.read(path, self._group, weights_only).content
         with self._group.together():
             return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)

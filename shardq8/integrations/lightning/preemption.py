@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardq8 import _torch_private
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 from shardq8.integrations.lightning import bookmark, private
 from shardq8.integrations.lightning.stop_vote import StopVote
 

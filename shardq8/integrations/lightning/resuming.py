@@ -7,7 +7,7 @@ import re
 from shardq8._text import printable
 from shardq8.checkpoint import folders
 from shardq8.checkpoint.storage import Location, PathLike
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 
 
 def last_checkpoints_at_url(url: str, stem: str, suffix: str) -> set[str]:

@@ -2,7 +2,7 @@ import secrets
 import time
 
 from shardq8 import _torch_private
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 
 GRACE_SECONDS = 10.0
 

@@ -13,11 +13,12 @@ from shardq8.checkpoint import layouts, restoring, sealed
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.distributed import api
 from shardq8.distributed.wrappers import LocalModel
-from shardq8.integrations.lightning import bookmark, private, resuming
+from shardq8.errors import CheckpointError
+from shardq8.integrations.lightning import bookmark, private, resuming, save_request
 from shardq8.integrations.lightning.common import CommonStrategy
 from shardq8.integrations.lightning.preemption import Preemption
 from shardq8.integrations.lightning.roll_call import RollCall
-from shardq8.optim.saved import CheckpointError
+from shardq8.optim.core import require_finished_steps
 
 
 def _inner(optimizer: Any) -> Optimizer:
@@ -26,7 +27,6 @@ def _inner(optimizer: Any) -> Optimizer:
 
 
 class TrainerStrategy(CommonStrategy):
-    _in_background = False
     _roll_call: RollCall | None = None
     _preemption: Preemption | None = None
     _loading_from = ""
@@ -50,7 +50,7 @@ class TrainerStrategy(CommonStrategy):
         return resuming.agreed_path(own, self._group)
 
     def setup(self, trainer: Any) -> None:
-        self._check_io(self.checkpoint_layout)
+        save_request.check_io(self, self.checkpoint_layout)
         self._preemption = Preemption(trainer, self._group)
         if self._is_one_process:  # as under Lightning's default strategy
             private.keep_users_sampler(trainer)
@@ -86,15 +86,6 @@ class TrainerStrategy(CommonStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return self._shares_of(_inner(optimizer))
 
-    @contextmanager
-    def _saving_as(self, layout: str | None, background: bool) -> Iterator[None]:
-        before = self.checkpoint_layout, self._in_background
-        self.checkpoint_layout, self._in_background = layout or before[0], background
-        try:
-            yield
-        finally:
-            self.checkpoint_layout, self._in_background = before
-
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
@@ -110,17 +101,18 @@ class TrainerStrategy(CommonStrategy):
                 "rank holds only its own part of the state."
             )
             raise error  # the only way past the barriers that follow in Lightning
+        assert self.lightning_module is not None
         group = self._group
         with group.together():  # where a rank whose hook raised reports it
+            require_finished_steps([self.lightning_module])
             if checkpoint.get("optimizer_states") == [] and group.size < self.world_size:
                 warnings.warn(
                     "After a spawn or fork this process has the weights alone. To resume, use a "
                     "checkpoint that a callback saved during fit.",
                     stacklevel=3,
                 )
-        assert self.lightning_module is not None
         alike = layouts.replicated_weights(self.lightning_module)
-        background = self._in_background and not (error or stopped_at)
+        background = save_request.current().background and not (error or stopped_at)
         self._write(checkpoint, filepath, storage_options, alike, background)
 
     def on_exception(self, exception: BaseException) -> None:
@@ -130,7 +122,7 @@ class TrainerStrategy(CommonStrategy):
             self._group.report(exception)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self._has_own_io:
+        if save_request.has_own_io(self):
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
             layouts.remove(filepath)

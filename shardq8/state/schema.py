@@ -1,18 +1,19 @@
-"""Our state dict, which docs/format.md specifies. It mentions no rank."""
+"""A parameter's entry in our state dict, which docs/format.md specifies."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from shardq8.codecs import CODECS
-from shardq8.optim import casts, mesh, shards
-from shardq8.optim.saved import CheckpointError, Deferred, Saved, codec_of, fields_in, is_unstarted
+from shardq8.errors import CheckpointError
+from shardq8.placement import dtensor
 from shardq8.rules import Rule
-
-if TYPE_CHECKING:
-    from shardq8.optim.base import Optimizer8bit
+from shardq8.state import casts, dtensor_entry
+from shardq8.state.param_state import codec_of
+from shardq8.state.source import Deferred, Saved, fields_in
+from shardq8.state.spec import ParamSpec
 
 FORMAT_VERSION = 1
 HEADER = "shardq8"
@@ -34,44 +35,23 @@ class Share:
     total: int
 
 
-def write(optimizer: "Optimizer8bit", as_shares: bool) -> dict[str, Any]:
-    state, groups = {}, []
-    indices: dict[Tensor, int] = {}
-    names = optimizer._names()
-    position = 0
-    for group in optimizer.param_groups:
-        rule = optimizer._rule(optimizer.defaults | group)
-        for param in group["params"]:
-            index = indices.setdefault(param, position)
-            position += 1
-            if not is_unstarted(rule, optimizer.state.get(param, {})):
-                entry = _entry(optimizer, param, rule, as_shares)
-                entry["codec"] = _BLANK * optimizer._stepper.made_blank_state + entry["codec"]
-                state[index] = {"name": names.get(param), "shape": list(param.shape), **entry}
-        groups.append({**group, "params": [indices[param] for param in group["params"]]})
-    header = {"format": FORMAT_VERSION, "rule": optimizer._rule_name}
-    if skipped := optimizer.skipped_steps:
-        header["skipped_steps"] = skipped
-    return {"state": state, "param_groups": groups, HEADER: header}
-
-
-def _entry(
-    optimizer: "Optimizer8bit", param: Tensor, rule: Rule, as_shares: bool
+def write_entry(
+    spec: ParamSpec, state: Mapping[str, Tensor], as_shares: bool, blank: bool
 ) -> dict[str, Any]:
-    state = optimizer.state[param]
-    codec = codec_of(rule, state)
+    param, codec = spec.param, codec_of(spec.rule, state)
     if codec is None:
-        raise RuntimeError(f"The state of {optimizer._label(param)} does not fit its param group.")
-    fields = fields_in(state, codec, rule)
-    if mesh.is_dtensor(param):
-        return shards.write(param, state, codec, fields)
-    entry = {"codec": codec.name, "step": state["step"], **{f.name: state[f.name] for f in fields}}
-    if as_shares:
-        start, _ = optimizer._sharing.run(param)
+        raise RuntimeError(f"The state of {spec.label} does not fit its param group.")
+    fields = fields_in(state, codec, spec.rule)
+    if dtensor.is_dtensor(param):
+        entry = dtensor_entry.write(param, state, codec, fields)
+    else:
+        entry = {"codec": codec.name, "step": state["step"]}
         for field in fields:
-            share = Share(state[field.name], field.length(start), field.length(param.numel()))
-            entry[field.name] = share
-    return entry
+            start, total = field.length(spec.placement.start), field.length(param.numel())
+            values = state[field.name]
+            entry[field.name] = Share(values, start, total) if as_shares else values
+    entry["codec"] = _BLANK * blank + entry["codec"]
+    return {"name": spec.name, "shape": list(param.shape), **entry}
 
 
 def check_version(version: object) -> None:
@@ -97,9 +77,9 @@ def read_entry(
     rule: Rule,
     shape: tuple[int, ...],
     count: int,
-    dtensor: Tensor | None = None,
+    sharded: Tensor | None = None,
 ) -> Saved:
-    """The whole parameter's state, or that of `dtensor`'s local shard."""
+    """The whole parameter's state, or that of `sharded`'s local shard."""
     name, _, layout = str(entry["codec"]).removeprefix(_BLANK).partition(" ")
     codec = CODECS.get(name)
     if codec is None:
@@ -114,7 +94,7 @@ def read_entry(
             raise CheckpointError(
                 f"{field.name} should hold {field.length(count)} values, but holds {values.numel()}"
             )
-        if values.dtype != (carrier := shards.carrier(field) if layout else field.dtype):
+        if values.dtype != (carrier := dtensor_entry.carrier(field) if layout else field.dtype):
             if carrier != field.dtype:  # a cast of bits that only look like floats
                 raise CheckpointError(f"{field.name} was cast to {values.dtype}, which ruins it")
             tensors[field.name] = casts.cast_back(values, field)
@@ -125,8 +105,8 @@ def read_entry(
         raise CheckpointError(
             f"it has taken {saved.step} steps, yet its moments are blank. {BLANK_ADVICE}"
         )
-    if layout or dtensor is not None:
-        saved = shards.narrow(saved, layout, shape, dtensor)
+    if layout or sharded is not None:
+        saved = dtensor_entry.narrow(saved, layout, shape, sharded)
     return replace(saved, rounded=rounded)
 
 

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from shardq8.codecs import CODECS, FP32
 from shardq8.codecs.dynamic import code_book
-from shardq8.optim import bitsandbytes, schema
-from shardq8.optim.saved import CheckpointError, Saved, read
+from shardq8.errors import CheckpointError
+from shardq8.interop import bitsandbytes
 from shardq8.rules import Ademamix, Rule, Slot
+from shardq8.state import schema
+from shardq8.state.source import Saved, read
 
 _BLOCK_SIZES = (256, 2048, 4096, 1024, 512, 128, 64)
 

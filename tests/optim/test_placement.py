@@ -4,12 +4,16 @@ import copy
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 import torch
 
-from shardq8.optim import schema
-from shardq8.optim.sharing import Sharing
+from shardq8.optim import saving
+from shardq8.optim.core import core_of
+from shardq8.placement.base import Owners, Placement
+from shardq8.placement.layout import Layout
+from shardq8.state import schema
 from tests.models import assert_identical
 from tests.optim.common import (
     clones,
@@ -29,23 +33,34 @@ SHAPES = [(64, 128), (67, 71), (300,)]
 RANKS = 4
 
 
-class Thread(Sharing):
-    world_size = RANKS
+@dataclass(frozen=True)
+class WithItsGradient(Placement):
+    is_direct = False
+
+    def local_grad(self, param, grad):
+        return grad.view(-1)[self.start : self.stop].clone()
+
+    def grad_shape(self, param):
+        return (self.stop - self.start,)
+
+
+class Thread(Layout, Owners):
+    ranks = RANKS
 
     def __init__(self, rank, board, barrier, stage):
         self.rank, self.board, self.barrier = rank, board, barrier
-        self.shards_gradients, self.sums = stage == 2, 0
+        self.kind, self.sums = Placement if stage == 1 else WithItsGradient, 0
 
-    def run(self, param, rank=None):
+    def admit(self, codecs):
+        self.params = list(codecs)
+
+    def run(self, param, rank):
         edges = 0, *EDGES[param.numel()], param.numel(), param.numel()
-        start, stop = edges[self.rank if rank is None else rank :][:2]
+        start, stop = edges[rank:][:2]
         return (start, stop) if start < stop else (0, 0)
 
-    def phase(self, param):
-        return param.dim()
-
-    def local_grad(self, param, grad):
-        return grad.view(-1)[slice(*self.run(param))].clone()
+    def placement(self, param):
+        return self.kind(*self.run(param, self.rank), owners=self, bucket=param.dim())
 
     def gather(self, value):
         self.board[self.rank] = copy.deepcopy(value)
@@ -54,14 +69,14 @@ class Thread(Sharing):
         self.barrier.wait()
         return values
 
-    def sum_(self, tensor):
+    def reduce(self, tensor):
         self.sums += 1
-        tensor.copy_(sum(self.gather(tensor)))
+        return sum(self.gather(tensor))
 
-    def step(self, optimizer, update):
+    def step(self, buckets, update):
         update(1)
         update(2)
-        for param in params_of(optimizer):
+        for param in self.params:
             for rank, theirs in enumerate(self.gather(param.data)):
                 run = slice(*self.run(param, rank))
                 param.data.view(-1)[run] = theirs.view(-1)[run]
@@ -71,7 +86,7 @@ def on_ranks(make, work, stage):
     optimizers, board = [make() for _ in range(RANKS)], [None] * RANKS
     barrier = threading.Barrier(RANKS, timeout=60)
     for rank, optimizer in enumerate(optimizers):
-        optimizer._sharing = Thread(rank, board, barrier, stage)
+        core_of(optimizer).use(Thread(rank, board, barrier, stage))
     with ThreadPoolExecutor(RANKS) as pool:
         list(pool.map(work, optimizers))
     return optimizers
@@ -79,7 +94,7 @@ def on_ranks(make, work, stage):
 
 def assert_parts_of(whole, optimizers):
     expected = whole.state_dict()
-    parts = [optimizer._state_dict(as_shares=True) for optimizer in optimizers]
+    parts = [saving.write(optimizer, as_shares=True) for optimizer in optimizers]
     for key, entry in expected["state"].items():
         for name, values in entry.items():
             shares = [part["state"][key][name] for part in parts]
@@ -104,7 +119,7 @@ def test_every_rule_gives_the_bits_of_one_process(rule, stage):
     whole, optimizers = train(make()), on_ranks(make, train, stage)
     assert_parts_of(whole, optimizers)
     sums = 3 if rule in ("lamb", "lars") else 0
-    assert [optimizer._sharing.sums for optimizer in optimizers] == [sums] * RANKS
+    assert [core_of(optimizer).layout.sums for optimizer in optimizers] == [sums] * RANKS
 
 
 @pytest.mark.parametrize("master_weights", [False, True])
@@ -136,9 +151,11 @@ def test_an_overflow_in_one_run_skips_the_step_on_every_rank(rule, stage):
     make = functools.partial(ours, rule, skip_nonfinite=True)
     optimizers = on_ranks(lambda: make(parameters(SHAPES)), work, stage)
     assert_parts_of(work(make(parameters(SHAPES))), optimizers)
-    assert [(each.skipped_steps, each._sharing.sums) for each in optimizers] == [(1, 3)] * RANKS
+    assert [(each.skipped_steps, core_of(each).layout.sums) for each in optimizers] == [
+        (1, 3)
+    ] * RANKS
 
 
 def test_a_rank_without_gradients_still_joins_the_sum():
     optimizers = on_ranks(lambda: ours("lamb", parameters(SHAPES)), lambda each: each.step(), 1)
-    assert [optimizer._sharing.sums for optimizer in optimizers] == [1] * RANKS
+    assert [core_of(optimizer).layout.sums for optimizer in optimizers] == [1] * RANKS

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardq8.optim.saved import CheckpointError
+from shardq8.errors import CheckpointError
 
 Names = Sequence[str | None]
 

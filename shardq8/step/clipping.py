@@ -34,8 +34,11 @@ class PendingClip:
     def drop(self) -> None:
         self._factor, self._versions = None, {}
 
-    def __bool__(self) -> bool:
-        return self._factor is not None
+    def take(self, params: Sequence[Tensor]) -> Tensor | None:
+        """The factor for a step that begins now."""
+        factor = self.factor_for(params, stepping=True)
+        self.drop()
+        return factor
 
     def factor_for(self, params: Sequence[Tensor], stepping: bool = False) -> Tensor | None:
         """The factor, if it holds for every gradient. If only for some, they are multiplied now."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardq8.distributed.collectives import Group
+from shardq8.comm.group import Group
 
 # A job that may never save in the background should not wait long for gloo.
 _PATIENCE_IF_UNASKED = timedelta(seconds=30)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardq8 import _rowmajor
-from shardq8.codecs import CODECS, CORRECTION, FP32, Codec, Field
+from shardq8.codecs import CORRECTION, Codec, Field
 from shardq8.rules import Rule
 
 # Bounds the fp32 temporaries. It is a multiple of every codec's block.
@@ -17,15 +17,6 @@ _CHUNK = 1 << 18
 
 def fields_in(state: Mapping[str, object], codec: Codec, rule: Rule) -> list[Field]:
     return [*codec.fields(rule), *[CORRECTION] * (CORRECTION.name in state)]
-
-
-def is_unstarted(rule: Rule, state: Mapping[str, object]) -> bool:
-    """Also true of SGD's state when its momentum has just risen from 0."""
-    return not state or (bool(rule.slots) and state.keys() <= {"step", CORRECTION.name})
-
-
-class CheckpointError(ValueError):
-    """A checkpoint or state dict is damaged, or does not fit what it is loaded into."""
 
 
 @runtime_checkable
@@ -44,13 +35,6 @@ def read(values: Tensor | Deferred, entries: slice) -> Tensor:
     if isinstance(values, Tensor):
         return _rowmajor.read(values.detach(), entries.start, entries.stop)
     return values.read(entries.start, entries.stop)
-
-
-def codec_of(rule: Rule, state: Mapping[str, Tensor]) -> Codec | None:
-    for codec in CODECS.values() if rule.slots else [FP32]:
-        if all(f.name in state and state[f.name].dtype == f.dtype for f in codec.fields(rule)):
-            return codec
-    return None
 
 
 @dataclass

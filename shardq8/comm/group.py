@@ -92,25 +92,24 @@ class Group:
         """gloo's reduce-scatter moves as many bytes as its all-reduce: twice what is needed."""
         return self._backends.get(device.type) != "gloo"
 
-    def all_gather(self, lane: Tensor) -> Pending:
-        """Every rank's lane, as rows."""
-        rows = lane.new_empty(self.size, lane.numel())
+    def all_gather_into(self, lanes: Tensor, own: Tensor) -> Pending:
+        """Fills a flat tensor with every rank's lane. `own` may be this rank's part of it."""
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        work = gather(rows.view(-1), lane, group=self.handle, async_op=True)
-        return functools.partial(_finish, work, lambda: rows, lane)
+        work = gather(lanes, own, group=self.handle, async_op=True)
+        return functools.partial(_finish, work, lambda: lanes, own)
 
-    def reduce_scatter(self, rows: Tensor) -> Pending:
-        """The sum over all ranks of the row that has this rank's number."""
+    def reduce_scatter(self, lanes: Tensor) -> Pending:
+        """Of a flat tensor with a lane per rank: a new one with the sum of this rank's."""
         if self.size == 1:
-            return lambda: rows[0]
-        if self.reduces_natively(rows.device):
-            lane = rows.new_empty(rows.shape[1])
+            return lanes.clone
+        if self.reduces_natively(lanes.device):
+            own = lanes.new_empty(lanes.numel() // self.size)
             reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-            work = reduce(lane, rows.view(-1), group=self.handle, async_op=True)
-            return functools.partial(_finish, work, lambda: lane, rows)
-        received = torch.empty_like(rows)
-        work = dist.all_to_all_single(received, rows, group=self.handle, async_op=True)
-        return functools.partial(_finish, work, lambda: torch.sum(received, 0, out=rows[0]), rows)
+            work = reduce(own, lanes, group=self.handle, async_op=True)
+            return functools.partial(_finish, work, lambda: own, lanes)
+        received = torch.empty_like(lanes)
+        work = dist.all_to_all_single(received, lanes, group=self.handle, async_op=True)
+        return functools.partial(_finish, work, lambda: received.view(self.size, -1).sum(0), lanes)
 
     @property
     def peers(self) -> list[int]:

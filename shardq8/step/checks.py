@@ -1,7 +1,7 @@
 """What the optimizers refuse, and how they say so."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,7 @@ from torch import Tensor
 from shardq8 import _torch_private, backends
 from shardq8.backends.work import NATIVE_DTYPES, is_plain
 from shardq8.codecs import codec_named
-from shardq8.optim import mesh
-
-Label = Callable[[Tensor], str]
+from shardq8.state.spec import ParamSpec
 
 
 def check_options(group: Mapping[str, Any]) -> None:
@@ -30,48 +28,59 @@ def check_options(group: Mapping[str, Any]) -> None:
         )
 
 
-def check_dtype(param: Tensor, dtype: torch.dtype, label: Label) -> None:
+def check_dtype(dtype: torch.dtype, label: str) -> None:
     if dtype not in NATIVE_DTYPES:
         raise TypeError(
-            f"shardq8 steps float32, bfloat16 and float16, but {label(param)} is {dtype}. "
+            f"shardq8 steps float32, bfloat16 and float16, but {label} is {dtype}. "
             "Cast it, or give it to a torch.optim optimizer."
         )
 
 
-def check_weight(param: Tensor, label: Label, shard: Tensor | None = None) -> None:
-    """Kernels write through raw pointers, so the memory must be plain and the parameter's own."""
-    if shard is not None and shard is not param:
-        mesh.check(param, label)
-        check_weight(shard, lambda _: label(param))
-        return
-    check_dtype(param, param.dtype, label)
-    if not is_plain(param) or param.is_neg() or _torch_private.is_unwritten_zero(param):
-        raise TypeError(
-            f"shardq8 steps dense tensors with memory of their own, but {label(param)} is a "
-            f"{type(param).__name__} with layout {param.layout} on {param.device}."
+def check_tensors(spec: ParamSpec, weight: Tensor, grad: Tensor) -> None:
+    """For the local weight and gradient, as a kernel will get them."""
+    label = spec.label
+    spec.placement.check(spec.param, label)
+    _check_weight(weight, label)
+    check_grad(grad, label)
+    if grad.shape != (shape := spec.placement.grad_shape(spec.param)):
+        raise RuntimeError(
+            f"{label} has shape {list(shape)}, but its gradient has shape {list(grad.shape)}."
         )
-    if param.numel() and param.untyped_storage().nbytes() < _extent(param):
-        raise RuntimeError(f"The storage of {label(param)} has been freed or cut short.")
+    check_dtype(grad.dtype, f"the gradient of {label}")
+    if grad.device != weight.device:
+        raise RuntimeError(f"{label} and its gradient are on different devices.")
+
+
+def _check_weight(weight: Tensor, label: str) -> None:
+    """Kernels write through raw pointers, so the memory must be plain and the parameter's own."""
+    check_dtype(weight.dtype, label)
+    if not is_plain(weight) or weight.is_neg() or _torch_private.is_unwritten_zero(weight):
+        raise TypeError(
+            f"shardq8 steps dense tensors with memory of their own, but {label} is a "
+            f"{type(weight).__name__} with layout {weight.layout} on {weight.device}."
+        )
+    if weight.numel() and weight.untyped_storage().nbytes() < _extent(weight):
+        raise RuntimeError(f"The storage of {label} has been freed or cut short.")
     reach = 1
-    for stride, size in sorted(zip(param.stride(), param.shape, strict=True)):
-        if size > 1 and stride < reach and param.numel():
-            raise ValueError(f"Elements of {label(param)} may share memory. Clone it first.")
+    for stride, size in sorted(zip(weight.stride(), weight.shape, strict=True)):
+        if size > 1 and stride < reach and weight.numel():
+            raise ValueError(f"Elements of {label} may share memory. Clone it first.")
         reach += (size - 1) * stride
 
 
-def check_grad(param: Tensor, grad: Tensor, label: Label) -> None:
+def check_grad(grad: Tensor, label: str) -> None:
     if grad.layout != torch.strided:
         raise RuntimeError(
-            f"shardq8 does not support sparse gradients, and {label(param)} has one. "
+            f"shardq8 does not support sparse gradients, and {label} has one. "
             "Use sparse=False, or give it to torch.optim.SparseAdam."
         )
     if not is_plain(grad) or grad.is_neg():
-        raise TypeError(f"The gradient of {label(param)} is a {type(grad).__name__}.")
+        raise TypeError(f"The gradient of {label} is a {type(grad).__name__}.")
 
 
-def check_disjoint(params: Sequence[Tensor], label: Label) -> None:
+def check_disjoint(specs: Sequence[ParamSpec]) -> None:
     """Two threads, or two ranks, must never update the same memory."""
-    dense = [(weight, param) for param in params if (weight := mesh.local(param)).numel()]
+    dense = [(w, spec) for spec in specs if (w := spec.placement.local(spec.param)).numel()]
     dense.sort(key=lambda pair: (str(pair[0].device), pair[0].data_ptr()))
     for (first, one), (second, other) in itertools.pairwise(dense):
         gap = second.data_ptr() - first.data_ptr()
@@ -79,7 +88,7 @@ def check_disjoint(params: Sequence[Tensor], label: Label) -> None:
         end = first.nbytes if first.is_contiguous() else 1
         if first.device == second.device and gap < end:
             raise ValueError(
-                f"{label(one)} and {label(other)} share memory. To tie weights, assign the "
+                f"{one.label} and {other.label} share memory. To tie weights, assign the "
                 "same Parameter to both modules."
             )
 

@@ -35,13 +35,13 @@ class Lanes:
     def __init__(self, sizes: Sequence[int], block: int, ranks: int) -> None:
         self.sizes, self.ranks = sizes, ranks
         padded = (_round_up(size, block) for size in sizes)
-        *self._offsets, total = itertools.accumulate(padded, initial=0)
+        *self.offsets, total = itertools.accumulate(padded, initial=0)
         self.width = _round_up(total, block * ranks) // ranks
 
     def run(self, member: int, rank: int) -> tuple[int, int]:
         """The elements of a parameter that a rank owns. An empty run is (0, 0)."""
-        start = max(rank * self.width - self._offsets[member], 0)
-        stop = min((rank + 1) * self.width - self._offsets[member], self.sizes[member])
+        start = max(rank * self.width - self.offsets[member], 0)
+        stop = min((rank + 1) * self.width - self.offsets[member], self.sizes[member])
         return (start, stop) if start < stop else (0, 0)
 
     def transfers(self, most_elements: int) -> list[Transfer]:
@@ -54,7 +54,7 @@ class Lanes:
         ]
 
     def _patches(self, left: int, right: int) -> Iterator[Patch]:
-        for member, (offset, size) in enumerate(zip(self._offsets, self.sizes, strict=True)):
+        for member, (offset, size) in enumerate(zip(self.offsets, self.sizes, strict=True)):
             rows = []
             for rank in range(offset // self.width, -(-(offset + size) // self.width)):
                 origin = rank * self.width - offset

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from shardq8 import _rowmajor
 from shardq8.codecs import Codec, Field
-from shardq8.optim import mesh
-from shardq8.optim.grid import Box, Grid
-from shardq8.optim.saved import CheckpointError, Saved, fields_in, read
+from shardq8.errors import CheckpointError
+from shardq8.placement import dtensor
+from shardq8.placement.grid import Box, Grid
+from shardq8.state.source import Saved, fields_in, read
 
 # Small, since at worst each element comes from another saved block, and all are decoded whole.
 _CHUNK = 1 << 16
@@ -34,7 +35,7 @@ def write(
     param: Tensor, state: Mapping[str, Tensor], codec: Codec, fields: Sequence[Field]
 ) -> dict[str, Any]:
     """A collective over the parameter's shards."""
-    spread, box = mesh.Spread.of(param), mesh.box(param)
+    spread, box = dtensor.Spread.of(param), dtensor.box(param)
     corners = spread.gather(box.offsets if math.prod(box.sizes) else [0] * param.dim())
     grid = Grid(list(zip(*corners, strict=True)), param.shape, codec.block)
     entry: dict[str, Any] = {"step": state["step"].clone()}
@@ -42,7 +43,7 @@ def write(
     for field in fields:
         own = state[field.name].to(param.device).view(carrier(field))
         if field.covers == 1:
-            entry[field.name] = mesh.shaped_like(param, own)
+            entry[field.name] = dtensor.shaped_like(param, own)
             continue
         first, scales = grid.first_block(box), own.new_zeros(grid.blocks)
         assert first is not None, "the shards of a DTensor form a grid"
@@ -60,17 +61,17 @@ def narrow(saved: Saved, layout: str, shape: tuple[int, ...], param: Tensor | No
     assert saved.codec is not None
     fields = fields_in(saved.tensors, saved.codec, saved.rule)
     grid, more = _parse(layout, shape, saved.codec, fields)
-    box = Box.whole(shape) if param is None else mesh.box(param)
+    box = Box.whole(shape) if param is None else dtensor.box(param)
     first, tensors = grid.first_block(box), {}
     for field in fields:
         values = saved.tensors[field.name]
         if not isinstance(values, Tensor):
             values = read(values, slice(0, values.numel()))
         if field.covers == 1:
-            values = mesh.whole(values) if param is None else mesh.part_for(param, values)
+            values = dtensor.whole(values) if param is None else dtensor.part_for(param, values)
             tensors[field.name] = values.reshape(-1).view(field.dtype)
             continue
-        scales = mesh.whole(values).reshape(-1).view(field.dtype)
+        scales = dtensor.whole(values).reshape(-1).view(field.dtype)
         scales = torch.cat([scales, more[field.name].to(scales.device)])
         tensors[field.name] = scales if first is None else scales[first:]
     device = tensors[fields[0].name].device if fields else None
@@ -105,14 +106,14 @@ def foreign_part(entry: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
     for name, values in entry.items():
         if name == "step" or values is None or isinstance(values, int | float):
             continue
-        is_dense = mesh.is_dtensor(values) or type(values) is Tensor
+        is_dense = dtensor.is_dtensor(values) or type(values) is Tensor
         if not (is_dense and values.is_floating_point() and values.shape == param.shape):
             raise CheckpointError(
                 f"{name} is not a float tensor of shape {list(param.shape)}. Another library's "
                 "8-bit state must first be loaded by a shardq8 optimizer of the unsharded model, "
                 "whose state dict then fits"
             )
-        part[name] = mesh.part_for(param, values)
+        part[name] = dtensor.part_for(param, values)
     return part
 
 

@@ -4,7 +4,7 @@ import numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardq8.distributed.partition import Lanes, fill_buckets
+from shardq8.placement.lanes import Lanes, fill_buckets
 
 sizes = st.lists(st.integers(0, 3000), min_size=1, max_size=6)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)

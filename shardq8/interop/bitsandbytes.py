@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardq8.optim.saved import CheckpointError
+from shardq8.errors import CheckpointError
 
 NESTED = "__bnb_optimizer_quant_state__"
 _RULE_NAMES = {"momentum": "sgd"}

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from shardq8.codecs import CODECS, FP32, Field
-from shardq8.optim import mesh
-from shardq8.optim.saved import CheckpointError, Deferred, fields_in, read
+from shardq8.errors import CheckpointError
+from shardq8.placement import dtensor
 from shardq8.rules import Rule
+from shardq8.state.source import Deferred, fields_in, read
 
 _CONVERT_FIRST = "Call shardq8.convert(optimizer) before optimizer.load_state_dict"
 
@@ -30,7 +31,7 @@ def cast_back(values: Tensor | Deferred, field: Field) -> Tensor:
         values = read(values, slice(0, values.numel()))
     if field.dtype.is_floating_point and values.is_floating_point():
         return values.to(field.dtype)
-    if holds(values.dtype, field.dtype) and not mesh.is_dtensor(values):
+    if holds(values.dtype, field.dtype) and not dtensor.is_dtensor(values):
         restored = values.to(field.dtype)
         if torch.equal(restored.to(values.dtype), values):
             return restored

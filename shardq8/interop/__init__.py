@@ -1,0 +1,1 @@
+"""The state and the param groups of other libraries, in our terms."""

@@ -1,0 +1,232 @@
+"""The inside of an optimizer. The rest of the package works on this, and users never see it."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardq8 import _interrupts, _torch_private
+from shardq8.backends.cuda import runtime
+from shardq8.backends.work import NATIVE_DTYPES, Hyper
+from shardq8.codecs import FP32, Codec, codec_named
+from shardq8.nn import stable_parameters
+from shardq8.optim.family import OPTION_NAMES, Family
+from shardq8.placement import deepspeed_flat
+from shardq8.placement.layout import Layout
+from shardq8.rules import Layerwise, Rule
+from shardq8.state import spec as specs
+from shardq8.state.spec import ParamSpec
+from shardq8.step import checks, controls
+from shardq8.step.clipping import PendingClip
+from shardq8.step.controls import SkipCount
+from shardq8.step.plan import StepPlan
+
+Group = Mapping[str, Any]
+_options, _dtype = itemgetter(*OPTION_NAMES), attrgetter("dtype")
+_torn: "weakref.WeakSet[Core]" = weakref.WeakSet()
+"""Those whose last step failed after it had begun to change weights."""
+
+
+def core_of(optimizer: Any) -> "Core":
+    """An attribute without an underscore would be a promise to users."""
+    return optimizer._core  # noqa: SLF001
+
+
+def require_finished_steps(models: Iterable[nn.Module]) -> None:
+    """For a save that may hold the weights alone, and so asks no optimizer."""
+    held = {id(param) for model in models for param in model.parameters()} if _torn else set()
+    for core in _torn:
+        if not held.isdisjoint(map(id, core.params())):
+            core.require_finished_step()
+
+
+class Core:
+    def __init__(self, optimizer: Optimizer, family: Family) -> None:
+        # Users and engines assign its `param_groups` and `state`, so they are read at each use.
+        self.optimizer: Any = weakref.proxy(optimizer)
+        self.family, self.layout = family, Layout()
+        self.fp32_params: set[Tensor] = set()
+        self.clip, self.skipped = PendingClip(), SkipCount()
+        self.swap = deepspeed_flat.SwapDetector()
+        self._admitted: list[int] | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        """For when the state has been replaced."""
+        self._plan, self._outline = StepPlan([]), object()
+        self.is_blank = False
+        """Whether the state exists only because torch's `get_state_dict` asked for some."""
+        _torn.discard(self)
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Copies, with the defaults for whatever a user's own dict lacks."""
+        defaults = self.optimizer.defaults
+        return [defaults | group for group in self.optimizer.param_groups]
+
+    def params(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def holds(self, param: Tensor) -> bool:
+        return param in self.optimizer.state or id(param) in (self._admitted or ())
+
+    def names(self) -> dict[Tensor, str]:
+        """The model's names where we know the model, and otherwise those the user gave."""
+        names: dict[Tensor, str] = {}
+        for group in self.optimizer.param_groups:
+            names |= dict(zip(group["params"], group.get("param_names", ()), strict=False))
+            names |= {p: name for p in group["params"] if (name := self.layout.name(p))}
+        return names if len(set(names.values())) == len(names) else {}
+
+    def complete(self, group: dict[str, Any]) -> None:
+        """Fills in and checks a new param group."""
+        for key, value in self.optimizer.defaults.items():
+            group.setdefault(key, value)
+        if group["codec"] is None:
+            group["codec"] = self.optimizer.defaults["codec"]
+        checks.check_options(group)
+        rule = self.family.rule(group)
+        rule.hyperparameters(group)
+        for param in group["params"]:
+            if param.requires_grad and param.dtype not in NATIVE_DTYPES:
+                position = list(map(id, self.params())).index(id(param))
+                label = specs.label(self.names().get(param), position, param.shape)
+                checks.check_dtype(param.dtype, label)
+        self.fp32_params |= stable_parameters().intersection(group["params"])
+        least_size = group["min_8bit_size"] if group["codec"] != "fp32" and rule.slots else None
+        self.swap.note(group["params"], least_size, self.fp32_params)
+
+    def require_whole(self, what: str) -> None:
+        if self.layout.ranks > 1:
+            raise RuntimeError(
+                f"{what} of a sharded optimizer would hold one rank's state alone. Call "
+                "shardq8.save, trainer.save_checkpoint or fabric.save on every rank."
+            )
+
+    def require_finished_step(self) -> None:
+        if self in _torn:
+            raise RuntimeError(
+                "The last optimizer step failed half way, so some weights are stepped and others "
+                "are not. Nothing was saved. Resume from the last checkpoint."
+            )
+
+    def use(self, layout: Layout) -> None:
+        self.layout, self._admitted, self._outline = layout, None, object()
+
+    def admit(self) -> None:
+        """Tells the layout if parameters have come or gone."""
+        identities = list(map(id, self.params()))
+        if identities != self._admitted:
+            self._admitted = identities
+            try:
+                self.layout.admit(self.codecs())
+            except BaseException:
+                self._admitted = None
+                raise
+
+    def codecs(self) -> dict[Tensor, Codec]:
+        ruled = [(group, self.family.rule(group)) for group in self.groups()]
+        return {p: self._codec(p, group, rule) for group, rule in ruled for p in group["params"]}
+
+    def specs_for(self, groups: Sequence[Group]) -> list[ParamSpec]:
+        """A record for each parameter, under these settings."""
+        for group in groups:
+            checks.check_options(group)
+        self.admit()
+        is_flat = self.swap.is_swapped(self.params())
+        place = deepspeed_flat.placement if is_flat else self.layout.placement
+        names, position = self.names(), -1
+        found: dict[Tensor, ParamSpec] = {}
+        for number, group in enumerate(groups):
+            rule = self.family.rule(group)
+            for param in group["params"]:
+                position += 1
+                is_narrow = param.dtype != torch.float32
+                corrected = is_narrow and group["master_weights"]
+                spec = ParamSpec(
+                    param,
+                    names.get(param),
+                    position,
+                    number,
+                    rule,
+                    self._codec(param, group, rule),
+                    corrected,
+                    is_narrow and group["stochastic_rounding"] and not corrected,
+                    group["backend"],
+                    place(param),
+                )
+                found.setdefault(param, spec)
+        return list(found.values())
+
+    def plan(self, groups: Sequence[Group] | None = None) -> StepPlan:
+        """The same one for as long as all that its records were made from stays the same."""
+        groups, params = groups or self.groups(), self.params()
+        outline = [
+            [(self.family.rule(group), len(group["params"]), _options(group)) for group in groups],
+            *(list(map(fact, params)) for fact in (id, type, Tensor.size, _dtype)),
+            len(self.fp32_params),
+        ]
+        if outline != self._outline:
+            self.admit()
+            # One that the model still has may come back, and then keeps its fp32 state.
+            self.fp32_params -= {
+                spec.param
+                for spec in self._plan.specs
+                if spec.codec == FP32
+                and not (self.holds(spec.param) or self.layout.name(spec.param))
+            }
+            self._plan = StepPlan(self.specs_for(groups))
+            self._outline = [*outline[:-1], len(self.fp32_params)]
+        return self._plan
+
+    def step(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        """Whatever can be refused is refused before the first weight changes."""
+        groups, states, capturing = self.groups(), self.optimizer.state, runtime.is_capturing()
+        if is_first := not states:  # Accelerate swaps in DTensors after the parameters were given
+            self.fp32_params |= stable_parameters().intersection(self.params())
+        for group in groups if capturing else ():
+            checks.check_capture(group)
+        plan, rules = self.plan(groups), list(map(self.family.rule, groups))
+        hypers = list(map(_hyper, groups, rules))
+        # Every rank has the same groups, so all take a census or none does, whatever they own.
+        needs_norms = isinstance(rules[0], Layerwise)
+        skips = any(group["skip_nonfinite"] for group in groups)
+
+        def check_partitions() -> None:
+            if self.swap.is_swapped(self.params()):
+                self.swap.check_step(self.optimizer.__class__.__name__, needs_norms, skips)
+
+        step = plan.bind(states, capturing, check_partitions)
+        self.layout.require_ready()
+        self.is_blank = is_first and _torch_private.steps_only_to_make_state()
+        if self.is_blank:
+            return
+        by_device = controls.scalars(step, self.clip.take(step.params), loss_scale, found_inf)
+        if needs_norms or skips:
+            skipped = self.skipped if skips else None
+            by_device = controls.with_census(by_device, plan, step, hypers, needs_norms, skipped)
+        with _interrupts.deferred():
+            _torn.add(self)
+            self.layout.step(plan.live_buckets(), step.start(hypers, by_device))
+            # Autograd cannot see a write through a pointer.
+            torch.autograd.graph.increment_version(step.params)
+            _torn.discard(self)
+
+    def _codec(self, param: Tensor, group: Group, rule: Rule) -> Codec:
+        is_small = param.size().numel() < group["min_8bit_size"]
+        if is_small or param in self.fp32_params or not rule.slots:
+            return FP32
+        return codec_named(group["codec"])
+
+
+def _hyper(group: Group, rule: Rule) -> Hyper:
+    """The kernel reads an fp32 tensor lr on its own device, so that the host need not."""
+    lr = group["lr"]
+    if isinstance(lr, Tensor):
+        lr = lr.view(()) if lr.is_cpu else lr.view(()).float()
+    else:
+        lr = float(lr)
+    return Hyper(lr, rule.hyperparameters(group), bool(group["maximize"]))

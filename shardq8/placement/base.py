@@ -1,0 +1,55 @@
+"""What every way of dividing a parameter has in common. These classes do not divide it at all."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from shardq8 import _torch_private
+from shardq8.backends.work import is_plain
+
+
+class Owners:
+    """The processes among which something is divided. Equal ones share a collective."""
+
+    def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
+        """Counts each part once, however many replicas it has. It may overwrite `tensor`."""
+        return tensor
+
+
+ALONE = Owners()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The part of one parameter that this process steps."""
+
+    start: int
+    stop: int
+    """The row-major elements of `local` whose state is here."""
+    owners: Owners = ALONE
+    grad_owners: Owners = ALONE
+    """Those who hold the gradient between them. At stage 1 every rank has all of it."""
+    bucket: int = 0
+    """Parameters of one bucket are updated, and then published, together."""
+
+    is_direct: ClassVar[bool] = True
+    """Whether the kernel takes the parameter and an ordinary gradient as they are."""
+
+    def local(self, param: Tensor) -> Tensor:
+        """The tensor that holds this process's weights."""
+        return param
+
+    def origin(self, param: Tensor) -> int:
+        """Where `local` begins in the whole parameter."""
+        return 0
+
+    def local_grad(self, param: Tensor, grad: Tensor) -> Tensor:
+        """Shaped like `local`, or flat and for `start` to `stop` alone."""
+        return _torch_private.with_memory(grad) if is_plain(grad) else grad
+
+    def check(self, param: Tensor, label: str) -> None:
+        """Raises if the parameter cannot be stepped or loaded here."""
+
+    def grad_shape(self, param: Tensor) -> tuple[int, ...]:
+        return self.local(param).shape

@@ -1,0 +1,131 @@
+"""DTensors, as FSDP2 and tensor parallelism make them: their shards, and sums over their meshes."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardq8 import _torch_private
+from shardq8.placement.base import Owners, Placement
+from shardq8.placement.grid import Box
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # it is slow to import
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return _torch_private.local_shard(tensor) if is_dtensor(tensor) else tensor
+
+
+def box(param: Tensor) -> Box:
+    if not is_dtensor(param):
+        return Box.whole(param.shape)
+    return Box(_torch_private.shard_offsets(param), tuple(local(param).shape))
+
+
+def _collective_device(dtensor: Any) -> torch.device:
+    """Its own, unless it is offloaded. Then FSDP2 computes on the current one."""
+    kind = dtensor.device_mesh.device_type
+    return dtensor.device if dtensor.device.type == kind else torch.device(kind)
+
+
+@dataclass(frozen=True)
+class Spread(Owners):
+    """The dimensions of a mesh along which a parameter's shards differ."""
+
+    mesh: Any
+    dims: tuple[int, ...]
+    device: torch.device
+    """Where the collectives run."""
+
+    @classmethod
+    def of(cls, param: Any) -> "Spread":
+        dims = (dim for dim, each in enumerate(param.placements) if not each.is_replicate())
+        return cls(param.device_mesh, tuple(dims), _collective_device(param))
+
+    def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
+        if not self.dims:
+            return tensor
+        total = tensor.to(self.device)
+        for dim in self.dims:
+            dist.all_reduce(total, getattr(dist.ReduceOp, op), self.mesh.get_group(dim))
+        return total.to(tensor.device)
+
+    def gather(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Each shard's numbers."""
+        sizes = [self.mesh.size(dim) for dim in self.dims]
+        table = torch.zeros(*sizes, len(numbers), dtype=torch.int64, device="cpu")
+        own = tuple(self.mesh.get_local_rank(dim) for dim in self.dims)
+        table[own] = table.new_tensor(numbers)
+        return self.reduce(table).view(math.prod(sizes), len(numbers)).tolist()
+
+    def scatter(self, flat: Tensor) -> Tensor:
+        """A DTensor of what every rank holds whole."""
+        from torch.distributed.tensor import distribute_tensor, placement_types
+
+        cut, copied = placement_types.Shard(0), placement_types.Replicate()
+        places = [cut if dim in self.dims else copied for dim in range(self.mesh.ndim)]
+        spread = distribute_tensor(flat.to(self.device), self.mesh, places, src_data_rank=None)
+        return spread.to(flat.device)
+
+
+def shaped_like(param: Tensor, flat: Tensor) -> Tensor:
+    """A DTensor placed like the parameter, with a copy of `flat` as this rank's shard."""
+    placed = torch.empty_like(param, dtype=flat.dtype)
+    local(placed).copy_(flat.view(local(placed).shape))
+    return placed
+
+
+def whole(values: Any) -> Tensor:
+    if not is_dtensor(values):
+        return values
+    return values.to(_collective_device(values)).full_tensor().to(values.device)
+
+
+def part_for(param: Any, values: Any) -> Tensor:
+    """Of one value per weight, those of this rank's shard."""
+    if is_dtensor(values) and all(
+        getattr(values, name) == getattr(param, name, None)
+        for name in ("shape", "device_mesh", "placements")
+    ):
+        return local(values)
+    return box(param).take(whole(values).reshape(param.shape))
+
+
+@dataclass(frozen=True)
+class Shard(Placement):
+    """All of this rank's shard. The engine that made the DTensor publishes its weights."""
+
+    is_direct = False
+
+    @classmethod
+    def of(cls, param: Tensor) -> "Shard":
+        return cls(0, local(param).numel(), spread := Spread.of(param), spread)
+
+    def local(self, param: Tensor) -> Tensor:
+        return _torch_private.local_shard(param)
+
+    def origin(self, param: Tensor) -> int:
+        return box(param).origin(param.shape)
+
+    def local_grad(self, param: Any, grad: Any) -> Tensor:
+        if is_dtensor(grad) and grad.placements != param.placements:
+            grad = grad.redistribute(placements=param.placements)  # such as a sum that is still due
+        return local(grad).contiguous()
+
+    def check(self, param: Any, label: str) -> None:
+        if param.device_mesh.get_coordinate() is None:
+            raise ValueError(
+                f"This rank is not in the mesh of {label}. Leave it out of the optimizer here."
+            )
+        if any(placement.is_partial() for placement in param.placements):
+            raise ValueError(f"{label} is a partial sum. Redistribute it to Shard or Replicate.")
+        if not self.local(param).is_contiguous():
+            raise ValueError(f"The local shard of {label} must be contiguous.")

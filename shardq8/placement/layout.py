@@ -1,0 +1,32 @@
+from collections.abc import Callable, Iterable, Mapping
+
+from torch import Tensor
+
+from shardq8.codecs import Codec
+from shardq8.placement import dtensor
+from shardq8.placement.base import Placement
+
+
+class Layout:
+    """Places an optimizer's parameters. This one leaves each as it came: whole, or a DTensor.
+
+    shardq8.distributed overrides it, so that the optimizers know nothing of ranks.
+    """
+
+    ranks = 1
+
+    def admit(self, codecs: Mapping[Tensor, Codec]) -> None:
+        """Given all of an optimizer's parameters, finds places for the new ones."""
+
+    def placement(self, param: Tensor) -> Placement:
+        return dtensor.Shard.of(param) if dtensor.is_dtensor(param) else Placement(0, param.numel())
+
+    def name(self, param: Tensor) -> str | None:
+        return None
+
+    def require_ready(self) -> None:
+        """Raises if no step can be taken now."""
+
+    def step(self, buckets: Iterable[int], update: Callable[[int], None]) -> None:
+        """Updates each bucket once, and makes every process see its new weights."""
+        update(0)

@@ -1,0 +1,1 @@
+"""One parameter: its record, its state, and that state as it is saved."""

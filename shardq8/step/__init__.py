@@ -1,0 +1,1 @@
+"""The optimizer step, from checked parameters to calls of kernels."""

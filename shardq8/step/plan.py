@@ -1,0 +1,196 @@
+"""Turns parameters into calls of kernels, by a plan that lasts until something changes.
+
+Kernels write through addresses that the plan recorded, so every step first checks that no tensor
+has moved. That check is all that a steady step does per tensor, and it runs in `map`, at C's speed.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardq8 import _torch_private, backends
+from shardq8.backends.work import Controls, Hyper, Kernel, Segment, Start
+from shardq8.placement.base import Owners
+from shardq8.state import param_state
+from shardq8.state.spec import ParamSpec
+from shardq8.step import checks
+
+States = MutableMapping[Tensor, Any]
+_grad, _dtype, _layout = attrgetter("grad"), attrgetter("dtype"), attrgetter("layout")
+
+
+class _Binding(NamedTuple):
+    """A checked parameter with its state. It holds while `signature` does."""
+
+    signature: object
+    segment: Segment
+    kernel: Kernel
+
+
+class _Batch(NamedTuple):
+    """The parameters that share a kernel, as the rows of one table."""
+
+    start: Start
+    device: torch.device
+    members: list[int]
+    """Each row's place among the parameters that have a gradient."""
+    rows: dict[int, tuple[int, int]]
+    """By bucket."""
+
+
+class Step(NamedTuple):
+    """A plan with one step's gradients."""
+
+    batches: list[_Batch]
+    params: list[Tensor]
+    grads: list[Tensor]
+
+    def measure(self, hypers: Sequence[Hyper], controls: Mapping[torch.device, Controls]) -> None:
+        """Adds every gradient to its device's census."""
+        for start, device, members, _ in self.batches:
+            measuring = controls[device]._replace(measuring=True)
+            start(self._grads_of(members), hypers, measuring)(0, len(members))
+
+    def _grads_of(self, members: list[int]) -> list[Tensor]:
+        return list(map(self.grads.__getitem__, members))
+
+    def start(
+        self, hypers: Sequence[Hyper], controls: Mapping[torch.device, Controls]
+    ) -> Callable[[int], None]:
+        """Counts the step, and returns the way to update a bucket."""
+        started = [
+            (start(self._grads_of(members), hypers, controls[device]), rows)
+            for start, device, members, rows in self.batches
+        ]
+
+        def update(bucket: int) -> None:
+            for update_rows, rows in started:
+                if bucket in rows:
+                    update_rows(*rows[bucket])
+
+        return update
+
+
+class StepPlan:
+    def __init__(self, specs: Sequence[ParamSpec]) -> None:
+        self.specs = specs
+        self._params = [spec.param for spec in specs]
+        self._is_direct = all(spec.placement.is_direct for spec in specs)
+        self._bindings: dict[ParamSpec, _Binding] = {}
+        self._batches: list[_Batch] = []
+        self._signature: object = None
+
+    @functools.cached_property
+    def by_owners(self) -> dict[Owners, list[ParamSpec]]:
+        grouped = defaultdict(list)
+        for spec in self.specs:
+            grouped[spec.placement.owners].append(spec)
+        return grouped
+
+    def live_buckets(self) -> Iterator[int]:
+        """Frozen ones stay home. Whether a gradient exists is no guide: ranks could disagree."""
+        for spec in self.specs:
+            if spec.param.requires_grad or spec.param.grad is not None:
+                yield spec.placement.bucket
+
+    def bind(self, states: States, capturing: bool, check: Callable[[], None]) -> Step:
+        """Refuses whatever can be refused, with `check` too, before any state changes."""
+        grads = list(map(_grad, self._params))
+        has_grad = [grad is not None for grad in grads]
+        specs = list(itertools.compress(self.specs, has_grad))
+        params = list(itertools.compress(self._params, has_grad))
+        grads = list(itertools.compress(grads, has_grad))
+        weights = params
+        if not (self._is_direct and _are_ordinary(grads)):
+            weights = [spec.placement.local(spec.param) for spec in specs]
+            grads = [s.placement.local_grad(s.param, g) for s, g in zip(specs, grads, strict=True)]
+            if not _are_ordinary(grads):
+                for spec, weight, grad in zip(specs, weights, grads, strict=True):
+                    checks.check_tensors(spec, weight, grad)
+
+        def signature() -> object:
+            return has_grad, _signature(weights, grads, list(map(states.get, params)))
+
+        if signature() != self._signature:
+            self._rebind(specs, weights, grads, states, capturing, check)
+            self._batches, self._signature = self._batched(specs, grads), signature()
+        return Step(self._batches, params, grads)
+
+    def _rebind(
+        self,
+        specs: Sequence[ParamSpec],
+        weights: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        states: States,
+        capturing: bool,
+        check: Callable[[], None],
+    ) -> None:
+        fresh = {}
+        for spec, weight, grad in zip(specs, weights, grads, strict=True):
+            held, binding = states.get(spec.param), self._bindings.get(spec)
+            if binding is None or binding.signature != _signature([weight], [grad], [held]):
+                if capturing:  # every replay would make the state afresh
+                    raise RuntimeError(f"Take one step of {spec.label} before capturing it.")
+                fresh[spec] = _bind(spec, weight, grad, held or {})
+        if fresh:
+            check()
+            checks.check_disjoint(specs)
+            states.update({spec.param: binding.segment.state for spec, binding in fresh.items()})
+            self._bindings |= fresh
+
+    def _batched(self, specs: Sequence[ParamSpec], grads: Sequence[Tensor]) -> list[_Batch]:
+        by_kernel = defaultdict(list)
+        for member, spec in sorted(enumerate(specs), key=lambda pair: pair[1].placement.bucket):
+            by_kernel[self._bindings[spec].kernel].append(member)
+        batches = []
+        for kernel, members in by_kernel.items():
+            rows = [
+                (self._bindings[specs[at]].segment, grads[at], specs[at].group) for at in members
+            ]
+            ranges: dict[int, tuple[int, int]] = {}
+            for row, member in enumerate(members):
+                bucket = specs[member].placement.bucket
+                ranges[bucket] = ranges.get(bucket, (row,))[0], row + 1
+            batches.append(_Batch(kernel.plan(rows), rows[0][0].weight.device, members, ranges))
+        return batches
+
+
+def _are_ordinary(grads: Sequence[Tensor]) -> bool:
+    return (
+        set(map(type, grads)) <= {Tensor}
+        and set(map(_layout, grads)) <= {torch.strided}
+        and not any(map(_torch_private.is_unwritten_zero, grads))
+        and not any(map(Tensor.is_neg, grads))
+    )
+
+
+def _signature(weights: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[Any]) -> object:
+    """All that a table records. The gradients' addresses are filled in at each step."""
+    try:
+        return [
+            list(map(Tensor.data_ptr, weights)),
+            list(map(Tensor.stride, weights)),
+            list(map(Tensor.size, grads)),
+            list(map(Tensor.stride, grads)),
+            list(map(_dtype, grads)),
+            list(map(id, states)),
+            list(map(Tensor.data_ptr, itertools.chain.from_iterable(map(dict.values, states)))),
+        ]
+    except (RuntimeError, TypeError):  # binding anew will put that right, or refuse it
+        return object()
+
+
+def _bind(spec: ParamSpec, weight: Tensor, grad: Tensor, held: Mapping[str, Any]) -> _Binding:
+    checks.check_tensors(spec, weight, grad)
+    state, variant = param_state.usable(spec, held), spec.variant(grad.dtype)
+    kernel = backends.kernel_for(spec.backend, variant, weight.device)
+    place, position = spec.placement, spec.position
+    origin = place.origin(spec.param)
+    segment = Segment(weight, state, variant, place.start, place.stop, position, position, origin)
+    return _Binding(_signature([weight], [grad], [state]), segment, kernel)

@@ -1,0 +1,55 @@
+"""Sums over the processes that own a parameter between them, however it is divided."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shardq8 import _torch_private
+from shardq8.backends import census
+from shardq8.placement.base import ALONE, Owners
+from shardq8.state.spec import ParamSpec
+
+
+def grad_norm(specs: Sequence[ParamSpec], order: float) -> Tensor:
+    """A plain tensor. Unlike torch's norm, it takes parameters that have different owners."""
+    grads = [(spec, grad) for spec in specs if (grad := spec.param.grad) is not None]
+    asked = [spec for spec, _ in grads] or specs[:1]
+    if all(spec.placement.grad_owners is ALONE for spec in asked):
+        return torch.nn.utils.get_total_norm([grad for _, grad in grads], order)
+    if not order > 0:
+        raise ValueError(f"norm_type must be positive for sharded gradients, not {order}.")
+    held: dict[Owners, list[Tensor]] = defaultdict(list)
+    for spec, grad in grads:
+        held[spec.placement.grad_owners].append(spec.placement.local_grad(spec.param, grad))
+    if not held:
+        held[asked[0].placement.grad_owners].append(torch.zeros(1, device=asked[0].param.device))
+    parts = [_norm(local, owners, order) for owners, local in held.items()]
+    together = torch.stack([part.to(parts[0].device) for part in parts])
+    return torch.linalg.vector_norm(together, order).float()
+
+
+def _norm(local: Sequence[Tensor], owners: Owners, order: float) -> Tensor:
+    filled = [values for values in local if values.numel()] or [local[0].new_zeros(1)]
+    norms = torch.stack(list(_torch_private.each_norm(filled, order))).double()
+    if order != math.inf:
+        return owners.reduce(norms.pow(order).sum()) ** (1 / order)
+    # A maximum over ranks may drop a NaN, so it travels as a flag.
+    largest, has_nan = owners.reduce(
+        torch.stack([norms.max(), norms.isnan().any().double()]), "MAX"
+    )
+    return largest.masked_fill(has_nan > 0, math.nan)
+
+
+def sum_census_(counts: Tensor, by_owners: Mapping[Owners, Sequence[ParamSpec]]) -> None:
+    """Each parameter's words are summed over its own owners, and word 0 over all."""
+    for owners, specs in by_owners.items():
+        if len(by_owners) == 1 or len(counts) == 1:
+            counts.copy_(owners.reduce(counts))
+            continue
+        # Views, since indexing by a list would upload it, and wait for the device.
+        parts = [counts[:1], *(census.sums_of(counts, spec.position).view(-1) for spec in specs)]
+        total = owners.reduce(torch.cat(parts))
+        _torch_private.foreach_copy_(parts, total.split([len(part) for part in parts]))
