@@ -1,33 +1,45 @@
-"""The parameter shapes of real models."""
+"""The parameter shapes of real models, layer by layer."""
+
+import itertools
 
 Shapes = list[tuple[int, ...]]
 
 
-def gpt2(width: int, depth: int, vocabulary: int = 50257) -> Shapes:
+def gpt2(width: int, depth: int, vocabulary: int = 50257) -> list[Shapes]:
     block: Shapes = [(width,)] * 4
     for rows, columns in ((1, 3), (1, 1), (1, 4), (4, 1)):
         block += [(rows * width, columns * width), (columns * width,)]
-    return [(vocabulary, width), (1024, width), *block * depth, (width,), (width,)]
+    return [[(vocabulary, width), (1024, width)], *[block] * depth, [(width,), (width,)]]
 
 
-def resnet50() -> Shapes:
+def llama_7b() -> list[Shapes]:
+    width, hidden, vocabulary = 4096, 11008, 32000
+    block = [*[(width, width)] * 4, *[(hidden, width)] * 2, (width, hidden), (width,), (width,)]
+    return [[(vocabulary, width)], *[block] * 32, [(width,), (vocabulary, width)]]
+
+
+def resnet50() -> list[Shapes]:
     def conv(inputs: int, outputs: int, size: int) -> Shapes:
         return [(outputs, inputs, size, size), (outputs,), (outputs,)]
 
-    shapes, inputs = conv(3, 64, 7), 64
+    layers, inputs = [conv(3, 64, 7)], 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        shapes += conv(inputs, 4 * width, 1)
+        layers.append(conv(inputs, 4 * width, 1))
         for _ in range(blocks):
-            shapes += conv(inputs, width, 1) + conv(width, width, 3) + conv(width, 4 * width, 1)
+            layers += [conv(inputs, width, 1), conv(width, width, 3), conv(width, 4 * width, 1)]
             inputs = 4 * width
-    return [*shapes, (1000, 2048), (1000,)]
+    return [*layers, [(1000, 2048), (1000,)]]
+
+
+def _flat(layers: list[Shapes]) -> Shapes:
+    return list(itertools.chain.from_iterable(layers))
 
 
 MODELS: dict[str, Shapes] = {
-    "gpt-1m": gpt2(128, 4, vocabulary=512),
+    "gpt-1m": _flat(gpt2(128, 4, vocabulary=512)),
     "lora": [(8, 1024), (1024, 8)] * 600,
-    "resnet50": resnet50(),
-    "distilgpt2": gpt2(768, 6),
-    "gpt2": gpt2(768, 12),
-    "gpt-300m": gpt2(1024, 20),
+    "resnet50": _flat(resnet50()),
+    "distilgpt2": _flat(gpt2(768, 6)),
+    "gpt2": _flat(gpt2(768, 12)),
+    "gpt-300m": _flat(gpt2(1024, 20)),
 }

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from shardq8.comm import side_group
 from shardq8.distributed import buckets
 from tests import pretend_gpu
 from tests.strict_collectives import strict_collectives
@@ -57,6 +58,20 @@ def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
         results = [Path(folder, f"{rank}.result") for rank in range(size)]
         assert may_die or all(map(Path.exists, results)), [process.exitcode for process in ranks]
         return [torch.load(r, "cpu", weights_only=False) if r.exists() else None for r in results]
+
+
+def run_hollow(function, size, *args):
+    """Returns the result of rank 0 on a hollow pretend GPU. The other ranks do not exist."""
+    return run(_hollow, 1, pretend_gpu.library(), size, function, args, timeout=600)[0]
+
+
+def _hollow(library, size, function, args):
+    dist.destroy_process_group()
+    pretend_gpu.plug_in(library, 1, hollow=True)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size)
+    # Only background saves use it, and it would wait for the others.
+    side_group.connect_or_warn = lambda group: None
+    return function(*args)
 
 
 def _main(rank, size, folder, transport, pretend, environment, function, args):

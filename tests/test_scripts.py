@@ -67,6 +67,7 @@ def test_the_speed_benchmark_writes_json_and_a_plot(tmp_path):
             ("sharding", "--ranks=2", "--layers=1", "--steps=1", "--contenders", "stage 2"),
             "stage 2",
         ),
+        (("host_cost", "--models=gpt2", "--ranks=2", "--rounds=1"), "FSDP2"),
         (("checkpoints", "--millions=1"), "background"),
         (("quality", "--tasks", "lm", "digits", "--steps=2", "--seeds=1"), "bitsandbytes"),
         (("ablation", "--steps=2", "--lr=0.01", "--eps=1e-8", "--betas=0.9,0.99"), "+ lattice"),

@@ -5,7 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "device.h"
+#include "kernels.h"
 
 namespace pretend {
 
@@ -81,7 +81,7 @@ class Nccl : public c10d::Backend {
   // `detail` is the root's rank, or the reduction.
   Result carry(const char* name, const Tensors& outputs, const Tensors& inputs, int detail = 0) {
     ++collectives;
-    if (carry_) {
+    if (std::none_of(inputs.begin(), inputs.end(), is_hollow)) {
       const py::gil_scoped_acquire gil;
       carry_(name, outputs, inputs, detail);
     }

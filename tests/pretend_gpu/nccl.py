@@ -91,16 +91,32 @@ class Communicator:
         return rows
 
 
+class Echo(Communicator):
+    """For a hollow device: the other ranks are taken to send what this one does."""
+
+    def __init__(self, on_host, store, rank, size, timeout):
+        self._on_host, self._rank, self._size, self._device = on_host, rank, size, None
+
+    def _require_same_call(self, *call):
+        pass
+
+    def _everyones(self, flat):
+        return flat.expand(self._size, -1)
+
+    def _result(self, name, rows, detail):
+        if name == "all_reduce":  # without a loop, which would count as host time
+            return rows[0] * self._size if detail == dist.ReduceOp.SUM.value else rows[0]
+        return super()._result(name, rows, detail)
+
+
 def install(module, hollow):
     class ProcessGroupNCCL(module.Nccl):
         Options = types.SimpleNamespace
 
         def __init__(self, store, rank, size, options):
             super().__init__(rank, size)
-            if not hollow:
-                self.connect(
-                    Communicator(module.on_host, store, rank, size, options._timeout).carry
-                )
+            kind = Echo if hollow else Communicator
+            self.connect(kind(module.on_host, store, rank, size, options._timeout).carry)
 
         def _set_sequence_number_for_group(self):
             pass

@@ -1,0 +1,193 @@
+"""What a training step costs the host, at real sizes, beside DDP and FSDP2.
+
+One process plays rank 0 on a hollow pretend GPU: large tensors have no memory, and kernels and
+collectives do nothing. What is left is Python and torch's dispatch, which a real GPU must wait for.
+Every contender steps with AdamW8bit, and they take turns.
+"""
+
+import argparse
+import contextlib
+import gc
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import shardq8
+from benchmarks import measure, shapes
+from benchmarks.flags import positive
+from shardq8._text import format_table
+from shardq8.backends.cuda import runtime
+from tests import pretend_gpu, ranks
+
+MODELS = {
+    "llama-7b": (shapes.llama_7b(), torch.bfloat16),
+    "gpt2": (shapes.gpt2(768, 12), torch.float32),
+    "resnet50": (shapes.resnet50(), torch.float32),
+}
+CONTENDERS = ("DDP", "FSDP2", "stage 1", "stage 2")
+PHASES = ("forward", "backward", "clip", "step")
+
+
+class Cost(NamedTuple):
+    milliseconds: dict[str, float]
+    launches: dict[str, int]
+    """Both by phase."""
+    collectives: int
+    tables: int
+    waits: int
+    scattered: list[int]
+    """The bytes of each reduce-scatter that our reducer started."""
+    exposed: list[int]
+    """Of those, the ones that were awaited before any more of the backward pass had run."""
+
+
+class _Gradients(torch.autograd.Function):
+    """Gives each of a layer's parameters a gradient, and computes nothing."""
+
+    calls = 0
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, *params: Tensor) -> Tensor:
+        context.params = params
+        return torch.empty_like(inputs)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        _Gradients.calls += 1
+        return grad, *map(torch.empty_like, context.params)
+
+
+class _Layer(nn.ParameterList):
+    __call__ = nn.Module.__call__
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _Gradients.apply(inputs, *self.parameters())
+
+
+def _phases(name: str, contender: str, **options: Any) -> dict[str, Callable[[], object]]:
+    layers, dtype = MODELS[name]
+    model: Any = nn.Sequential(
+        *(_Layer(torch.empty(s, dtype=dtype, device="cuda") for s in layer) for layer in layers)
+    )
+    if contender == "FSDP2":
+        mesh = init_device_mesh("cuda", (dist.get_world_size(),))
+        for module in (*model, model):  # weights stay gathered for backward, as ours do
+            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    else:  # FSDP2 refuses it
+        model.to(memory_format=torch.channels_last)
+    optimizer = shardq8.AdamW8bit(params := list(model.parameters()))
+    if contender == "DDP":
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    elif contender != "FSDP2":
+        model, _ = shardq8.shard(model, optimizer, stage=int(contender[-1]), **options)
+    inputs, outputs = torch.empty((), device="cuda", requires_grad=True), []
+    return {
+        "forward": lambda: outputs.append(model(inputs)),
+        "backward": lambda: outputs.pop().backward(inputs.detach()),
+        "clip": lambda: nn.utils.clip_grad_norm_(params, 1.0),  # as Lightning calls it
+        "step": optimizer.step,
+        "zero": lambda: (optimizer.zero_grad(), setattr(inputs, "grad", None)),
+    }
+
+
+@contextlib.contextmanager
+def _watching_reduce_scatters() -> Iterator[tuple[list[int], list[int]]]:
+    scattered, exposed, start = [], [], dist.reduce_scatter_single
+
+    def watched(output: Tensor, input: Tensor, **options: Any) -> Any:
+        work, size, left_at = start(output, input, **options), input.nbytes, _Gradients.calls
+        if work is None:  # FSDP2 overlaps by streams, which a pretend GPU does not have
+            return None
+        scattered.append(size)
+        return mock.Mock(wait=lambda: _Gradients.calls == left_at and exposed.append(size))
+
+    with mock.patch.object(dist, "reduce_scatter_single", watched):
+        yield scattered, exposed
+
+
+def _counted(phases: dict[str, Callable[[], object]], milliseconds: dict[str, float]) -> Cost:
+    seen = {}
+    with (
+        mock.patch.object(runtime, "upload", side_effect=runtime.upload) as upload,
+        _watching_reduce_scatters() as (scattered, exposed),
+    ):
+        for phase, work in phases.items():
+            with pretend_gpu.watch() as seen[phase]:
+                work()
+    return Cost(
+        milliseconds,
+        {phase: activity.launches for phase, activity in seen.items()},
+        sum(activity.collectives for activity in seen.values()),
+        upload.call_count,
+        sum(activity.waits.total() for activity in seen.values()),
+        scattered,
+        exposed,
+    )
+
+
+def costs(model: str, contenders: Sequence[str], rounds: int, **options: Any) -> dict[str, Cost]:
+    """For `ranks.run_hollow`. Times are medians of CPU time, and `options` are for `shard`."""
+    logging.getLogger("shardq8").setLevel(logging.WARNING)
+    steppers = {contender: _phases(model, contender, **options) for contender in contenders}
+    times = {name: {phase: [] for phase in phases} for name, phases in steppers.items()}
+    warm_up = 2  # DDP remakes its buckets in its second pass
+    gc.freeze()
+    for _ in range(warm_up + rounds):
+        for name, phases in steppers.items():
+            for phase, work in phases.items():
+                start = time.process_time()
+                work()
+                times[name][phase].append(1e3 * (time.process_time() - start))
+    return {
+        name: _counted(phases, {p: statistics.median(times[name][p][warm_up:]) for p in PHASES})
+        for name, phases in steppers.items()
+    }
+
+
+def _row(cost: Cost, beside: dict[str, Cost]) -> list[object]:
+    def ratio(other: str, *phases: str) -> str:
+        own, theirs = (sum(map(each.milliseconds.get, phases)) for each in (cost, beside[other]))
+        return f"{own / theirs:.2f}"
+
+    return [
+        *(f"{cost.milliseconds[phase]:.1f}" for phase in PHASES),
+        ratio("FSDP2", "forward", "backward", "step"),
+        ratio("FSDP2", "backward", "step"),
+        ratio("DDP", "step"),
+        "/".join(str(cost.launches[phase]) for phase in PHASES),
+        cost.collectives,
+        cost.tables,
+        cost.waits,
+        f"{sum(cost.exposed) / sum(cost.scattered):.0%}" if cost.scattered else "",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--ranks", type=positive, nargs="+", default=[8, 64, 512])
+    parser.add_argument("--rounds", type=positive, default=15)
+    args = parser.parse_args()
+    titles = ["model", "contender", "ranks", *(f"{phase} ms" for phase in PHASES)]
+    titles += ["f+b+s/FSDP2", "b+s/FSDP2", "step/DDP", "launches", "collectives", "tables"]
+    rows: list[list[object]] = [[*titles, "waits", "exposed"]]
+    for model in args.models:
+        for size in args.ranks:
+            found = ranks.run_hollow(costs, size, model, CONTENDERS, args.rounds)
+            rows += [[model, name, size, *_row(cost, found)] for name, cost in found.items()]
+    print(f"{measure.machine()}\n{format_table(rows, text_columns=2)}")
+
+
+if __name__ == "__main__":
+    from benchmarks import host_cost  # under this name the rank can import its functions
+
+    host_cost.main()

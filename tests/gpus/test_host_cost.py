@@ -1,0 +1,49 @@
+"""What a step asks of a GPU at real sizes: counts, and never times."""
+
+import functools
+import math
+
+import pytest
+import torch
+
+from benchmarks import host_cost
+from tests import ranks
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPUs here are real")
+MIB = 1 << 20
+
+
+@functools.cache
+def costs(model, size, contenders=("stage 2",), **options):
+    return ranks.run_hollow(
+        functools.partial(host_cost.costs, **options), size, model, contenders, 1
+    )
+
+
+def _bytes(model, layers=slice(None)):
+    shapes, dtype = host_cost.MODELS[model]
+    return sum(math.prod(shape) for layer in shapes[layers] for shape in layer) * dtype.itemsize
+
+
+def test_a_step_of_llama_7b_takes_few_calls_and_never_waits():
+    ddp, first, second = costs("llama-7b", 8, ("DDP", "stage 1", "stage 2")).values()
+    assert second.collectives <= 140
+    for cost in (first, second):
+        assert 1 <= cost.tables <= 2
+        assert cost.waits == 0
+        assert cost.launches["clip"] < 2 * ddp.launches["clip"] < 30, "none for each tensor"
+    assert len(second.exposed) == 1
+    assert 1 <= sum(second.scattered) / _bytes("llama-7b") < 1.001
+    assert 2 * max(second.scattered) < 0.1 * _bytes("llama-7b"), "two are in flight"
+
+
+def test_a_small_model_overlaps_and_its_launches_do_not_grow_with_the_ranks():
+    few, many = (costs("resnet50", size)["stage 2"] for size in (8, 512))
+    assert few.launches["backward"] == many.launches["backward"]
+    assert few.waits == many.waits == 0
+    assert sum(few.exposed) <= _bytes("resnet50") / 4
+
+
+def test_bucket_cap_mb_bounds_every_collective():
+    scattered = costs("gpt2", 8, bucket_cap_mb=10)["stage 2"].scattered
+    assert 9 * MIB < max(scattered) <= 12.5 * MIB
