@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 import weakref
 
 import pytest
@@ -172,6 +173,26 @@ def test_parameters_unused_on_some_or_all_ranks(on_ranks, stage):
     on_ranks(_unused, 2, stage)
 
 
+def _unused_only_later(seed):
+    """On a GPU, a rank that made every gradient does not hear what the others did."""
+    chance, size = random.Random(seed), dist.get_world_size()
+    pair = Pair(Branches(), 2)
+    for step in range(12):
+        used = ["".join(chance.sample("abc", chance.randint(0, 3))) for _ in range(size)]
+        for rank in range(size) if step < 2 else chance.sample(range(size), int(step < 8)):
+            used[rank] = "abc"
+        pair.backward(*used)
+        for name, layer in pair.module.layers.items():
+            assert (layer.weight.grad is None) == (name not in "".join(used))
+        norms = [nn.utils.clip_grad_norm_(m.parameters(), 0.1) for m in (pair.module, pair.twin)]
+        torch.testing.assert_close(*norms)
+        pair.step()
+
+
+def test_parameters_that_fall_out_of_use_after_regular_passes(on_devices):
+    on_devices(_unused_only_later, 3, 0)
+
+
 def _unfreeze(stage):
     module = mlp(64, 70, 70, 3)
     module[0].requires_grad_(False)
@@ -238,6 +259,19 @@ def _recompute(stage, reentrant):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_activation_checkpointing_with_a_reused_weight(on_ranks, stage, reentrant):
     on_ranks(_recompute, 2, stage, reentrant)
+
+
+def _recompute_only_later(everywhere):
+    pair = Pair(Recomputed(reentrant=False), 2)
+    for step in range(4):
+        pair.module.reentrant = step >= 2 and (everywhere or dist.get_rank() == 0)
+        pair.backward()
+        pair.step()
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_reentrant_checkpointing_that_begins_after_regular_passes(on_devices, everywhere):
+    on_devices(_recompute_only_later, 2, everywhere)
 
 
 def _buffers(stage):
