@@ -45,6 +45,21 @@ def test_last_resumes_from_s3(layout, s3_folder, tmp_path):
     assert_identical(resumed.state_dict(), _fit(tmp_path, layout, 2).state_dict())
 
 
+def test_a_requeued_job_passes_over_a_save_to_s3_that_was_killed(s3_folder):
+    def run(epochs, path):
+        module, strategy = Counts(), ShardQ8Strategy(checkpoint_layout="sharded")
+        fit(module, strategy, 1, path, max_epochs=epochs, default_root_dir=s3_folder)
+        return module
+
+    run(1, None).trainer.save_checkpoint(f"{s3_folder}/hpc_ckpt_1.ckpt")
+    for number in (2, 4):
+        s3.connect().pipe_file(f"{s3_folder}/hpc_ckpt_{number}.ckpt/rest-0a1b2c3d.pt", b"killed")
+    with pytest.warns(UserWarning, match="Passing over .*hpc_ckpt_[24].ckpt"):
+        resumed = run(2, "hpc")
+    assert resumed.steps == 4
+    assert_identical(resumed.state_dict(), run(2, None).state_dict())
+
+
 def test_a_mistyped_bucket_stops_the_run_before_it_trains(s3_requests):
     module = Counts()
     with pytest.raises(FileNotFoundError, match="bucket 'rnus'"):

@@ -3,11 +3,14 @@
 import os
 import posixpath
 import re
+import warnings
 
 from shardq8._text import printable
 from shardq8.checkpoint import folders
 from shardq8.checkpoint.storage import Location, PathLike
 from shardq8.comm.group import Group
+
+_REQUEUED = re.compile(r"(.*://.*/hpc_ckpt_)(\d{1,6})\.ckpt")
 
 
 def last_checkpoints_at_url(url: str, stem: str, suffix: str) -> set[str]:
@@ -27,12 +30,30 @@ def last_checkpoints_at_url(url: str, stem: str, suffix: str) -> set[str]:
     return found
 
 
+def _whole_requeue_checkpoint(path: str) -> str | None:
+    """Lightning takes the highest number. At a URL, that may be a save that was killed."""
+    found = _REQUEUED.fullmatch(path)
+    assert found is not None
+    folder = Location.of(path)
+    folder.refresh()
+    if not folder.is_folder() or (folder / folders.MANIFEST).is_file():
+        return path
+    warnings.warn(f"Passing over {printable(path)}, whose save did not finish.", stacklevel=1)
+    for number in reversed(range(int(found[2]))):
+        earlier = f"{found[1]}{number}.ckpt"
+        if Location.of(earlier).is_file() or Location.of(earlier).is_folder():
+            return _whole_requeue_checkpoint(earlier)
+    return None
+
+
 def agreed_path(own: PathLike | None, group: Group) -> PathLike | None:
     """Each rank has searched by itself, and one that found nothing would not join in the load."""
     with group.together():
         text = os.fspath(own) if own else ""
         if text.endswith(f"/{folders.MANIFEST}") and folders.is_part(Location.of(text)):
             own = posixpath.dirname(text)
+        elif _REQUEUED.fullmatch(text):
+            own = _whole_requeue_checkpoint(text)
     first = group.rank_zeros(own)
     with group.together():
         if own and not first:
