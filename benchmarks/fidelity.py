@@ -18,6 +18,7 @@ import shardq8
 from benchmarks import streams
 from benchmarks.flags import positive, writable
 from shardq8._text import format_table
+from shardq8.optim import classes
 
 Factory = Callable[[list[Tensor]], Optimizer]
 
@@ -37,6 +38,10 @@ RULES: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     "AdEMAMix": ("AdEMAMix8bit", {"weight_decay": 0}, ("bitsandbytes",)),
     "LAMB": ("LAMB8bit", {}, ()),
     "LARS": ("LARS8bit", {"trust_coefficient": 1.0}, ()),
+}
+_LISTED = {name for name, *_ in RULES.values()} | {"Adam8bit"}  # AdamW8bit has its kernel
+RULES |= {
+    name.removesuffix("8bit"): (name, {}, ()) for name in classes.__all__ if name not in _LISTED
 }
 COLUMNS = ("lattice", "dynamic", "bitsandbytes", "torchao")
 

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 
 import pytest
 
@@ -20,7 +21,12 @@ CALLBACKS = {
     "QuantizedCheckpoint": ("*args, layout=None, background=False, **kwargs", set()),
     "StateSizeMonitor": ("verbose=True", set()),
 }
-RULES = ("Adam", "AdamW", "SGD", "RMSprop", "Lion", "AdEMAMix", "LAMB", "LARS")
+_TABLE_OF_CLASSES = re.search(
+    r"## Classes\n\n(.*?)\n\n", (programs.ROOT / "docs/optimizers.md").read_text(), re.DOTALL
+)[1]
+# A later class is promised by its row in the manual.
+RULES = {"Adam", "AdamW", "SGD", "RMSprop", "Lion", "AdEMAMix", "LAMB", "LARS"}
+RULES.update(re.findall(r"`(\w+)8bit`", _TABLE_OF_CLASSES))
 # Each name's arguments and, for a class, the attributes that it adds to other libraries' bases.
 SURFACE = {
     "shardq8": {
@@ -82,6 +88,6 @@ def test_the_surface_is_what_was_promised(name):
 
 
 def test_the_api_page_names_all_of_it():
-    page = (programs.ROOT / "docs/api.md").read_text()
+    page = (programs.ROOT / "docs/api.md").read_text() + _TABLE_OF_CLASSES
     names = {name for module in SURFACE.values() for name in module} | METHODS
     assert [name for name in names if name not in page] == []

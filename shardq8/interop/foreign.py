@@ -11,7 +11,8 @@ from shardq8.codecs import CODECS, FP32
 from shardq8.codecs.dynamic import code_book
 from shardq8.errors import CheckpointError
 from shardq8.interop import bitsandbytes
-from shardq8.rules import Ademamix, Rule, Slot
+from shardq8.rules import Rule, Slot
+from shardq8.rules.ademamix import Ademamix
 from shardq8.state import schema
 from shardq8.state.source import Saved, read
 

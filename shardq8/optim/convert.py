@@ -20,8 +20,9 @@ from shardq8.optim.family import OPTION_NAMES
 from shardq8.state import casts
 
 _COUNTERPARTS: dict[type, type[Optimizer8bit]] = {
-    getattr(torch.optim, name): BY_RULE_NAME[name.lower()]
-    for name in ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad")
+    getattr(torch.optim, name): cls
+    for cls in BY_RULE_NAME.values()
+    if (name := cls.__name__.removesuffix("8bit")) in torch.optim.__all__
 }
 
 Selector = str | type[nn.Module]

@@ -1,6 +1,7 @@
 """Sharded parameters whose gradients are chosen, so that one process can take the same steps."""
 
 import contextlib
+import functools
 import logging
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-import shardq8
+from shardq8.optim.classes import BY_RULE_NAME
 from tests import ranks
 
 # On 1 to 4 ranks their shards end on block edges. `narrow` has shards below min_8bit_size.
@@ -20,16 +21,14 @@ ALIGNED = {"wide": (13, 512), "narrow": (24, 256), "one_row": (1, 4100), "small"
 RAGGED = {"odd": (301, 67), "vector": (4099,), "conv": (25, 20, 3, 3), "two_rows": (2, 2100)}
 BOTH = RAGGED | ALIGNED
 FULL = StateDictOptions(full_state_dict=True)
+_MOST_STATE = {
+    "adam": {"amsgrad": True, "weight_decay": 0.1},
+    "sgd": {"momentum": 0.9, "dampening": 0.1},
+    "rmsprop": {"momentum": 0.9, "centered": True},
+    "adagrad": {"initial_accumulator_value": 1},
+}
 RULES = {
-    "adam": lambda params, **o: shardq8.Adam8bit(params, amsgrad=True, weight_decay=0.1, **o),
-    "adamw": shardq8.AdamW8bit,
-    "sgd": lambda params, **o: shardq8.SGD8bit(params, momentum=0.9, dampening=0.1, **o),
-    "rmsprop": lambda params, **o: shardq8.RMSprop8bit(params, momentum=0.9, centered=True, **o),
-    "adagrad": lambda params, **o: shardq8.Adagrad8bit(params, initial_accumulator_value=1, **o),
-    "lion": shardq8.Lion8bit,
-    "ademamix": shardq8.AdEMAMix8bit,
-    "lamb": shardq8.LAMB8bit,
-    "lars": shardq8.LARS8bit,
+    name: functools.partial(cls, **_MOST_STATE.get(name, {})) for name, cls in BY_RULE_NAME.items()
 }
 
 

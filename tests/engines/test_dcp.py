@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardq8
 from shardq8.codecs import CODECS
-from shardq8.rules import Adam
+from shardq8.rules.adam import Adam
 from tests import ranks
 from tests.engines.common import (
     ALIGNED,

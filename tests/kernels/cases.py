@@ -8,7 +8,13 @@ from torch import bfloat16, float16, float32, optim
 
 from shardq8.backends.work import Hyper, Variant
 from shardq8.codecs import CODECS
-from shardq8.rules import Adagrad, Adam, Ademamix, Lamb, Lars, Lion, Rmsprop, Rule, Sgd
+from shardq8.rules import Rule
+from shardq8.rules.adagrad import Adagrad
+from shardq8.rules.adam import Adam, Lamb
+from shardq8.rules.ademamix import Ademamix
+from shardq8.rules.lion import Lion
+from shardq8.rules.rmsprop import Rmsprop
+from shardq8.rules.sgd import Lars, Sgd
 from tests.kernels import papers
 
 LR = 2.0**-7  # exact in fp32, so that a tensor learning rate is the same number
@@ -25,7 +31,7 @@ class RuleCase(NamedTuple):
 
 _DECAY = {"weight_decay": 0.1}
 _LATTICE, _FP32 = ("lattice", "fp32"), ("fp32",)
-# A new rule is one more line here.
+# A new class is one more line here, under its family's name. All other tests then find it.
 RULES = {
     "adamw": RuleCase(Adam(), optim.AdamW, _DECAY),
     "adam": RuleCase(Adam(), optim.Adam, {**_DECAY, "maximize": True}),

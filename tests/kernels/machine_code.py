@@ -16,7 +16,7 @@ from shardq8.backends import cuda
 from shardq8.backends.cuda import nvrtc
 from shardq8.backends.work import Variant
 from shardq8.codecs import CODECS
-from shardq8.rules import Adam
+from shardq8.rules.adam import Adam
 from tests.kernels import nvidia
 
 KERNEL = "shardq8_step"

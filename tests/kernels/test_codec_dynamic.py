@@ -3,7 +3,7 @@ import torch
 
 from shardq8.codecs import CODECS
 from shardq8.codecs.dynamic import code_book
-from shardq8.rules import Adam
+from shardq8.rules.adam import Adam
 
 CODEC, RULE = CODECS["dynamic"], Adam()
 

@@ -8,7 +8,8 @@ import torch
 from numpy import float32
 
 from shardq8.codecs import CODECS
-from shardq8.rules import Adam, Sgd
+from shardq8.rules.adam import Adam
+from shardq8.rules.sgd import Sgd
 
 CODEC, RULE = CODECS["lattice"], Adam()
 FLOOR = float32(2.0**-60)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardq8.optim.classes import BY_RULE_NAME
-from tests.kernels import papers
+from tests.kernels.cases import RULES
 
 # 8-bit in whole blocks, 8-bit with a short last block, and too small to quantize.
 SHAPES = [(64, 128), (67, 71), (30,)]
@@ -69,17 +69,19 @@ class Family(NamedTuple):
     options: dict
 
 
-# A new class is one more line here.
+# Where the kernels' own options would leave out something that a class does.
+_OPTIONS = {
+    "adam": {"weight_decay": 0.1},
+    "adamw": {},
+    "sgd": {"momentum": 0.9, "weight_decay": 0.1},
+    "rmsprop": {"momentum": 0.5, "centered": True},
+    "adagrad": {"initial_accumulator_value": 0.5},
+    "ademamix": {"t_alpha": 4, "t_beta3": 7},
+    "lars": {"weight_decay": 0.1, "lr": 1.0},
+}
 FAMILIES = {
-    "adam": Family(torch.optim.Adam, {"weight_decay": 0.1}),
-    "adamw": Family(torch.optim.AdamW, {}),
-    "sgd": Family(torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
-    "rmsprop": Family(torch.optim.RMSprop, {"momentum": 0.5, "centered": True}),
-    "adagrad": Family(torch.optim.Adagrad, {"initial_accumulator_value": 0.5}),
-    "lion": Family(papers.Lion, {"weight_decay": 0.1}),
-    "ademamix": Family(papers.AdEMAMix, {"t_alpha": 4, "t_beta3": 7}),
-    "lamb": Family(papers.LAMB, {"weight_decay": 0.1}),
-    "lars": Family(papers.LARS, {"weight_decay": 0.1, "lr": 1.0}),
+    name: Family(RULES[name].oracle, _OPTIONS.get(name, RULES[name].options))
+    for name in BY_RULE_NAME
 }
 each_rule = pytest.mark.parametrize("rule", BY_RULE_NAME)
 
