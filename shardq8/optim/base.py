@@ -105,6 +105,7 @@ class Optimizer8bit(Optimizer):
     @torch.no_grad()
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of all gradients together, at any stage. Call it on every rank."""
+        self._core.swap.check_norm(self._core.params())
         specs = self._core.plan().specs
         factor = self._core.clip.factor_for([spec.param for spec in specs])
         norm = sums.grad_norm(specs, float(norm_type))

@@ -199,8 +199,8 @@ class Core:
             if self.swap.is_swapped(self.params()):
                 self.swap.check_step(self.optimizer.__class__.__name__, needs_norms, skips)
 
-        step = plan.bind(states, capturing, check_partitions)
         self.layout.require_ready()
+        step = plan.bind(states, capturing, check_partitions)
         self.is_blank = is_first and _torch_private.steps_only_to_make_state()
         if self.is_blank:
             return

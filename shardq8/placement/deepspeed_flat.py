@@ -9,24 +9,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor, nn
 
-from shardq8.placement.base import Owners, Placement
+from shardq8.placement.base import Placement
 
 _OWN_GROUP = 'Put them in a param group of their own with codec="fp32".'
 
 
-class _OutOfReach(Owners):
-    def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
-        raise RuntimeError(
-            "grad_norm and clip_grad_norm_ cannot see the gradients of flat partitions. Set "
-            "DeepSpeed's gradient_clipping, and read engine.get_global_grad_norm()."
-        )
-
-
-_ENGINE = _OutOfReach()
-
-
 def placement(partition: Tensor) -> Placement:
-    return Placement(0, partition.numel(), _ENGINE, _ENGINE)
+    """Its other owners are out of our reach, so SwapDetector refuses whatever would ask them."""
+    return Placement(0, partition.numel())
 
 
 class SwapDetector:
@@ -50,6 +40,13 @@ class SwapDetector:
         return self._had_parameters and all(
             not isinstance(param, nn.Parameter) and param.dim() == 1 for param in params
         )
+
+    def check_norm(self, params: Sequence[Tensor]) -> None:
+        if self.is_swapped(params):
+            raise RuntimeError(
+                "grad_norm and clip_grad_norm_ cannot see the gradients of flat partitions. Set "
+                "DeepSpeed's gradient_clipping, and read engine.get_global_grad_norm()."
+            )
 
     def check_step(self, optimizer_name: str, needs_norms: bool, skips_nonfinite: bool) -> None:
         """For a step on partitions."""
