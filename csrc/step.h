@@ -88,24 +88,49 @@ class Weights {
   typename Block::template Column<i16> corrections_;
 };
 
-template <class Block>
-SQ_FN void step_block(const Block& block, const Prepared<Rule>& prepared) {
+// Updates a block's weights, and returns its new state, which is still to be encoded. A value is
+// put away Block::kLag values later, and meanwhile(j) can fit other work in between.
+template <class Block, class Meanwhile>
+SQ_FN auto update_block(const Block& block, const Prepared<Rule>& prepared, Meanwhile meanwhile) {
   Weights<Block> weights(block);
   typename Block::template Column<Grad> grads;
   block.open_grads(grads);
   typename Codec::template State<Rule, Block> stored(block);
 
+  F states[Block::kValues][kMaxSlots], updated[Block::kValues];
   SQ_UNROLL_VALUES
-  for (int j = 0; j < Block::kValues; ++j) {
-    F state[kMaxSlots];
-    stored.decode(j, state);
-    const F grad = grads.get(j) * prepared.grad_factor;
-    const F weight = Rule::update(weights.get(j), grad, state, prepared.scalars);
-    weights.set(j, weight, block.noise(j, kWeightIndexStride, prepared.weight_phase));
-    stored.keep(j, state);
+  for (int j = 0; j < Block::kValues + Block::kLag; ++j) {
+    if (j < Block::kValues) {
+      stored.decode(j, states[j]);
+      const F grad = grads.get(j) * prepared.grad_factor;
+      updated[j] = Rule::update(weights.get(j), grad, states[j], prepared.scalars);
+      meanwhile(j);
+    }
+    if (const int done = j - Block::kLag; done >= 0) {
+      const U noise = block.noise(done, kWeightIndexStride, prepared.weight_phase);
+      weights.set(done, updated[done], noise);
+      stored.keep(done, states[done]);
+    }
   }
   weights.flush();
-  stored.encode(block, prepared.state_phase);
+  return stored;
+}
+
+template <class Block, class Stored>
+SQ_FN void encode_block(const Block& block, Stored& stored, u32 phase) {
+  SQ_UNROLL
+  for (int slot = 0; slot < Rule::kSlots; ++slot) {
+    stored.choose_scale(block, slot);
+    SQ_UNROLL_VALUES
+    for (int j = 0; j < Block::kValues; ++j) stored.encode(block, slot, j, phase);
+    stored.flush(slot);
+  }
+}
+
+template <class Block>
+SQ_FN void step_block(const Block& block, const Prepared<Rule>& prepared) {
+  auto stored = update_block(block, prepared, [](int) {});
+  encode_block(block, stored, prepared.state_phase);
 }
 
 // Adds a block to the census, and changes nothing else. `add` takes a counter and an amount.

@@ -34,11 +34,11 @@ constexpr int kSignedZero = 127;
 
 SQ_FN F decode(I code, bool is_signed) {
   const I offset = is_signed ? code - kSignedZero : code;
-  const U place = bits(to_float(is_signed ? max(offset, -offset) : offset + 1) + 0.5f);
-  const I decade = as_signed(place >> 23) - (is_signed ? 127 : 128);
+  const U place = bits(is_signed ? to_float(max(offset, -offset)) + 0.5f : to_float(offset) + 1.5f);
+  const I decade = as_signed(place >> 23) + (is_signed ? 1 : 0);  // mod 8
   const F mantissa = from_bits((place & 0x7FFFFFu) | kOneBits);
   const F magnitude = min(look_up(kUnits, decade) * fma(mantissa, 9.0f, -8.0f), splat(1.0f));
-  const F value = offset == 0 ? splat(0.0f) : magnitude;
+  const F value = offset != 0 ? magnitude : splat(0.0f);
   return is_signed ? from_bits(bits(value) | (as_unsigned(offset) & kSignBit)) : value;
 }
 
@@ -95,22 +95,21 @@ struct Dynamic {
       }
     }
 
-    SQ_FN void encode(const Block& block, u32) {
-      SQ_UNROLL
-      for (int slot = 0; slot < kSlots; ++slot) {
-        const float scale = from_bits(block.largest(largest_[slot]));
-        const float inverse = divide(1.0f, max(scale, 0x1p-126f));
-        block.set_scale(slot, scale);
-        SQ_UNROLL_VALUES
-        for (int j = 0; j < Block::kValues; ++j)
-          codes_[slot].set(j, book::encode(kept_[slot][j], inverse, Rule::is_signed(slot)));
-        codes_[slot].flush();
-      }
+    SQ_FN void choose_scale(const Block& block, int slot) {
+      const float scale = from_bits(block.largest(largest_[slot]));
+      inverse_[slot] = divide(1.0f, max(scale, 0x1p-126f));
+      block.set_scale(slot, scale);
     }
+
+    SQ_FN void encode(const Block&, int slot, int j, u32) {
+      codes_[slot].set(j, book::encode(kept_[slot][j], inverse_[slot], Rule::is_signed(slot)));
+    }
+
+    SQ_FN void flush(int slot) { codes_[slot].flush(); }
 
    private:
     typename Block::template Column<u8> codes_[kSlots];
-    float scale_[kSlots];
+    float scale_[kSlots], inverse_[kSlots];
     U largest_[kSlots];
     F kept_[kSlots][Block::kValues];
   };

@@ -28,10 +28,9 @@ struct Fp32 {
       for (int slot = 0; slot < Rule::kSlots; ++slot) values_[slot].set(j, state[slot]);
     }
 
-    SQ_FN void encode(const Block&, u32) {
-      SQ_UNROLL
-      for (int slot = 0; slot < Rule::kSlots; ++slot) values_[slot].flush();
-    }
+    SQ_FN void choose_scale(const Block&, int) {}
+    SQ_FN void encode(const Block&, int, int, u32) {}
+    SQ_FN void flush(int slot) { values_[slot].flush(); }
 
    private:
     typename Block::template Column<float> values_[kMaxSlots];

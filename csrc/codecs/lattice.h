@@ -109,8 +109,9 @@ struct Lattice {
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         if (Rule::is_signed(slot)) continue;
-        const F unfloored = root(state[slot]);  // the rule took the same root: it is done once
-        kept_[slot][j] = max(sound ? unfloored : splat(0.0f), splat(kFloor));
+        // The rule took the same root, so the compiler takes it once.
+        const F floored = max(root(state[slot]), splat(kFloor));
+        kept_[slot][j] = sound ? floored : splat(kFloor);
         largest_[slot] = max(largest_[slot], bits(kept_[slot][j]));
         // The subtraction wraps the floor itself around, out of the minimum's way.
         least_[slot] = min(least_[slot], bits(kept_[slot][j]) - (kFloorBits + 1));
@@ -118,8 +119,9 @@ struct Lattice {
       SQ_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         if (!Rule::is_signed(slot)) continue;
-        F ratio = sound ? state[slot] : splat(0.0f);
+        F ratio = state[slot];
         if (Rule::relative_to(slot) >= 0) ratio = divide(ratio, kept_[Rule::relative_to(slot)][j]);
+        ratio = sound ? ratio : splat(0.0f);
         if (!Rule::is_bounded(slot)) {
           ratio = min(max(ratio, splat(-kLargestState)), splat(kLargestState));
           const U exponent = bits(abs(ratio)) >> 23;
@@ -130,75 +132,63 @@ struct Lattice {
       }
     }
 
-    SQ_FN void encode(const Block& block, u32 phase) {
-      SQ_UNROLL
-      for (int slot = 0; slot < kSlots; ++slot) {
-        if (Rule::is_bounded(slot)) {
-          encode_ratios(block, slot, phase);
-        } else if (Rule::is_signed(slot)) {
-          encode_unbounded(block, slot, phase);
-        } else {
-          encode_roots(block, slot, phase);
-        }
+    SQ_FN void choose_scale(const Block& block, int slot) {
+      const u32 most = block.largest(largest_[slot]);
+      if (Rule::is_bounded(slot)) {
+        const u32 scale = (max(most, bits(1e-30f)) + 0xFFFFu) >> 16;
+        block.set_scale(slot, u16(scale));
+        to_fixed_[slot] = divide(127.0f * 65536, from_bits(scale << 16));
+        return;
       }
+      // A block with nothing above the floor wraps back to the floor, which is `most` as well.
+      grid_[slot] = Rule::is_signed(slot)
+                        ? Grid::around(block.total(exponents_[slot]), most)
+                        : Grid::covering(block.least(least_[slot]) + (kFloorBits + 1), most);
+      block.set_scale(slot, grid_[slot].pack());
+    }
+
+    SQ_FN void encode(const Block& block, int slot, int j, u32 phase) {
+      const F value = kept_[slot][j];
+      const U noise = block.noise(j, kIndexStride, phase);
+      if (Rule::is_bounded(slot)) {
+        const I fixed = nearest(value * to_fixed_[slot]);
+        ratio_codes_[slot].set(j, (fixed + as_signed(noise >> 16)) >> 16);
+      } else if (Rule::is_signed(slot)) {
+        ratio_codes_[slot].set(j, encode_unbounded(value, grid_[slot], noise));
+      } else {
+        root_codes_[slot].set(j, encode_root(value, grid_[slot], noise));
+      }
+    }
+
+    SQ_FN void flush(int slot) {
+      Rule::is_signed(slot) ? ratio_codes_[slot].flush() : root_codes_[slot].flush();
     }
 
    private:
-    SQ_FN void encode_roots(const Block& block, int slot, u32 phase) {
-      const u32 most = block.largest(largest_[slot]);
-      // A block with nothing above the floor wraps back to the floor, which is `most` as well.
-      const Grid grid = Grid::covering(block.least(least_[slot]) + (kFloorBits + 1), most);
-      block.set_scale(slot, grid.pack());
-      const u32 origin = grid.low - grid.step();
+    static SQ_FN I encode_root(F value, Grid grid, U noise) {
       const bool is_between = grid.shift == kBetween;
       const u32 shift = is_between ? 18 : grid.shift;
-      SQ_UNROLL_VALUES
-      for (int j = 0; j < Block::kValues; ++j) {
-        const U point = bits(kept_[slot][j]);
-        const U dither = shift_right(block.noise(j, kIndexStride, phase), 32 - shift);
-        const U offset = max(point, splat(grid.low)) - origin;
-        U code = shift_right(offset + dither, shift);
-        if (__builtin_expect(is_between, false))
-          code = ((offset + dither * 3u) >> 18) * 21846u >> 16;  // divides by 3
-        root_codes_[slot].set(j, as_signed(point == kFloorBits ? splat(0u) : code));
-      }
-      root_codes_[slot].flush();
+      const U point = bits(value), dither = shift_right(noise, 32 - shift);
+      const U offset = max(point, splat(grid.low)) - (grid.low - grid.step());
+      U code = shift_right(offset + dither, shift);
+      if (__builtin_expect(is_between, false))
+        code = ((offset + dither * 3u) >> 18) * 21846u >> 16;  // divides by 3
+      return as_signed(point == kFloorBits ? splat(0u) : code);
     }
 
-    SQ_FN void encode_ratios(const Block& block, int slot, u32 phase) {
-      const u32 most = max(block.largest(largest_[slot]), bits(1e-30f));
-      const u32 scale = (most + 0xFFFFu) >> 16;
-      block.set_scale(slot, u16(scale));
-      const float to_fixed = divide(127.0f * 65536, from_bits(scale << 16));
-      SQ_UNROLL_VALUES
-      for (int j = 0; j < Block::kValues; ++j) {
-        const I dither = as_signed(block.noise(j, kIndexStride, phase) >> 16);
-        ratio_codes_[slot].set(j, (nearest(kept_[slot][j] * to_fixed) + dither) >> 16);
-      }
-      ratio_codes_[slot].flush();
-    }
-
-    SQ_FN void encode_unbounded(const Block& block, int slot, u32 phase) {
-      const Grid grid = Grid::around(block.total(exponents_[slot]), block.largest(largest_[slot]));
-      block.set_scale(slot, grid.pack());
-      SQ_UNROLL_VALUES
-      for (int j = 0; j < Block::kValues; ++j) {
-        const F value = kept_[slot][j];
-        const U point = bits(abs(value) + from_bits(grid.low));
-        const U dither = shift_right(block.noise(j, kIndexStride, phase), 32 - grid.shift);
-        // Mirrored below zero, so that the same noise always rounds upwards.
-        const U offset = value < 0.0f ? grid.low - point : point - grid.low;
-        const U code = shift_right(offset + dither + (128u << grid.shift), grid.shift);
-        ratio_codes_[slot].set(j, as_signed(code) - 128);
-      }
-      ratio_codes_[slot].flush();
+    static SQ_FN I encode_unbounded(F value, Grid grid, U noise) {
+      const U point = bits(abs(value) + from_bits(grid.low));
+      const U dither = shift_right(noise, 32 - grid.shift);
+      // Mirrored below zero, so that the same noise always rounds upwards.
+      const U offset = value < 0.0f ? grid.low - point : point - grid.low;
+      return as_signed(shift_right(offset + dither + (128u << grid.shift), grid.shift)) - 128;
     }
 
     // A slot uses only some of these, and the compiler drops the others.
     typename Block::template Column<i8> ratio_codes_[kSlots];
     typename Block::template Column<u8> root_codes_[kSlots];
-    float unit_[kSlots];
-    Grid grid_[kSlots];
+    float unit_[kSlots], to_fixed_[kSlots];
+    Grid grid_[kSlots];  // the old one until `choose_scale`
 
     U largest_[kSlots], least_[kSlots], exponents_[kSlots];
     F kept_[kSlots][Block::kValues];

@@ -8,6 +8,7 @@ namespace sq {
 
 struct CpuBlock {
   static constexpr int kValues = Codec::kBlock / kLanes;
+  static constexpr int kLag = 2;  // by then its square root is ready
 
   template <class T>
   struct Column {

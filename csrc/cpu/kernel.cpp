@@ -10,15 +10,46 @@ constexpr i64 kChunk = SQ_CHUNK;
 constexpr int kBlock = Codec::kBlock;
 static_assert(kChunk % kBlock == 0, "chunks hold whole blocks");
 
-// The only copy of the arithmetic, so tails and strided tensors get the same bits as the rest.
+// An update keeps the divider busy, and encoding the other units. A processor does not look far
+// enough ahead to overlap them, so each block is encoded in the midst of the next one's update.
+SQ_FN void step_overlapped(CpuBlock block, i64 blocks, const Prepared<Rule>& prepared) {
+  constexpr int kValues = CpuBlock::kValues, kWait = 3;  // values that pass while scales are chosen
+  auto earlier = update_block(block, prepared, [](int) {});
+  for (CpuBlock next = block; --blocks; block = next) {
+    const auto encode_some = [&](int j) __attribute__((always_inline)) {
+      const int first = max(j - kWait, 0) * kValues / (kValues - kWait);
+      const int stop = max(j + 1 - kWait, 0) * kValues / (kValues - kWait);
+      SQ_UNROLL
+      for (int slot = 0; slot < Rule::kSlots; ++slot) {
+        if (j == 0) earlier.choose_scale(block, slot);
+        SQ_UNROLL
+        for (int value = 0; value < kValues; ++value)
+          if (first <= value && value < stop)
+            earlier.encode(block, slot, value, prepared.state_phase);
+        if (j == kValues - 1) earlier.flush(slot);
+      }
+    };
+    next.advance();
+    next.prefetch();
+    const auto updated = update_block(next, prepared, encode_some);
+    earlier = updated;
+  }
+  encode_block(block, earlier, prepared.state_phase);
+}
+
+// Tails and strided tensors come here too, and so get the same bits as the rest.
 __attribute__((noinline)) void step_blocks(const CpuBlock& start, i64 blocks,
                                            const Prepared<Rule>& shared) {
   // Local copies, which the compiler knows that no store can change.
   const Prepared<Rule> prepared = shared;
   CpuBlock block = start;
-  for (; blocks > 0; --blocks, block.advance()) {
-    block.prefetch();
-    step_block(block, prepared);
+  if constexpr (CpuBlock::kValues <= 8) {  // with more, two blocks overflow the registers
+    if (blocks) step_overlapped(block, blocks, prepared);
+  } else {
+    for (; blocks > 0; --blocks, block.advance()) {
+      block.prefetch();
+      step_block(block, prepared);
+    }
   }
 }
 

@@ -54,10 +54,13 @@ SQ_FN I load(const i8* from) {
 SQ_FN I load(const i16* from) { return __builtin_convertvector(read<Vector<i16>>(from), I); }
 
 SQ_FN F load(const bf16* from) {
-  const U half = (U)SQ_BY_ISA(
-      _mm512_cvtepu16_epi32(read<__m256i>(from)), _mm256_cvtepu16_epi32(read<__m128i>(from)),
-      vmovl_u16(read<uint16x4_t>(from)), __builtin_convertvector(read<Vector<u16>>(from), U));
-  return from_bits(half << 16);
+  return from_bits(SQ_BY_ISA(
+      (U)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA,  // into the upper halves
+                                        (__m512i)each_lane<I>([](int lane) { return lane << 16; }),
+                                        _mm512_castsi256_si512(read<__m256i>(from))),
+      (U)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16,
+      (U)vshll_n_u16(read<uint16x4_t>(from), 16),
+      __builtin_convertvector(read<Vector<u16>>(from), U) << 16));
 }
 
 SQ_FN F load(const fp16* from) {
@@ -76,21 +79,31 @@ SQ_FN void store(fp16* to, F x) {
 
 SQ_FN void store(bf16* to, F x) {
   // Stochastic rounding has left nothing to round, and a computed NaN has its top fraction bit set.
-  const U to_even = (bits(x) + 0x7FFFu + (bits(x) >> 16 & 1u)) >> 16;
-  const U half = SQ_STOCHASTIC ? bits(x) >> 16 : x == x ? to_even : splat(0x7FC0u);
-#if SQ_LANES == 8
-  write(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)half),
-                             _mm256_extracti128_si256((__m256i)half, 1)));
+  const U to_even = bits(x) + 0x7FFFu + (bits(x) >> 16 & 1u);
+  const U rounded = SQ_STOCHASTIC ? bits(x) : x == x ? to_even : splat(0x7FC00000u);
+#if SQ_LANES == 16
+  const I upper_halves = each_lane<I>([](int lane) { return 0x30001 + lane * 0x40004; });
+  const __m512i halves = _mm512_permutexvar_epi16((__m512i)upper_halves, (__m512i)rounded);
+  write(to, _mm512_castsi512_si256(halves));
+#elif SQ_LANES == 8
+  const __m256i half = (__m256i)(rounded >> 16);
+  write(to, _mm_packus_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1)));
 #else
-  write(to, __builtin_convertvector(half, Vector<u16>));
+  write(to, __builtin_convertvector(rounded >> 16, Vector<u16>));
 #endif
 }
 
-// Codes go four registers at a time, which is what AVX2 needs to narrow them cheaply.
+// Codes go four registers at a time, which is what x86 needs to narrow them cheaply.
 template <class Code>
 SQ_FN void store_codes(Code* to, const I (&codes)[4]) {
   constexpr bool kSigned = kSame<Code, i8>;
-#if SQ_LANES == 8
+#if SQ_LANES == 16
+  const __m512i low = _mm512_packs_epi32((__m512i)codes[0], (__m512i)codes[1]);
+  const __m512i high = _mm512_packs_epi32((__m512i)codes[2], (__m512i)codes[3]);
+  const __m512i bytes = kSigned ? _mm512_packs_epi16(low, high) : _mm512_packus_epi16(low, high);
+  const I order = each_lane<I>([](int lane) { return lane % 4 * 4 + lane / 4; });
+  write(to, _mm512_permutexvar_epi32((__m512i)order, bytes));
+#elif SQ_LANES == 8
   const __m256i low = _mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]);
   const __m256i high = _mm256_packs_epi32((__m256i)codes[2], (__m256i)codes[3]);
   const __m256i bytes = kSigned ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);

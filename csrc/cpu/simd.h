@@ -17,7 +17,7 @@
 #define SQ_TABLE alignas(32) constexpr float
 #define SQ_UNROLL _Pragma("GCC unroll 16")
 // Fully: a loop that is left would keep a block's registers in memory.
-#define SQ_UNROLL_VALUES _Pragma("GCC unroll 32")
+#define SQ_UNROLL_VALUES _Pragma("GCC unroll 34")
 #define SQ_ROLLED _Pragma("GCC unroll 1")
 
 // Picks the expression for the instruction set at hand; the others are never parsed.

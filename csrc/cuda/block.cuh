@@ -49,6 +49,7 @@ struct alignas(sizeof(T) * kRun < 16 ? sizeof(T) * kRun : 16) Run {
 // What the two kinds of block below have in common.
 struct LaneView {
   static constexpr int kValues = kPerLane;
+  static constexpr int kLag = 0;  // other warps fill the wait
 
   const Segment& segment;
   i64 begin;  // this lane's first element, counted from the segment's
