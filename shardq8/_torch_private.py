@@ -43,6 +43,12 @@ def tensor_without_storage(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
     )
 
 
+def test_of_likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Whether as many other tensors, all distinct, differ from these in memory and values alone."""
+    fixed: dict[str, Any] = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    return torch._C._dynamo.guards.TensorGuards(*tensors, **fixed).check
+
+
 is_unwritten_zero = Tensor._is_zerotensor
 
 

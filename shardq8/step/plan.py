@@ -1,8 +1,4 @@
-"""Turns parameters into calls of kernels, by a plan that lasts until something changes.
-
-Kernels write through addresses that the plan recorded, so every step first checks that no tensor
-has moved. That check is all that a steady step does per tensor, and it runs in `map`, at C's speed.
-"""
+"""Turns parameters into calls of kernels, by a plan that lasts until something changes."""
 
 import functools
 import itertools
@@ -14,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardq8 import _torch_private, backends
+from shardq8 import backends
 from shardq8.backends.work import Controls, Hyper, Kernel, Segment, Start
 from shardq8.placement.base import Owners
 from shardq8.state import param_state
 from shardq8.state.spec import ParamSpec
 from shardq8.step import checks
+from shardq8.step.record import Record, signature
 
 States = MutableMapping[Tensor, Any]
-_grad, _dtype, _layout = attrgetter("grad"), attrgetter("dtype"), attrgetter("layout")
+_grad = attrgetter("grad")
 
 
 class _Binding(NamedTuple):
@@ -84,7 +81,7 @@ class StepPlan:
         self._is_direct = all(spec.placement.is_direct for spec in specs)
         self._bindings: dict[ParamSpec, _Binding] = {}
         self._batches: list[_Batch] = []
-        self._signature: object = None
+        self._record = Record([], [], [], [], {})
 
     @functools.cached_property
     def by_owners(self) -> dict[Owners, list[ParamSpec]]:
@@ -106,20 +103,14 @@ class StepPlan:
         specs = list(itertools.compress(self.specs, has_grad))
         params = list(itertools.compress(self._params, has_grad))
         grads = list(itertools.compress(grads, has_grad))
-        weights = params
-        if not (self._is_direct and _are_ordinary(grads)):
-            weights = [spec.placement.local(spec.param) for spec in specs]
-            grads = [s.placement.local_grad(s.param, g) for s, g in zip(specs, grads, strict=True)]
-            if not _are_ordinary(grads):
-                for spec, weight, grad in zip(specs, weights, grads, strict=True):
-                    checks.check_tensors(spec, weight, grad)
-
-        def signature() -> object:
-            return has_grad, _signature(weights, grads, list(map(states.get, params)))
-
-        if signature() != self._signature:
+        if self._is_direct and self._record.fits(has_grad, params, grads, states):
+            return Step(self._batches, params, grads)
+        weights = [spec.placement.local(spec.param) for spec in specs]
+        grads = [s.placement.local_grad(s.param, g) for s, g in zip(specs, grads, strict=True)]
+        if not self._record.fits(has_grad, weights, grads, states):
             self._rebind(specs, weights, grads, states, capturing, check)
-            self._batches, self._signature = self._batched(specs, grads), signature()
+            self._batches = self._batched(specs, grads)
+            self._record = Record(has_grad, params, weights, grads, states)
         return Step(self._batches, params, grads)
 
     def _rebind(
@@ -134,7 +125,7 @@ class StepPlan:
         fresh = {}
         for spec, weight, grad in zip(specs, weights, grads, strict=True):
             held, binding = states.get(spec.param), self._bindings.get(spec)
-            if binding is None or binding.signature != _signature([weight], [grad], [held]):
+            if binding is None or binding.signature != signature(weight, grad, held):
                 if capturing:  # every replay would make the state afresh
                     raise RuntimeError(f"Take one step of {spec.label} before capturing it.")
                 fresh[spec] = _bind(spec, weight, grad, held or {})
@@ -161,31 +152,6 @@ class StepPlan:
         return batches
 
 
-def _are_ordinary(grads: Sequence[Tensor]) -> bool:
-    return (
-        set(map(type, grads)) <= {Tensor}
-        and set(map(_layout, grads)) <= {torch.strided}
-        and not any(map(_torch_private.is_unwritten_zero, grads))
-        and not any(map(Tensor.is_neg, grads))
-    )
-
-
-def _signature(weights: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[Any]) -> object:
-    """All that a table records. The gradients' addresses are filled in at each step."""
-    try:
-        return [
-            list(map(Tensor.data_ptr, weights)),
-            list(map(Tensor.stride, weights)),
-            list(map(Tensor.size, grads)),
-            list(map(Tensor.stride, grads)),
-            list(map(_dtype, grads)),
-            list(map(id, states)),
-            list(map(Tensor.data_ptr, itertools.chain.from_iterable(map(dict.values, states)))),
-        ]
-    except (RuntimeError, TypeError):  # binding anew will put that right, or refuse it
-        return object()
-
-
 def _bind(spec: ParamSpec, weight: Tensor, grad: Tensor, held: Mapping[str, Any]) -> _Binding:
     checks.check_tensors(spec, weight, grad)
     state, variant = param_state.usable(spec, held), spec.variant(grad.dtype)
@@ -193,4 +159,4 @@ def _bind(spec: ParamSpec, weight: Tensor, grad: Tensor, held: Mapping[str, Any]
     place, position = spec.placement, spec.position
     origin = place.origin(spec.param)
     segment = Segment(weight, state, variant, place.start, place.stop, position, position, origin)
-    return _Binding(_signature([weight], [grad], [state]), segment, kernel)
+    return _Binding(signature(weight, grad, state), segment, kernel)
