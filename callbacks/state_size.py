@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any
 from shardq8._text import format_bytes, format_table
 from shardq8.comm.group import Group
 from shardq8.optim.size import state_size
+from shardq8.optim.wrapping import with_inner
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import Callback as _Callback
@@ -33,7 +34,7 @@ class StateSizeReporter(_Callback):
 
     def _update(self, trainer: Any, bar: Any) -> None:
         # Every rank has an entry for every stepped parameter, so all decide alike.
-        entries = sum(bool(state) for each in trainer.optimizers for state in each.state.values())
+        entries = sum(_entries(each, trainer.global_step) for each in trainer.optimizers)
         changed, self._entries = entries != self._entries, entries
         if changed:
             self.metrics = _measure(trainer)
@@ -46,6 +47,13 @@ class StateSizeReporter(_Callback):
             self._logged_at = step
             for logger in trainer.loggers:
                 logger.log_metrics(dict(self.metrics), step=max(step - 1, 0))
+
+
+def _entries(optimizer: Any, steps: int) -> int:
+    if hasattr(optimizer, "consolidate_state_dict"):  # it holds other parameters on each rank
+        return min(steps, 1)
+    states = [getattr(each, "state", {}) for each in with_inner(optimizer)]
+    return sum(isinstance(held, dict) and bool(held) for state in states for held in state.values())
 
 
 def _measure(trainer: Any) -> dict[str, float]:

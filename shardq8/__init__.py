@@ -16,6 +16,7 @@ from shardq8.optim import classes as _classes
 from shardq8.optim.classes import *  # noqa: F403
 from shardq8.optim.convert import convert
 from shardq8.optim.export import export_state_dict
+from shardq8.optim.moments import moments
 from shardq8.optim.size import state_size
 from shardq8.quantization import dequantize, quantize
 
@@ -31,6 +32,7 @@ __all__ = [
     "dequantize",
     "export_state_dict",
     "load",
+    "moments",
     "quantize",
     "save",
     "shard",

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.utils import _recursive_to
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import Optimizer, _muon
 from torch.utils import _foreach_utils
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -17,6 +17,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
+newton_schulz = _muon._zeropower_via_newtonschulz
+muon_learning_rate = _muon._adjust_lr
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"

@@ -14,7 +14,6 @@ from shardq8.distributed.wrappers import unwrapped
 from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning import private, registry
 from shardq8.integrations.lightning.common import CommonStrategy
-from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.core import require_finished_steps
 
 __all__ = ["ShardQ8Strategy"]
@@ -40,7 +39,9 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Outside `fabric.save`, a sharded optimizer refuses: it has only a part to give."""
-        return self._shares_of(optimizer) if self._saving else optimizer.state_dict()
+        return (
+            self._shares_of(optimizer) if self._saving else super().get_optimizer_state(optimizer)
+        )
 
     def save_checkpoint(  # type: ignore[override]
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
@@ -72,7 +73,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
                 raise CheckpointError(f"it has no {missing[0]!r}. Pass strict=False to skip that")
         found = {key: live for key, live in state.items() if key in content}
         models = {k: unwrapped(live) for k, live in found.items() if isinstance(live, nn.Module)}
-        optimizers = {k: live for k, live in found.items() if isinstance(live, Optimizer8bit)}
+        optimizers = {k: live for k, live in found.items() if isinstance(live, Optimizer)}
         restoring.restore(
             path,
             self._group,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardq8 import _torch_private, backends
+from shardq8._plain import plain
 from shardq8.backends import quantizer
 from shardq8.backends.quantizer import Pass, Task
 from shardq8.backends.work import NATIVE_DTYPES, is_plain
@@ -47,6 +48,7 @@ def quantize(
     _check_tensor(tensor, "The tensor to quantize", tuple(NATIVE_DTYPES))
     if code_book not in _CODE_BOOKS:
         raise ValueError(f"Unknown code book {code_book!r}. Choose one of {_CODE_BOOKS}.")
+    block_size = plain(block_size)
     shift, values = _block_shift(block_size), _flat(tensor)
     run = backends.quantizer_for(backend, tensor.dtype, tensor.device)
     if not signed and values.numel() and values.min() < 0:

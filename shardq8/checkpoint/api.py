@@ -11,8 +11,8 @@ from shardq8.comm import group as collectives
 from shardq8.distributed.api import group_of
 from shardq8.distributed.wrappers import unwrapped
 from shardq8.errors import CheckpointError
-from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.core import require_finished_steps
+from shardq8.optim.wrapping import with_inner
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -87,19 +87,15 @@ def _take(content: dict[str, Any], keys: Sequence[str], required: bool) -> Any:
     return content.pop(key) if key else None
 
 
-def _listed(
-    model: nn.Module, optimizer: Optimizers
-) -> tuple[list[Optimizer8bit], collectives.Group | None]:
+def _listed(model: nn.Module, optimizer: Optimizers) -> tuple[list[Any], collectives.Group | None]:
     collectives.require_initialized_if_launched()
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    optimizers = []
-    for each in given if optimizer is not None else ():
-        if not isinstance(each, Optimizer8bit):
+    given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    optimizers = [] if optimizer is None else list(given)
+    for each in optimizers:
+        if not (with_inner(each) and hasattr(each, "load_state_dict")):
             raise TypeError(
-                f"{type(each).__name__} is not a shardq8 optimizer. Call shardq8.convert or "
-                "shardq8.shard first. To load into torch.optim, see shardq8.export_state_dict."
+                f"Expected an optimizer or a list of them, not a {type(each).__name__}."
             )
-        optimizers.append(each)
     return optimizers, group_of(*optimizers, model)

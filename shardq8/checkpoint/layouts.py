@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardq8 import _torch_private
 from shardq8.checkpoint import folders, lines, sharded_write, single, tree
@@ -34,12 +35,14 @@ def replicated_weights(module: nn.Module) -> list[Tensor]:
     return [param for name, param in module.named_parameters() if name not in ignored]
 
 
-def shares_of(optimizer: Optimizer8bit, group: Group, replicated: bool) -> dict[str, Any]:
-    """The state dict, with the part of each tensor that this rank is to save. No collective.
+def shares_of(optimizer: Optimizer, group: Group, replicated: bool) -> dict[str, Any]:
+    """The state dict, with the part of each tensor that this rank is to save.
 
     An optimizer that is not sharded has all of its state on every rank. If that is `replicated`,
     the ranks take turns by tensor. Otherwise rank 0's counts, as its weights do.
     """
+    if not isinstance(optimizer, Optimizer8bit):
+        return _as_under_ddp(optimizer, group)
     state_dict = saving.write_with_hooks(optimizer, as_shares=True)
     sharded_over = group_of(optimizer)
     if group.size == 1 or (sharded_over and sharded_over.size > 1):
@@ -54,6 +57,16 @@ def shares_of(optimizer: Optimizer8bit, group: Group, replicated: bool) -> dict[
         return share if writer == group.rank else Share(share.values[:0], 0, share.total)
 
     return tree.replace(state_dict, single.is_share, own_part)
+
+
+def _as_under_ddp(optimizer: Any, group: Group) -> dict[str, Any]:
+    """Rank 0's counts, but for the shares of any optimizer of ours that it wraps."""
+    if hasattr(optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer's collective
+        optimizer.consolidate_state_dict()
+        if group.rank:
+            return {}
+    with saving.checkpointing():
+        return optimizer.state_dict()
 
 
 def write(

@@ -1,5 +1,6 @@
 """Puts a checkpoint into live models and optimizers: all of it on every rank, or none."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,8 @@ from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim import loading
 from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.wrapping import with_inner
+from shardq8.state import schema
 
 # Ours come first. The others are what plain training loops tend to use.
 WEIGHT_KEYS = ("state_dict", "model", "model_state_dict")
@@ -37,8 +40,19 @@ class Undo:
                 tensor.copy_(self._copies[name])
 
 
+class _OptimizerUndo:
+    """torch's loader replaces an optimizer's containers, and leaves the old ones as they were."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._attributes = [(each, dict(vars(each))) for each in with_inner(optimizer)]
+
+    def apply(self) -> None:
+        for optimizer, attributes in self._attributes:
+            vars(optimizer).update(attributes)
+
+
 @contextmanager
-def undoing(undos: Sequence[Undo]) -> Iterator[None]:
+def undoing(undos: Sequence[Undo | _OptimizerUndo]) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -75,7 +89,7 @@ def load_weights(module: nn.Module, weights: Any, strict: bool) -> None:
         raise CheckpointError(f"its weights do not fit this model. {cause}") from None
 
 
-def pair_optimizers(optimizers: Sequence[Any], states: Any) -> list[tuple[Optimizer8bit, Any]]:
+def pair_optimizers(optimizers: Sequence[Any], states: Any) -> list[tuple[Any, Any]]:
     if optimizers and not states:
         raise CheckpointError("it holds no optimizer state, only weights")
     if optimizers and len(states) != len(optimizers):
@@ -94,13 +108,39 @@ def _after_hooks(optimizer: Optimizer8bit, state: Any) -> Any:
     return state
 
 
+def _load_unconverted(optimizer: Any, state: Any) -> None:
+    name, holds_ours = (
+        type(optimizer).__name__,
+        [each for each in with_inner(optimizer) if isinstance(each, Optimizer8bit)],
+    )
+    if isinstance(state, Mapping) and schema.HEADER in state and not holds_ours:
+        raise CheckpointError(
+            f"it holds 8-bit state, and {name} is not a shardq8 optimizer. Call shardq8.convert or "
+            "shardq8.shard first, or export the state with `shardq8 convert --to torch`"
+        )
+    try:
+        optimizer.load_state_dict(state)
+    except CheckpointError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"its optimizer state does not fit this {name} ({error!r})"
+        ) from error
+
+
 def restore(
     source: object,
     group: Group,
     models: Sequence[tuple[nn.Module, Any]] = (),
-    optimizers: Sequence[tuple[Optimizer8bit, Any]] = (),
+    optimizers: Sequence[tuple[Any, Any]] = (),
     strict: bool = True,
 ) -> None:
+    unconverted = [
+        (optimizer, copy.deepcopy(lines.materialise(state)))
+        for optimizer, state in optimizers
+        if not isinstance(optimizer, Optimizer8bit)
+    ]
+    optimizers = [pair for pair in optimizers if isinstance(pair[0], Optimizer8bit)]
     with group.together(), sealed.blaming(source):
         states = [_after_hooks(optimizer, state) for optimizer, state in optimizers]
 
@@ -109,7 +149,7 @@ def restore(
             return [loading.stage(o, s) for (o, _), s in zip(optimizers, states, strict=True)]
 
     staged = lines.with_state_at_hand(states, group, stage)
-    undos: list[Undo] = []
+    undos: list[Undo | _OptimizerUndo] = []
     with undoing(undos), group.together(), sealed.blaming(source):
         matched = [(module, *_matched(module, weights)) for module, weights in models]
         # A copy is the price of trying what may not fit, so the usual load makes none.
@@ -118,6 +158,9 @@ def restore(
             undos += [Undo(module) for module, _ in models]
             for module, weights, _ in matched:
                 load_weights(module, weights, strict)
+        for optimizer, state in unconverted:  # there is no trying these out first
+            undos.append(_OptimizerUndo(optimizer))
+            _load_unconverted(optimizer, state)
     for module, weights, _ in () if doubtful else matched:
         load_weights(module, weights, strict)
     for each in staged:

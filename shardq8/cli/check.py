@@ -53,7 +53,7 @@ def _check_device(device: torch.device, rules: list[str]) -> bool:
     failures: dict[str, None] = {}
     for name in rules:
         cls = BY_RULE_NAME[name]
-        rule = family_of(cls).rule(cls([torch.zeros(())]).defaults)
+        rule = family_of(cls).rule(cls([torch.zeros(1, 1)]).defaults)
         for codec in CODECS.values():
             verdicts = []
             for dtype, dtype_name in NATIVE_DTYPES.items():

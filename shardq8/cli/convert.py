@@ -74,11 +74,12 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
 
 
 def _shared(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """What other code keeps in an entry lies deeper than the codec's fields, and stays whole."""
     whole = lines.materialise(state_dict)
     state = tree.replace(
         whole["state"],
         lambda node: isinstance(node, Tensor) and node.dim() == 1,
-        lambda _, values: schema.Share(values, 0, values.numel()),
+        lambda path, values: values if len(path) > 2 else schema.Share(values, 0, values.numel()),
     )
     return {**whole, "state": state}
 

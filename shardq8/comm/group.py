@@ -111,6 +111,21 @@ class Group:
         work = dist.all_to_all_single(received, lanes, group=self.handle, async_op=True)
         return functools.partial(_finish, work, lambda: received.view(self.size, -1).sum(0), lanes)
 
+    def start_sum(self, tensor: Tensor, owner: int | None) -> Callable[[], Any]:
+        """In place, for one rank or for all. Returns the way to wait for it."""
+        if self.size == 1:
+            return lambda: None
+        options: dict[str, Any] = {"group": self.handle, "async_op": True}
+        if owner is None:
+            work = dist.all_reduce(tensor, **options)
+        else:
+            work = dist.reduce(tensor, group_dst=owner, **options)
+        return functools.partial(_finish, work, lambda: tensor, tensor)
+
+    def start_broadcast(self, tensor: Tensor, owner: int) -> Callable[[], Any]:
+        work = dist.broadcast(tensor, group=self.handle, async_op=True, group_src=owner)
+        return functools.partial(_finish, work, lambda: tensor, tensor)
+
     @property
     def peers(self) -> list[int]:
         """Starting with the next, so that not every rank turns to rank 0 first."""

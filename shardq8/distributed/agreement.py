@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardq8.comm.group import Group
 from shardq8.optim.base import Optimizer8bit
@@ -40,9 +41,14 @@ def model_facts(module: nn.Module, options: Mapping[str, Any]) -> Iterator[str]:
             yield f"buffer {name!r} of shape {list(buffer.shape)} and {buffer.dtype}"
 
 
-def optimizer_facts(optimizer: Optimizer8bit, module: nn.Module) -> Iterator[str]:
-    yield f"an optimizer with the rule {core_of(optimizer).family.name!r}"
+def optimizer_facts(optimizer: Optimizer, module: nn.Module) -> Iterator[str]:
     names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
+    if not isinstance(optimizer, Optimizer8bit):
+        yield f"an unconverted {type(optimizer).__name__}"
+        held = [param for group in optimizer.param_groups for param in group["params"]]
+        yield from (f"{names[param]!r} in that optimizer" for param in held if param in names)
+        return
+    yield f"an optimizer with the rule {core_of(optimizer).family.name!r}"
     codecs = core_of(optimizer).codecs()
     for number, group in enumerate(optimizer.param_groups):
         yield from _settings(group, f" in param group {number}")

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch.optim import Optimizer
+
 from shardq8 import backends
 from shardq8._log import log
 from shardq8._text import printable
@@ -11,13 +13,16 @@ from shardq8.optim.core import core_of
 
 
 def announce(
-    given: Sequence[type], optimizers: Sequence[Optimizer8bit], stage: int, group: Group
+    given: Sequence[type], optimizers: Sequence[Optimizer], stage: int, group: Group
 ) -> None:
     """`given` holds the optimizers' classes before their conversion."""
     if group.rank != 0 or not optimizers:
         return
     changes, back_ends = [], set()
     for before, optimizer in zip(given, optimizers, strict=True):
+        if not isinstance(optimizer, Optimizer8bit):
+            changes.append(f"{before.__name__} (as it is)")
+            continue
         codecs = dict.fromkeys(each["codec"] for each in optimizer.param_groups)
         after = f"{type(optimizer).__name__} ({', '.join(codecs)})"
         changes.append(after if before is type(optimizer) else f"{before.__name__} -> {after}")

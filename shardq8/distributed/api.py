@@ -7,25 +7,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
+from shardq8._plain import plain, plain_settings
 from shardq8.comm import group as collectives
 from shardq8.comm import side_group
-from shardq8.distributed import agreement, buckets
-from shardq8.distributed.announcement import announce
+from shardq8.distributed import agreement, attaching, buckets
 from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.gradient_layout import GradientLayout
 from shardq8.distributed.layout import LaneLayout
 from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.convert import Selector, as_selectors, convert_with, select
-from shardq8.optim.core import Core, core_of
+from shardq8.optim.convert import Selector, as_selectors, checked_options
+from shardq8.optim.core import core_of
 from shardq8.placement import dtensor
-from shardq8.state.param_state import codec_of, is_unstarted, restored
-from shardq8.state.source import Saved
 
 # Stage 2 always finds unused parameters, and has no use for the hints.
 _STAGE_2_OPTIONS = {
@@ -51,16 +49,22 @@ def shard(
     *,
     codec: str | None = None,
     fp32_state: Selector | Iterable[Selector] = (),
+    min_8bit_size: int | None = None,
+    backend: str | None = None,
+    stochastic_rounding: bool | None = None,
+    master_weights: bool | None = None,
+    skip_nonfinite: bool | None = None,
     **ddp_options: Any,
 ) -> tuple[Any, Any]:
     """Makes a model data-parallel, and shards its optimizer's state. Call it on every rank.
 
     Args:
         model: A module on this rank's device, not wrapped in DistributedDataParallel.
-        optimizer: One optimizer or a list of them. Each is converted in place.
+        optimizer: One optimizer or a list of them. Each is converted in place, or left as it is
+            with a warning if shardq8 has no counterpart of it.
         stage: 1 shards the state, and 2 the gradients too.
         process_group: The ranks that train together. By default, all of them.
-        codec: Overrides the optimizer's default codec.
+        codec: With the five arguments after `fp32_state`, overrides that option of the optimizers.
         fp32_state: Module types and name patterns whose parameters keep fp32 state.
         ddp_options: Passed to DistributedDataParallel.
 
@@ -69,10 +73,12 @@ def shard(
     """
     collectives.require_initialized_if_launched()
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    given = codec, min_8bit_size, backend, stochastic_rounding, master_weights, skip_nonfinite
+    options = checked_options(given)
     group = collectives.Group(process_group, home=collectives.device_of(model))
-    wrapper = wrap(model, stage, group, ddp_options)
+    wrapper = wrap(model, plain(stage), group, plain_settings(ddp_options, ddp_options))
     try:
-        attach(wrapper, optimizers, codec, as_selectors(fp32_state))
+        attach(wrapper, optimizers, options, as_selectors(fp32_state))
     except Exception:
         release(wrapper)
         raise
@@ -166,59 +172,17 @@ def _input_device(module: nn.Module, device_ids: Any) -> torch.device | None:
 def attach(
     wrapper: nn.Module,
     optimizers: Sequence[Optimizer],
-    codec: str | None,
+    options: Mapping[str, Any],
     fp32_state: Sequence[Selector],
     guard_embeddings: bool = False,
 ) -> None:
-    """Converts the optimizers in place, and leaves each with this rank's part of its state.
-
-    `guard_embeddings` keeps fp32 state for embeddings that would get the dynamic codec.
-    """
-    layout, given = _layouts[wrapper], [type(each) for each in optimizers]
-    module = _torch_private.uncompiled(layout.module)
-    embeddings = select(module, nn.Embedding) | select(module, nn.EmbeddingBag)
-    guarded = embeddings if guard_embeddings else set()
-    with layout.group.together():
-        fp32_params = _select_all(module, fp32_state)
-        for optimizer in optimizers:
-            if isinstance(optimizer, Optimizer):
-                layout.require_members(optimizer)
-        # One that was sharded before, as by an earlier `fit`, is converted already.
-        converted = [
-            each
-            if isinstance(each, Optimizer8bit) and core_of(each).layout.ranks > 1
-            else convert_with(each, {"codec": codec}, fp32_params, guarded)
-            for each in optimizers
-        ]
-    facts = (fact for each in converted for fact in agreement.optimizer_facts(each, layout.module))
-    agreement.require_same(facts, layout.group)
-    for core in sorted(map(core_of, converted), key=lambda core: core.layout.ranks == 1):
-        _keep_own_part(core, layout)
-    announce(given, converted, layout.stage, layout.group)
+    attaching.attach(_layouts[wrapper], optimizers, options, fp32_state, guard_embeddings)
 
 
-def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]:
-    chosen: set[Tensor] = set()
-    for selector in selectors:
-        if not (found := select(module, selector)):
-            names = [name for name, _ in module.named_parameters()][:3]
-            raise ValueError(
-                f"fp32_state={selector!r} matches no parameter. Names look like {names}."
-            )
-        chosen |= found
-    return chosen
-
-
-def _keep_own_part(core: Core, layout: LaneLayout) -> None:
-    earlier, states = core.layout, core.optimizer.state
-    if isinstance(earlier, LaneLayout) and earlier.ranks > 1:
-        layout.inherit(earlier)
-    layout.cores[core] = None
-    core.use(layout)
-    for spec in core.plan().specs:
-        if earlier.ranks == 1 and not is_unstarted(spec.rule, held := states.get(spec.param, {})):
-            whole = Saved(spec.rule, codec_of(spec.rule, held), held, int(held["step"]))
-            states[spec.param] = restored(spec, whole)
+def awaits(wrapper: nn.Module | None, optimizer: Optimizer) -> bool:
+    """Whether this is a model of ours, to which the optimizer has yet to be attached."""
+    layout = None if wrapper is None else _layouts.get(wrapper)
+    return layout is not None and not attaching.is_attached(layout, optimizer)
 
 
 def release(wrapper: nn.Module) -> None:
@@ -242,6 +206,8 @@ def group_of(*holders: object) -> collectives.Group | None:
     """The ranks over which the first of these models or optimizers is spread, if any is."""
     for holder in holders:
         holder = _torch_private.uncompiled(holder) if isinstance(holder, nn.Module) else holder
+        if isinstance(holder, Optimizer):
+            holder = next(iter(attaching.sharded_in(holder)), holder)
         if isinstance(holder, Optimizer8bit) and isinstance(
             its := core_of(holder).layout, LaneLayout
         ):

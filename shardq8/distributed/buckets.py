@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from shardq8.comm.group import Group, device_of
 from shardq8.distributed.direct_wire import DirectWire
+from shardq8.distributed.flat_wire import FlatWire
 from shardq8.distributed.packed_wire import PackedWire, WholeBucketWire
 from shardq8.distributed.wire import Wire
-from shardq8.placement.lanes import Lanes, Transfer
+from shardq8.placement.lanes import Lanes, OneLane, Transfer
 
 _MIB = 1 << 20
 _DDP_BYTES = 25 * _MIB
@@ -47,6 +48,11 @@ class Bucket:
         self._transfers = lanes.transfers(capacity + capacity // 4)
         self._connect()
 
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every rank gets its whole gradients, as under DDP."""
+        return isinstance(self.lanes, OneLane) and self.lanes.owner is None
+
     def over(self, group: Group) -> "Bucket":
         return Bucket(self.number, dict(self.members), self.lanes, self._capacity, group)
 
@@ -57,7 +63,7 @@ class Bucket:
 
     def gathers(self) -> list[Callable[[], Callable[[], object]]]:
         """Each starts a collective, and returns the way to finish it."""
-        fills_it = self.wires and self.lanes.sizes == [self.lanes.width * self.lanes.ranks]
+        fills_it = self.wires and self.lanes.sizes == [self.lanes.width * self._group.size]
         if fills_it and self._is_native and self.members[0].is_contiguous():
             return [self._gather_in_place]
         return [wire.gather for wire in self.wires]
@@ -73,6 +79,8 @@ class Bucket:
         messages = sum(patch.rows for patch in transfer.patches)
         has_large_runs = transfer.columns * self._group.size >= messages * DIRECT_ELEMENTS
         kind: type[Wire] = WholeBucketWire if transfer.columns == self.lanes.width else PackedWire
-        if self._is_on_host and not self._is_native and has_large_runs:
+        if isinstance(self.lanes, OneLane):
+            kind = FlatWire
+        if self._is_on_host and not self._is_native and has_large_runs and not self.is_replicated:
             kind = DirectWire
         return kind(self._group, self.lanes, transfer, self.members)

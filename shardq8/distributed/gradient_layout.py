@@ -1,15 +1,21 @@
 """Stage 2: as stage 1, but a rank keeps only its own part of each gradient."""
 
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from shardq8.codecs import FP32
 from shardq8.comm.group import Group
 from shardq8.distributed.buckets import Bucket
-from shardq8.distributed.layout import LaneLayout
+from shardq8.distributed.layout import LaneLayout, require_outside_backward
 from shardq8.distributed.reducer import Reducer
 from shardq8.distributed.sharded_grad import ShardedGrad, unreduced_error
+from shardq8.distributed.sparse import sparse_parameters
 from shardq8.placement.base import Placement
+from shardq8.placement.lanes import OneLane
 
 
 @dataclass(frozen=True)
@@ -34,32 +40,66 @@ class GradientLayout(LaneLayout):
     def __init__(self, module: nn.Module, group: Group, bucket_bytes: int) -> None:
         super().__init__(module, group, bucket_bytes)
         self.reducer = Reducer(group)
+        self._replicated: set[Tensor] = set()
+        """Those whose whole gradient every rank gets."""
 
     def before_forward(self) -> None:
         """Parameters may have been added to an optimizer, or unfrozen, since the last pass."""
         self.reducer.abandon_failed_pass()
+        for optimizer in list(self.unconverted):
+            groups = optimizer.param_groups
+            self._replicate(param for group in groups for param in group["params"])
         for core in list(self.cores):
             core.admit()
         # Those that no optimizer steps are reduced too, or norms would differ from rank to rank.
-        if spare := [p for p in self._names if p.requires_grad and p not in self.places]:
-            self._place(dict.fromkeys(spare))
+        if spare := [p for p in self._names if p.requires_grad and not self.reducer.watches(p)]:
+            self._replicate(set(sparse_parameters(self.module)).intersection(spare))
+            self._place(dict.fromkeys(p for p in spare if p not in self._replicated), False)
 
-    def placement(self, param: Tensor) -> Placement:
-        lane, owners = super().placement(param), self._owners
+    def placement(self, param: Tensor, undivided: bool) -> Placement:
+        lane, owners = super().placement(param, undivided), self._owners
+        if param in self._replicated:
+            return lane
         return _WithItsGradient(
-            lane.start, lane.stop, owners, owners, lane.bucket, self.name(param)
+            lane.start, lane.stop, lane.owners, owners, lane.bucket, self.name(param)
         )
 
     def require_ready(self) -> None:
+        require_outside_backward()
         self.reducer.require_idle()
 
     def stop(self) -> None:
         self.reducer.stop()
 
+    def _replicate(self, params: Iterable[Tensor]) -> None:
+        if not (new := {p for p in params if p not in self._replicated and p in self._names}):
+            return
+        self._replicated |= new
+        kinds, sparse = defaultdict(list), set(sparse_parameters(self.module))
+        for param in filter(new.__contains__, reversed(self._names)):
+            if isinstance(param.grad, ShardedGrad):
+                param.grad = param.grad.full_tensor()
+            self.reducer.forget(param)
+            if param in sparse:
+                self.reducer.watch_sparse(param)
+            else:
+                kinds[param.dtype, param.device, param.requires_grad].append(param)
+        for alike in kinds.values():
+            self._fill(alike, functools.partial(OneLane, block=FP32.block, owner=None))
+        for core in list(self.cores):
+            core.use(self)
+
     def _add(self, bucket: Bucket) -> None:
+        if bucket.is_replicated:  # its weights never travel
+            self.reducer.watch(bucket, self._names)
+            return
         super()._add(bucket)
+        # One gradient cannot be cut in two ways, as for Muon and for AdamW.
+        self._replicate(filter(self.reducer.watches, bucket.members.values()))
         self.reducer.watch(bucket, self._names)
 
-    def _remove(self, param: Tensor) -> None:
-        self.reducer.forget(param)
-        super()._remove(param)
+    def _remove(self, param: Tensor, undivided: bool) -> None:
+        if param not in self._replicated or param not in self._names:
+            self._replicated.discard(param)
+            self.reducer.forget(param)
+        super()._remove(param, undivided)

@@ -15,7 +15,7 @@ def on_each_gradient(
             alive(param)
 
     handles = []
-    for param in filter(Tensor.is_floating_point, params):
+    for param in (each for each in params if each.is_floating_point() or each.is_complex()):
         trainable = param.requires_grad  # a frozen parameter may be unfrozen at any time
         handles.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
         param.requires_grad_(trainable)

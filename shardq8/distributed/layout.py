@@ -1,9 +1,11 @@
 """Stage 1: each rank steps its own blocks, and the weights are all-gathered."""
 
+import functools
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,9 +17,9 @@ from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.buckets import Bucket
 from shardq8.optim.base import MIN_8BIT_SIZE
 from shardq8.optim.core import Core
-from shardq8.placement import dtensor
+from shardq8.placement import dtensor, matrices
 from shardq8.placement.base import Owners, Placement
-from shardq8.placement.lanes import Lanes, fill_buckets
+from shardq8.placement.lanes import Lanes, OneLane, fill_buckets
 from shardq8.placement.layout import Layout
 
 # Cutting where every codec can lets a codec change, and two optimizers share a parameter.
@@ -41,19 +43,35 @@ class LaneLayout(Layout):
     def __init__(self, module: nn.Module, group: Group, bucket_bytes: int) -> None:
         self.module, self.group, self.ranks = module, group, group.size
         self.buckets: list[Bucket] = []
-        self.places: dict[Tensor, tuple[Bucket, int]] = {}
-        """Each parameter's bucket, and which member of it it is."""
+        self._places: dict[bool, dict[Tensor, tuple[Bucket, int]]] = {False: {}, True: {}}
+        """By whether it is undivided, a parameter's bucket, and which member of it it is."""
+        self._loads = [0] * group.size
+        self.unconverted: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self.cores: weakref.WeakKeyDictionary[Core, None] = weakref.WeakKeyDictionary()
         self.view_guard: BucketViewGuard | None = None
         self._bucket_bytes, self._owners = bucket_bytes, _AllRanks(group)
         self._names: dict[Tensor, str] = {}
 
-    def admit(self, codecs: Mapping[Tensor, Codec]) -> None:
+    def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self._require_members(codecs)
-        for param in [each for each in self.places if each not in self._names]:
-            if not any(core.holds(param) for core in self.cores):
-                self._remove(param)
-        self._place(codecs)
+        for kind, places in self._places.items():
+            cores = [core for core in self.cores if core.needs_matrices == kind]
+            for param in list(places):
+                moves = kind != undivided and param in codecs and param.grad is None
+                if (moves or param not in self._names) and not any(c.holds(param) for c in cores):
+                    self._remove(param, kind)
+        self._place(codecs, undivided)
+
+    def leave_whole(self, optimizer: Optimizer) -> None:
+        """For one that is not ours, and needs whole gradients."""
+        self.unconverted[optimizer] = None
+
+    def synchronised(self) -> dict[Tensor, str]:
+        """The parameters whose gradients are reduced, with their names."""
+        ignored = _torch_private.names_ignored_by_ddp(self.module)
+        named = _torch_private.uncompiled(self.module).named_parameters()
+        self._names = {param: name for name, param in named if name not in ignored}
+        return self._names
 
     def require_members(self, optimizer: Optimizer) -> None:
         self._require_members(p for group in optimizer.param_groups for p in group["params"])
@@ -69,7 +87,7 @@ class LaneLayout(Layout):
         for bucket in earlier.buckets[len(self.buckets) :]:
             self._add(bucket.over(self.group))
 
-    def placement(self, param: Tensor) -> Placement:
+    def placement(self, param: Tensor, undivided: bool) -> Placement:
         if dtensor.is_dtensor(param):
             raise TypeError(
                 f"Parameter {self.name(param)!r} is a DTensor, which is sharded already. Use the "
@@ -77,7 +95,7 @@ class LaneLayout(Layout):
             )
         if self.ranks == 1:
             return Placement(0, param.numel())
-        bucket, member = self.places[param]
+        bucket, member = self._places[undivided][param]
         if param.numel() != bucket.lanes.sizes[member]:
             raise RuntimeError(f"Parameter {self.name(param)!r} changed size after it was sharded.")
         run = bucket.lanes.run(member, self.group.rank)
@@ -85,6 +103,10 @@ class LaneLayout(Layout):
 
     def name(self, param: Tensor) -> str | None:
         return self._names.get(param)
+
+    def require_ready(self) -> None:
+        if self.ranks > 1:
+            require_outside_backward()
 
     def step(self, buckets: Iterable[int], update: Callable[[int], None]) -> None:
         if self.ranks == 1:
@@ -107,9 +129,7 @@ class LaneLayout(Layout):
             self.view_guard.stop()
 
     def _require_members(self, params: Iterable[Tensor]) -> None:
-        ignored = _torch_private.names_ignored_by_ddp(self.module)
-        named = _torch_private.uncompiled(self.module).named_parameters()
-        self._names = {param: name for name, param in named if name not in ignored}
+        self.synchronised()
         for index, param in enumerate(params):
             if param not in self._names and self.ranks > 1:
                 raise ValueError(
@@ -118,27 +138,49 @@ class LaneLayout(Layout):
                     "rank. Register it in the model."
                 )
 
-    def _place(self, codecs: Mapping[Tensor, Codec | None]) -> None:
+    def _place(self, codecs: Mapping[Tensor, Codec | None], undivided: bool) -> None:
         """Buckets hold like with like, so that equal lanes mean equal bytes of state."""
-        kinds = defaultdict(list)
         # Gradients appear roughly in the reverse of the model's order.
-        for param in dict.fromkeys([*reversed(self._names), *codecs]):
-            if param in codecs and param not in self.places:
-                wide = codecs[param] == FP32
-                block = FP32.block if wide and param.numel() < MIN_8BIT_SIZE else _BLOCK
-                kinds[param.dtype, param.device, param.requires_grad, wide, block].append(param)
-        for (dtype, *_, block), params in kinds.items():
-            capacity = max(self._bucket_bytes // dtype.itemsize, _BLOCK * self.ranks)
-            sizes = [param.numel() for param in params]
-            for members in fill_buckets(sizes, capacity):
-                lanes = Lanes(sizes[members.start : members.stop], block, self.ranks)
-                chosen = dict(enumerate(params[members.start : members.stop]))
-                self._add(Bucket(len(self.buckets), chosen, lanes, capacity, self.group))
+        ordered = dict.fromkeys([*reversed(self._names), *codecs])
+        new = [
+            param for param in ordered if param in codecs and param not in self._places[undivided]
+        ]
+        kinds: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        if undivided:
+            owners = matrices.choose_owners([param.shape for param in new], self._loads)
+            for param, owner in zip(new, owners, strict=True):
+                kinds[param.dtype, param.device, param.requires_grad, owner].append(param)
+            for (*_, owner), params in kinds.items():
+                self._fill(params, functools.partial(OneLane, block=FP32.block, owner=owner))
+            return
+        for param in new:
+            wide = codecs[param] == FP32
+            block = FP32.block if wide and param.numel() < MIN_8BIT_SIZE else _BLOCK
+            kinds[param.dtype, param.device, param.requires_grad, wide, block].append(param)
+        for (*_, block), params in kinds.items():
+            self._fill(params, functools.partial(Lanes, block=block, ranks=self.ranks))
+
+    def _fill(self, params: Sequence[Tensor], lanes_for: Callable[[list[int]], Lanes]) -> None:
+        capacity = max(self._bucket_bytes // params[0].itemsize, _BLOCK * self.ranks)
+        sizes = [param.numel() for param in params]
+        for members in fill_buckets(sizes, capacity):
+            lanes = lanes_for(sizes[members.start : members.stop])
+            chosen = dict(enumerate(params[members.start : members.stop]))
+            self._add(Bucket(len(self.buckets), chosen, lanes, capacity, self.group))
 
     def _add(self, bucket: Bucket) -> None:
         self.buckets.append(bucket)
-        self.places |= {param: (bucket, member) for member, param in bucket.members.items()}
+        places = self._places[isinstance(bucket.lanes, OneLane)]
+        places |= {param: (bucket, member) for member, param in bucket.members.items()}
 
-    def _remove(self, param: Tensor) -> None:
-        bucket, member = self.places.pop(param)
+    def _remove(self, param: Tensor, undivided: bool) -> None:
+        bucket, member = self._places[undivided].pop(param)
         bucket.remove(member)
+
+
+def require_outside_backward() -> None:
+    if _torch_private.in_backward():
+        raise RuntimeError(
+            "optimizer.step() was called during the backward pass, as from a gradient hook, where "
+            "gradients have not been reduced over the ranks yet. Call it after backward()."
+        )

@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardq8 import _torch_private
 from shardq8.comm.group import Group
+from shardq8.distributed import sparse
 from shardq8.distributed.buckets import Bucket
 from shardq8.distributed.hooks import on_each_gradient
 from shardq8.distributed.sharded_grad import GradShare, Norm, ShardedGrad
@@ -78,6 +79,7 @@ class Reducer:
         self._group = group
         self._watched: dict[int, _Watched] = {}
         self._members: dict[Bucket, dict[int, _Watched]] = {}
+        self._sparse: dict[Tensor, list[RemovableHandle]] = {}
         self._backward: _Backward | None = None
         self._turn: dict[Bucket, float] = {}
         """Buckets leave in this order: at first the model's, reversed, and then the observed."""
@@ -85,9 +87,11 @@ class Reducer:
         self._is_irregular = False
 
     def watch(self, bucket: Bucket, names: Mapping[Tensor, str]) -> None:
-        """`names` holds the model's parameters, in order."""
+        """`names` holds the model's parameters, in order. One that is watched already stays so."""
         self._members[bucket] = {}
         for member, param in bucket.members.items():
+            if self.watches(param):
+                continue
             hooks = on_each_gradient([param], weakref.WeakMethod(self._on_gradient))
             run = bucket.lanes.run(member, self._group.rank)
             watched = _Watched(param, names.get(param), bucket, run, hooks)
@@ -96,18 +100,25 @@ class Reducer:
         self._turn[bucket] = -next((at for at, param in enumerate(names) if param in members), 0)
         self._unobserved.add(bucket)
 
+    def watch_sparse(self, param: Tensor) -> None:
+        self._sparse[param] = on_each_gradient([param], weakref.WeakMethod(self._on_sparse))
+
+    def watches(self, param: Tensor) -> bool:
+        return id(param) in self._watched or param in self._sparse
+
     def forget(self, param: Tensor) -> None:
-        watched = self._watched.pop(id(param))
-        members = self._members[watched.bucket]
-        self._members[watched.bucket] = {at: w for at, w in members.items() if w is not watched}
-        for hook in watched.hooks:
+        hooks = self._sparse.pop(param, [])
+        if watched := self._watched.pop(id(param), None):
+            hooks, members = watched.hooks, self._members[watched.bucket]
+            self._members[watched.bucket] = {at: w for at, w in members.items() if w is not watched}
+        for hook in hooks:
             hook.remove()
         if isinstance(param.grad, ShardedGrad):
             param.grad = None
 
     def stop(self) -> None:
-        for watched in list(self._watched.values()):
-            self.forget(watched.param)
+        for param in [*self._sparse, *(watched.param for watched in self._watched.values())]:
+            self.forget(param)
 
     def require_idle(self) -> None:
         if self._backward is not None:
@@ -124,6 +135,10 @@ class Reducer:
                 share = self._backward.shares[watched]
                 share.values = share.values.new_zeros(share.count)
             self._backward = None
+
+    def _on_sparse(self, param: Tensor) -> None:
+        if self.enabled and self._backward is None:
+            self._begin(param)
 
     def _on_gradient(self, param: Tensor) -> None:
         if not self.enabled:
@@ -158,7 +173,8 @@ class Reducer:
 
     def _queue(self, backward: _Backward, bucket: Bucket) -> None:
         members = self._members[bucket]
-        grads = {member: self._take(backward, watched) for member, watched in members.items()}
+        grads: dict[int, Tensor | None] = dict.fromkeys(bucket.members)
+        grads |= {member: self._take(backward, watched) for member, watched in members.items()}
         dtypes = {backward.shares[w].values.dtype for w in members.values() if w in backward.shares}
         dtype = functools.reduce(torch.promote_types, dtypes)
         backward.queued.extend((bucket, wire, grads, dtype) for wire in bucket.wires)
@@ -206,8 +222,8 @@ class Reducer:
         copies: list[tuple[Tensor, Tensor]] = []
         sums: list[tuple[Tensor, Tensor]] = []
         for member, start, mean in finish():
-            watched = self._members[bucket][member]
-            if (share := backward.shares.get(watched)) is None:
+            watched = self._members[bucket].get(member)
+            if watched is None or (share := backward.shares.get(watched)) is None:
                 continue
             is_blank = watched in backward.blank
             if is_blank and mean.numel() == share.count:
@@ -234,8 +250,14 @@ class Reducer:
                 self._send(backward, overlap=False)
             while backward.in_flight:
                 self._land(backward)
-            if not (unsent := self._settle(backward)):
+            if not (backward.shares and (unsent := self._settle(backward))):
                 break
+        for watched, share in backward.shares.items():
+            if watched.bucket.is_replicated and watched.param.grad is not None:
+                watched.param.grad = _laid_out_like(watched.param, share.values)
+        for param in self._sparse:
+            if param.requires_grad:
+                sparse.average(param, self._group)
         self._backward = None
 
     def _settle(self, backward: _Backward) -> list[Bucket]:
@@ -251,7 +273,10 @@ class Reducer:
             irregular,
             listeners=backward.all_listen or irregular,
         )
-        norms, sums = tally(self._group, [share.values for share in shares.values()], own)
+        # torch's own functions measure whole gradients.
+        nothing = _nothing(torch.float32, next(iter(shares)).param.device)
+        parts = [nothing if w.bucket.is_replicated else share.values for w, share in shares.items()]
+        norms, sums = tally(self._group, parts, own)
         if sums is not None:
             again = [bucket for bucket, count in zip(buckets, sums.late, strict=True) if count]
             if sums.listeners == self._group.size:
@@ -277,6 +302,12 @@ class Reducer:
         self._is_irregular |= bool(sums.irregular)
         for watched, count in zip(backward.shares, arrivals, strict=True):
             watched.expected = max(count, watched.expected or 0)
+
+
+def _laid_out_like(param: Tensor, flat: Tensor) -> Tensor:
+    """As under DDP. Fused optimizers rely on it."""
+    grad = flat.view(param.shape)
+    return grad if param.is_contiguous() else torch.empty_like(param, dtype=flat.dtype).copy_(grad)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -65,6 +65,15 @@ class ShardedGrad(Tensor):
         whole[share.start : share.start + share.values.numel()] = share.values
         share.group.all_reduce(whole)
         return whole.view(self.shape)
+
+    def numpy(self, **_: Any) -> NoReturn:
+        raise _misuse("an export of its values")
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        self.numpy()
+
+    # These never reach the dispatcher.
+    tolist = __dlpack__ = __array__
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedGrad(shape={list(self.shape)}, held={self.share.values.numel()})"
@@ -218,5 +227,6 @@ def _misuse(what: str) -> RuntimeError:
     return RuntimeError(
         f"At stage 2 p.grad holds only this rank's part of the gradient, and cannot do {what}. "
         "Call optimizer.grad_norm() or p.grad.full_tensor() on every rank, change gradients with "
-        "p.register_hook(), call zero_grad() before moving the model, or use stage=1."
+        "p.register_hook(), call zero_grad() before moving the model, pass every optimizer to "
+        "shardq8.shard, or use stage=1."
     )

@@ -65,9 +65,8 @@ def _another_rule(betas: object, eps: object) -> CheckpointError:
     )
 
 
-def rule_name(optimizer: Any) -> str | None:
-    """None unless this is one of the library's own classes."""
-    cls = type(optimizer)
+def rule_name(cls: type, optimizer: Any) -> str | None:
+    """None unless `cls`, which the optimizer is an instance of, is one of the library's own."""
     if not cls.__module__.startswith("bitsandbytes.optim.") or not hasattr(optimizer, "args"):
         return None
     name = optimizer.optimizer_name

@@ -14,9 +14,14 @@ from shardq8.interop import bitsandbytes
 from shardq8.rules import Rule, Slot
 from shardq8.rules.ademamix import Ademamix
 from shardq8.state import schema
+from shardq8.state.param_state import others_in
 from shardq8.state.source import Saved, read
 
 _BLOCK_SIZES = (256, 2048, 4096, 1024, 512, 128, 64)
+SCALARS = ("mu_product",)
+"""State of torch's that our rules work out from the step count."""
+_OF_ANY_RULE = {"exp_avg", "exp_avg_sq", "exp_avg_slow", "exp_inf", "max_exp_avg_sq", "sum"}
+_OF_ANY_RULE |= {"grad_avg", "square_avg", "acc_delta", *SCALARS}
 
 
 class _Quantized(NamedTuple):
@@ -75,6 +80,12 @@ def read_entry(
     return _OtherFormat(rule, None, {}, step, slots=slots)
 
 
+def others(entry: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
+    """What no rule saved, as Lookahead's slow weights. A hook may add a name."""
+    found = others_in(rule, entry)
+    return {key: value for key, value in found.items() if key not in {"name", *_OF_ANY_RULE}}
+
+
 def _named_slots(entry: Mapping[str, Any], rule: Rule) -> list[Tensor | _Quantized]:
     """torch.optim's layout, which torchao fills with tensor subclasses."""
     slots: list[Tensor | _Quantized] = []
@@ -88,9 +99,9 @@ def _named_slots(entry: Mapping[str, Any], rule: Rule) -> list[Tensor | _Quantiz
             slots.append(values)
         else:
             raise CheckpointError(f"{name} is a {type(values).__name__} of {values.dtype}")
-    known = {"step", "momentum_buffer", *rule.torch_names}  # SGD keeps it if momentum falls to 0
-    if extra := [key for key in entry if key not in known and isinstance(entry[key], Tensor)]:
-        raise CheckpointError(f"it also holds {extra}: another rule saved it, or code of yours did")
+    known = {*rule.torch_names, *rule.torch_scalars(rule.example, 1)}
+    if extra := [key for key in entry if key in _OF_ANY_RULE - known and entry[key] is not None]:
+        raise CheckpointError(f"it also holds {extra}: another rule saved it")
     return slots
 
 

@@ -7,8 +7,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from shardq8 import _torch_private
+from shardq8._plain import plain, plain_settings
 from shardq8.optim import loading, saving
-from shardq8.optim.core import Core, core_of
+from shardq8.optim.core import Core
 from shardq8.optim.family import Family
 from shardq8.step import checks, sums
 
@@ -54,12 +55,11 @@ class Optimizer8bit(Optimizer):
                 f"{min(theirs)} is an option of bitsandbytes. For 32-bit state pass codec='fp32', "
                 "and in place of paging use shardq8.shard."
             )
-        added = {}
-        if self._family.lacks_capturable:
-            added["capturable"] = kwargs.pop("capturable", False)
+        args, kwargs = plain(args), {name: plain(value) for name, value in kwargs.items()}
+        added = {flag: kwargs.pop(flag, False) for flag in self._family.added_flags}
         # The other base checks its arguments on a stand-in, so it makes nothing for real weights.
-        super().__init__([torch.zeros(())], *args, **kwargs)
-        Optimizer.__init__(self, params, self.defaults | added)
+        super().__init__([torch.zeros(1, 1)], *args, **kwargs)
+        Optimizer.__init__(self, plain(params), self.defaults | added)
         options = {
             "codec": self._family.default_codec if codec is None else codec,
             "min_8bit_size": min_8bit_size,
@@ -117,6 +117,7 @@ class Optimizer8bit(Optimizer):
 
         The next step's kernel applies the factor, and `p.grad` stays as it is. So call it last.
         """
+        max_norm = plain(max_norm)
         if not isinstance(max_norm, int | float | Tensor):
             raise TypeError("This takes max_norm first. It clips the optimizer's own parameters.")
         if not max_norm >= 0:
@@ -130,8 +131,7 @@ class Optimizer8bit(Optimizer):
 
     @_torch_private.eager
     def state_dict(self) -> dict[str, Any]:
-        self._core.require_whole("state_dict()")
-        return saving.write_with_hooks(self, as_shares=False)
+        return saving.state_dict_of(self)
 
     @_torch_private.eager
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -151,11 +151,14 @@ class Optimizer8bit(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         earlier = vars(self).get("_core")
-        self._core = Core(self, self._family)
+        self._core = earlier or Core(self, self._family)  # users call this to reset the state
+        self._core.restart()
         for key, name in _PICKLED.items():
-            setattr(self._core, name, state.get(key, getattr(earlier or self._core, name)))
+            setattr(self._core, name, state.get(key, getattr(self._core, name)))
         # The torch class in between would look for its own state layout.
         Optimizer.__setstate__(self, {k: v for k, v in state.items() if k not in _PICKLED})
+        if earlier is None:
+            self._core.guard_state()
         choose_who_unscales(self)
 
 
@@ -165,11 +168,13 @@ def family_of(cls: type[Optimizer8bit]) -> Family:
 
 def adopt(optimizer: Optimizer8bit, defaults: Mapping[str, Any]) -> None:
     """Adds what a torch optimizer lacks to become one of ours."""
-    vars(optimizer)["_core"] = Core(optimizer, family_of(type(optimizer)))
-    optimizer.defaults = {**defaults, **optimizer.defaults}
+    core = vars(optimizer).setdefault("_core", Core(optimizer, family_of(type(optimizer))))
+    core.restart()  # one whose constructor is called again stays sharded
+    merged = {**defaults, **optimizer.defaults}
+    optimizer.defaults = plain_settings(merged, merged)
     checks.check_options(optimizer.defaults)
     for group in optimizer.param_groups:
-        core_of(optimizer).complete(group)
+        core.complete(group)
 
 
 def choose_who_unscales(optimizer: Optimizer8bit) -> None:

@@ -10,9 +10,13 @@ from shardq8.optim.base import Optimizer8bit, family_of
 from shardq8.optim.family import Family, from_another_rule
 from shardq8.rules.adagrad import Adagrad
 from shardq8.rules.adam import Adam, Lamb
+from shardq8.rules.adamax import Adamax
 from shardq8.rules.ademamix import Ademamix
 from shardq8.rules.base import Group
 from shardq8.rules.lion import Lion
+from shardq8.rules.muon import Muon
+from shardq8.rules.nadam import Nadam
+from shardq8.rules.radam import Radam
 from shardq8.rules.rmsprop import Rmsprop
 from shardq8.rules.sgd import Lars, Sgd
 
@@ -21,9 +25,13 @@ __all__ = [
     "Adagrad8bit",
     "Adam8bit",
     "AdamW8bit",
+    "Adamax8bit",
     "LAMB8bit",
     "LARS8bit",
     "Lion8bit",
+    "Muon8bit",
+    "NAdam8bit",
+    "RAdam8bit",
     "RMSprop8bit",
     "SGD8bit",
 ]
@@ -47,6 +55,12 @@ def _adamw_group(group: dict[str, Any]) -> dict[str, Any]:
     return {**group, "decoupled_weight_decay": True}
 
 
+def _radam_group(group: dict[str, Any]) -> dict[str, Any]:
+    if "amsgrad" in group or "momentum_decay" in group:  # Adam's or NAdam's
+        raise from_another_rule(group)
+    return group
+
+
 class Adam8bit(Optimizer8bit, torch.optim.Adam):
     """torch.optim.Adam with 8-bit state."""
 
@@ -59,11 +73,40 @@ class AdamW8bit(Adam8bit, torch.optim.AdamW):
     _family = Family("adamw", _adam, ("betas",), _adamw_group)
 
 
+class NAdam8bit(Optimizer8bit, torch.optim.NAdam):
+    """torch.optim.NAdam with 8-bit state."""
+
+    _family = Family("nadam", lambda _: Nadam(), ("betas", "momentum_decay"))
+
+
+class RAdam8bit(Optimizer8bit, torch.optim.RAdam):
+    """torch.optim.RAdam with 8-bit state."""
+
+    _family = Family("radam", lambda _: Radam(), ("betas",), _radam_group)
+
+
+class Adamax8bit(Optimizer8bit, torch.optim.Adamax):
+    """torch.optim.Adamax with 8-bit state."""
+
+    _family = Family("adamax", lambda _: Adamax(), ("betas",))
+
+
+class Muon8bit(Optimizer8bit, torch.optim.Muon):
+    """torch.optim.Muon with 8-bit momentum. Under `shard`, one rank steps each matrix."""
+
+    _family = Family(
+        "muon", lambda _: Muon(), ("ns_steps",), added_flags=("capturable", "maximize")
+    )
+
+
 class SGD8bit(Optimizer8bit, torch.optim.SGD):
     """torch.optim.SGD with 8-bit momentum."""
 
     _family = Family(
-        "sgd", lambda group: Sgd(bool(group["momentum"])), ("dampening",), lacks_capturable=True
+        "sgd",
+        lambda group: Sgd(bool(group["momentum"])),
+        ("dampening",),
+        added_flags=("capturable",),
     )
 
 
@@ -80,7 +123,7 @@ class RMSprop8bit(Optimizer8bit, torch.optim.RMSprop):
 class Adagrad8bit(Optimizer8bit, arguments.Adagrad):
     """torch.optim.Adagrad with 8-bit state."""
 
-    _family = Family("adagrad", lambda _: Adagrad(), ("lr_decay",), lacks_capturable=True)
+    _family = Family("adagrad", lambda _: Adagrad(), ("lr_decay",), added_flags=("capturable",))
 
     def share_memory(self) -> None:
         raise NotImplementedError("Processes cannot share 8-bit state. Use torch.optim.Adagrad.")

@@ -3,7 +3,7 @@
 import fnmatch
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,19 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8.interop import bitsandbytes
+from shardq8._plain import plain
 from shardq8.optim import loading, saving
-from shardq8.optim.base import Optimizer8bit, adopt, choose_who_unscales, family_of
-from shardq8.optim.classes import BY_RULE_NAME
+from shardq8.optim.base import Optimizer8bit, adopt, choose_who_unscales
+from shardq8.optim.classes import AdamW8bit
 from shardq8.optim.core import core_of
+from shardq8.optim.counterparts import counterpart
 from shardq8.optim.family import OPTION_NAMES
 from shardq8.state import casts
-
-_COUNTERPARTS: dict[type, type[Optimizer8bit]] = {
-    getattr(torch.optim, name): cls
-    for cls in BY_RULE_NAME.values()
-    if (name := cls.__name__.removesuffix("8bit")) in torch.optim.__all__
-}
 
 Selector = str | type[nn.Module]
 
@@ -37,12 +32,20 @@ def convert(optimizer: Optimizer, **options: Any) -> Optimizer8bit:
     return convert_with(optimizer, options, set(), set())
 
 
+def checked_options(values: Sequence[Any]) -> dict[str, Any]:
+    """From one value, or None, for each of OPTION_NAMES."""
+    pairs = zip(OPTION_NAMES, map(plain, values), strict=True)
+    options = {name: value for name, value in pairs if value is not None}
+    AdamW8bit([torch.zeros(())], **options)
+    return options
+
+
 def convert_with(
-    optimizer: Any, options: dict[str, Any], fp32_params: set[Tensor], embeddings: set[Tensor]
+    optimizer: Any, options: Mapping[str, Any], fp32_params: set[Tensor], embeddings: set[Tensor]
 ) -> Optimizer8bit:
     """`embeddings` keep fp32 state where they would get the dynamic codec."""
-    cls = _counterpart(optimizer)
-    options = {name: value for name, value in options.items() if value is not None}
+    cls, defaults, groups, already_fp32 = counterpart(optimizer)
+    options = {name: plain(value) for name, value in options.items() if value is not None}
     if unknown := options.keys() - OPTION_NAMES:
         raise TypeError(f"Unknown option {min(unknown)!r}. There are {', '.join(OPTION_NAMES)}.")
     ours = isinstance(optimizer, Optimizer8bit)
@@ -52,17 +55,13 @@ def convert_with(
     # All that can fail happens to a stand-in.
     draft = cls.__new__(cls)
     draft.state = defaultdict(dict)
-    defaults, groups = optimizer.defaults, optimizer.param_groups
-    if bitsandbytes.rule_name(optimizer):
-        defaults, *groups = bitsandbytes.live_groups(optimizer, family_of(cls).name)
-        fp32_params = fp32_params | bitsandbytes.fp32_params(optimizer)
     if any(map(casts.went_through_torch, optimizer.state.values())):
         defaults = defaults | _common_options(groups, OPTION_NAMES)
     draft.defaults = defaults | options
     draft.param_groups = [_with_options(group, defaults, options) for group in groups]
-    adopt(draft, {} if ours else cls([torch.zeros(())]).defaults)
+    adopt(draft, {} if ours else cls([torch.zeros(1, 1)]).defaults)
     core = core_of(draft)
-    core.fp32_params |= fp32_params
+    core.fp32_params |= fp32_params | already_fp32
     for group in draft.param_groups:
         if group["codec"] == "dynamic":
             core.fp32_params |= embeddings.intersection(group["params"])
@@ -87,25 +86,6 @@ def convert_with(
     return optimizer
 
 
-def _counterpart(optimizer: Any) -> type[Optimizer8bit]:
-    cls = type(optimizer)
-    name = f"{cls.__module__}.{cls.__qualname__}"
-    ours = _COUNTERPARTS.get(cls) or BY_RULE_NAME.get(bitsandbytes.rule_name(optimizer) or "")
-    if ours is None and not isinstance(optimizer, Optimizer8bit):
-        known = ", ".join(known.__name__ for known in _COUNTERPARTS)
-        reason = (
-            " A subclass would lose its own code." if issubclass(cls, (*_COUNTERPARTS,)) else ""
-        )
-        raise TypeError(
-            f"shardq8 cannot convert {name}.{reason} It converts torch.optim's {known}, "
-            "and the optimizers of bitsandbytes."
-        )
-    step = vars(optimizer).get("step")
-    if step is not None and not _torch_private.is_scheduler_wrapper(step):
-        raise TypeError(f"The step method of this {name} was replaced. Convert it before that.")
-    return ours or cls
-
-
 def _with_options(
     group: dict[str, Any], defaults: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]:
@@ -126,6 +106,7 @@ def _plain_state_dict(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def as_selectors(selectors: Selector | Iterable[Selector]) -> tuple[Selector, ...]:
+    selectors = plain(selectors)
     chosen = tuple(selectors) if isinstance(selectors, list | tuple | set) else (selectors,)
     for one in chosen:
         if not (isinstance(one, str) or (isinstance(one, type) and issubclass(one, nn.Module))):

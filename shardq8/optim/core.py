@@ -1,5 +1,6 @@
 """The inside of an optimizer. The rest of the package works on this, and users never see it."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter, itemgetter
@@ -10,17 +11,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _interrupts, _torch_private
+from shardq8._plain import plain_settings
 from shardq8.backends.cuda import runtime
 from shardq8.backends.work import NATIVE_DTYPES, Hyper
 from shardq8.codecs import FP32, Codec, codec_named
 from shardq8.nn import stable_parameters
 from shardq8.optim.family import OPTION_NAMES, Family
-from shardq8.placement import deepspeed_flat
+from shardq8.placement import deepspeed_flat, dtensor
 from shardq8.placement.layout import Layout
 from shardq8.rules import Layerwise, Rule
 from shardq8.state import spec as specs
+from shardq8.state.param_state import ParamState, codec_of
 from shardq8.state.spec import ParamSpec
-from shardq8.step import checks, controls
+from shardq8.step import checks, controls, muon
 from shardq8.step.clipping import PendingClip
 from shardq8.step.controls import SkipCount
 from shardq8.step.plan import StepPlan
@@ -62,10 +65,24 @@ class Core:
         """Whether the state exists only because torch's `get_state_dict` asked for some."""
         _torn.discard(self)
 
+    def guard_state(self) -> None:
+        """A copy or a pickle holds plain dicts."""
+        states = self.optimizer.state
+        for group in self.groups():
+            rule = self.family.rule(group)
+            for param in filter(states.get, group["params"]):
+                if codec := codec_of(rule, states[param]):
+                    shape = None if dtensor.is_dtensor(param) else param.shape
+                    states[param] = ParamState(states[param], rule, codec, shape)
+
     def groups(self) -> list[dict[str, Any]]:
         """Copies, with the defaults for whatever a user's own dict lacks."""
         defaults = self.optimizer.defaults
         return [defaults | group for group in self.optimizer.param_groups]
+
+    @property
+    def needs_matrices(self) -> bool:
+        return self.family.rule(self.optimizer.defaults).needs_matrices
 
     def params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
@@ -85,16 +102,19 @@ class Core:
         """Fills in and checks a new param group."""
         for key, value in self.optimizer.defaults.items():
             group.setdefault(key, value)
+        group.update(plain_settings(group, self.optimizer.defaults))
         if group["codec"] is None:
             group["codec"] = self.optimizer.defaults["codec"]
         checks.check_options(group)
         rule = self.family.rule(group)
         rule.hyperparameters(group)
         for param in group["params"]:
-            if param.requires_grad and param.dtype not in NATIVE_DTYPES:
+            is_odd = param.requires_grad and param.dtype not in NATIVE_DTYPES
+            if is_odd or (rule.needs_matrices and param.dim() != 2):
                 position = list(map(id, self.params())).index(id(param))
                 label = specs.label(self.names().get(param), position, param.shape)
                 checks.check_dtype(param.dtype, label)
+                checks.check_matrix(param, label)
         self.fp32_params |= stable_parameters().intersection(group["params"])
         least_size = group["min_8bit_size"] if group["codec"] != "fp32" and rule.slots else None
         self.swap.note(group["params"], least_size, self.fp32_params)
@@ -122,7 +142,7 @@ class Core:
         if identities != self._admitted:
             self._admitted = identities
             try:
-                self.layout.admit(self.codecs())
+                self.layout.admit(self.codecs(), self.needs_matrices)
             except BaseException:
                 self._admitted = None
                 raise
@@ -137,7 +157,7 @@ class Core:
             checks.check_options(group)
         self.admit()
         is_flat = self.swap.is_swapped(self.params())
-        place = deepspeed_flat.placement if is_flat else self.layout.placement
+        place = functools.partial(self.layout.placement, undivided=self.needs_matrices)
         names, position = self.names(), -1
         found: dict[Tensor, ParamSpec] = {}
         for number, group in enumerate(groups):
@@ -156,7 +176,7 @@ class Core:
                     corrected,
                     is_narrow and group["stochastic_rounding"] and not corrected,
                     group["backend"],
-                    place(param),
+                    deepspeed_flat.placement(param) if is_flat else place(param),
                 )
                 found.setdefault(param, spec)
         return list(found.values())
@@ -192,12 +212,13 @@ class Core:
         plan, rules = self.plan(groups), list(map(self.family.rule, groups))
         hypers = list(map(_hyper, groups, rules))
         # Every rank has the same groups, so all take a census or none does, whatever they own.
-        needs_norms = isinstance(rules[0], Layerwise)
+        needs_norms, needs_matrices = isinstance(rules[0], Layerwise), rules[0].needs_matrices
         skips = any(group["skip_nonfinite"] for group in groups)
 
         def check_partitions() -> None:
             if self.swap.is_swapped(self.params()):
-                self.swap.check_step(self.optimizer.__class__.__name__, needs_norms, skips)
+                name = self.optimizer.__class__.__name__
+                self.swap.check_step(name, needs_norms or needs_matrices, skips)
 
         self.layout.require_ready()
         step = plan.bind(states, capturing, check_partitions)
@@ -207,10 +228,12 @@ class Core:
         by_device = controls.scalars(step, self.clip.take(step.params), loss_scale, found_inf)
         if needs_norms or skips:
             skipped = self.skipped if skips else None
-            by_device = controls.with_census(by_device, plan, step, hypers, needs_norms, skipped)
+            measured = [muon.MEASURING] * len(hypers) if needs_matrices else hypers
+            by_device = controls.with_census(by_device, plan, step, measured, needs_norms, skipped)
+        start = muon.prepare(step, states, groups) if needs_matrices else step.start
         with _interrupts.deferred():
             _torn.add(self)
-            self.layout.step(plan.live_buckets(), step.start(hypers, by_device))
+            self.layout.step(plan.live_buckets(), start(hypers, by_device))
             # Autograd cannot see a write through a pointer.
             torch.autograd.graph.increment_version(step.params)
             _torn.discard(self)

@@ -14,6 +14,7 @@ from shardq8.optim.classes import BY_RULE_NAME
 from shardq8.optim.family import OPTION_NAMES
 from shardq8.placement import dtensor
 from shardq8.rules import Rule
+from shardq8.rules.base import Floats
 from shardq8.state import schema
 
 
@@ -37,11 +38,11 @@ def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
             entry, rule = state_dict["state"].get(key), family.rule(group)
             # State that has only seen skipped steps is better made afresh.
             if entry and rule.slots and schema.read_step(entry.get("step")):
-                state[key] = _export_entry(entry, rule)
+                state[key] = _export_entry(entry, rule, rule.hyperparameters(group))
     return {"state": state, "param_groups": groups}
 
 
-def _export_entry(entry: Mapping[str, Any], rule: Rule) -> dict[str, Tensor]:
+def _export_entry(entry: Mapping[str, Any], rule: Rule, hyper: Floats) -> dict[str, Tensor]:
     shape, count = tuple(entry["shape"]), math.prod(entry["shape"])
     # Of a DTensor's fields, the first has one value per weight, and is placed like the parameter.
     placed = next(filter(dtensor.is_dtensor, entry.values()), None)
@@ -53,4 +54,6 @@ def _export_entry(entry: Mapping[str, Any], rule: Rule) -> dict[str, Tensor]:
         each.view(shape) if placed is None else dtensor.shaped_like(placed, each)
         for each in rule.to_torch(list(flat.values()))
     )
-    return {"step": step, **dict(zip(rule.torch_names, values, strict=True))}
+    scalars = {name: torch.tensor(x) for name, x in rule.torch_scalars(hyper, saved.step).items()}
+    moments = dict(zip(rule.torch_names, values, strict=True))
+    return {"step": step, **moments, **scalars, **entry.get(schema.OTHERS, {})}

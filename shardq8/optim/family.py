@@ -28,8 +28,8 @@ class Family:
     """The keys by which to know its param groups, when another library saved them."""
     adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """Completes such a group, or raises CheckpointError where the marks do not tell enough."""
-    lacks_capturable: bool = False
-    """Whether torch's class has no such argument."""
+    added_flags: tuple[str, ...] = ()
+    """Arguments that all of our classes take, and torch's class of this name does not."""
     default_codec: str = "lattice"
 
     def import_group(self, group: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from shardq8.interop import bitsandbytes, foreign
 from shardq8.optim.core import core_of
 from shardq8.optim.family import OPTION_NAMES
 from shardq8.placement import dtensor
-from shardq8.state import casts, dtensor_entry, matching, param_state, schema
+from shardq8.state import casts, dtensor_entry, fitting, matching, schema
 from shardq8.state.source import Saved
 from shardq8.state.spec import ParamSpec
 
@@ -86,9 +86,10 @@ def stage(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
             saved = _read(entry, spec, from_bitsandbytes)
         except CheckpointError as error:
             raise CheckpointError(f"The state of {spec.label} does not fit: {error}") from None
-        if saved.step == 0 and not schema.is_ours(entry):
+        others = copy.deepcopy(_others(entry, spec, from_bitsandbytes))
+        if saved.step == 0 and not (schema.is_ours(entry) or others):
             continue  # torch's Adagrad starts with state, which our first step sets up itself
-        staged.state[param] = param_state.restored(spec, saved)
+        staged.state[param] = fitting.restored(spec, saved, others)
         source = saved.recoded_from(spec.codec)
         if isinstance(spread := spec.placement.owners, dtensor.Spread):
             # One line for the job, from rank 0, whose own shard may have been spared.
@@ -127,11 +128,25 @@ def _read(entry: Mapping[str, Any], spec: ParamSpec, from_bitsandbytes: bool) ->
     sharded = param if dtensor.is_dtensor(param) else None
     if schema.is_ours(entry):
         return schema.read_entry(entry, rule, tuple(param.shape), param.numel(), sharded)
-    entry = {key: value for key, value in entry.items() if key != "name"}  # a hook may add one
     if sharded is not None:
-        entry = dtensor_entry.foreign_part(entry, sharded)
+        left_out = {
+            "name",
+            *foreign.SCALARS,
+            *([] if from_bitsandbytes else foreign.others(entry, rule)),
+        }
+        moments = {key: value for key, value in entry.items() if key not in left_out}
+        entry = dtensor_entry.foreign_part(moments, sharded)
     shape = tuple(spec.placement.local(param).shape)
     return foreign.read_entry(entry, rule, shape, from_bitsandbytes)
+
+
+def _others(entry: Mapping[str, Any], spec: ParamSpec, from_bitsandbytes: bool) -> dict[str, Any]:
+    """What other code kept in the state. As in torch, its tensors go to the parameter's device."""
+    if schema.is_ours(entry):
+        others = entry.get(schema.OTHERS, {})
+    else:
+        others = {} if from_bitsandbytes else foreign.others(entry, spec.rule)
+    return {k: v.to(spec.param.device) if isinstance(v, Tensor) else v for k, v in others.items()}
 
 
 def _check_outline(state_dict: Any) -> None:

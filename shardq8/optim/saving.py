@@ -1,12 +1,35 @@
 """Writes an optimizer's state dict, which docs/format.md specifies."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
+from shardq8._plain import plain_settings
 from shardq8.optim.core import core_of
-from shardq8.state import param_state, schema
+from shardq8.state import fitting, param_state, schema
+
+_is_checkpointing = ContextVar("is_checkpointing", default=False)
+
+
+@contextmanager
+def checkpointing() -> Iterator[None]:
+    """Inside, a sharded optimizer's `state_dict` gives shares, as to a wrapper that we ask."""
+    token = _is_checkpointing.set(True)
+    try:
+        yield
+    finally:
+        _is_checkpointing.reset(token)
+
+
+def state_dict_of(optimizer: Optimizer) -> dict[str, Any]:
+    core = core_of(optimizer)
+    if not _is_checkpointing.get():
+        core.require_whole("state_dict()")
+    return write_with_hooks(optimizer, as_shares=core.layout.ranks > 1)
 
 
 def write_with_hooks(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
@@ -23,14 +46,18 @@ def write_with_hooks(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
 def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
     core = core_of(optimizer)
     specs = core.specs_for(core.groups())
-    state = {
-        spec.position: schema.write_entry(spec, held, as_shares, core.is_blank)
-        for spec in specs
-        if not param_state.is_unstarted(spec.rule, held := optimizer.state.get(spec.param, {}))
-    }
+    state = {}
+    for spec in specs:
+        if held := fitting.settled(spec, optimizer.state.get(spec.param, {})):
+            if param_state.is_unstarted(spec.rule, held):
+                if not param_state.others_in(spec.rule, held):
+                    continue
+                held = fitting.usable(spec, held)  # an entry needs moments
+            state[spec.position] = schema.write_entry(spec, held, as_shares, core.is_blank)
     positions = {spec.param: spec.position for spec in specs}
     groups = [
-        {**group, "params": [positions[param] for param in group["params"]]}
+        plain_settings(group, optimizer.defaults)  # a scheduler may have left numpy's numbers
+        | {"params": [positions[param] for param in group["params"]]}
         for group in optimizer.param_groups
     ]
     header = {"format": schema.FORMAT_VERSION, "rule": core.family.name}

@@ -1,4 +1,5 @@
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -7,8 +8,9 @@ from torch.optim import Optimizer
 from shardq8.codecs import CORRECTION
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.core import core_of
+from shardq8.optim.wrapping import with_inner
 from shardq8.placement import dtensor
-from shardq8.state.param_state import codec_of
+from shardq8.state.param_state import codec_of, others_in
 
 
 @dataclass(frozen=True)
@@ -31,28 +33,42 @@ class StateSize:
 
 def state_size(optimizer: Optimizer) -> StateSize:
     """Measures the storage of an optimizer's state, which exists from the first step on."""
-    if isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer8bit):
-        optimizer = inner  # as Accelerate and DeepSpeed wrap it
-    if not isinstance(optimizer, Optimizer):
+    if not (optimizers := with_inner(optimizer)):
         raise TypeError(f"state_size takes an optimizer, not {type(optimizer).__name__}.")
     sizes: Counter[str] = Counter()
-    # Between steps, ZeRO-3 keeps its partitions in no group.
-    groups = dict.fromkeys(optimizer.state, optimizer.param_groups[0])
-    groups |= {param: group for group in optimizer.param_groups for param in group["params"]}
-    for param, group in groups.items():
-        state = {k: v for k, v in optimizer.state.get(param, {}).items() if isinstance(v, Tensor)}
+    # A wrapper may share the state of the optimizer inside it, which then speaks for it.
+    for each in {id(each.state): each for each in optimizers if hasattr(each, "state")}.values():
+        _count(each, sizes)
+    return StateSize(**sizes)
+
+
+def _count(optimizer: Optimizer, sizes: Counter[str]) -> None:
+    groups = {param: group for group in optimizer.param_groups for param in group["params"]}
+    for param, held in optimizer.state.items():
+        state = others = dict(held) if isinstance(held, dict) else {"": held}
         kinds = {"step": "steps"}
         if isinstance(optimizer, Optimizer8bit) and state:
-            rule = core_of(optimizer).family.rule(optimizer.defaults | group)
-            if codec := codec_of(rule, state):
+            # Between steps, ZeRO-3 keeps its partitions in no group.
+            group = optimizer.defaults | groups.get(param, optimizer.param_groups[0])
+            rule = core_of(optimizer).family.rule(group)
+            others = others_in(rule, state)
+            if codec := codec_of(rule, held):
                 kinds |= {field.name: field.kind for field in codec.fields(rule)}
-            sizes["fp32_bytes"] += (
-                4 * (len(rule.slots) + (CORRECTION.name in state)) * param.numel()
-            )
-        else:
-            whole = [values for name, values in state.items() if name != "step"]
-            sizes["fp32_bytes"] += sum(4 * v.numel() for v in whole if v.shape == param.shape)
-        for name, values in state.items():
-            kind = kinds.get(name, "fp32" if values.is_floating_point() else "codes")
-            sizes[kind] += dtensor.local(values).untyped_storage().nbytes()
-    return StateSize(**sizes)
+                count = len(rule.slots) + (CORRECTION.name in state)
+                sizes["fp32_bytes"] += 4 * count * param.numel()
+        for name, value in state.items():
+            for values in _tensors(value):
+                kind = kinds.get(name, "fp32" if values.is_floating_point() else "codes")
+                sizes[kind] += dtensor.local(values).untyped_storage().nbytes()
+                is_moment = kind == "fp32" or values.shape == getattr(param, "shape", None)
+                if name in others and name != "step" and is_moment:
+                    sizes["fp32_bytes"] += 4 * values.numel()
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    """LBFGS keeps lists of them, and Shampoo dicts."""
+    if isinstance(value, Tensor):
+        yield value.to_dense() if value.is_sparse else value
+    elif isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(each)

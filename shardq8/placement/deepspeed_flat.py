@@ -48,11 +48,11 @@ class SwapDetector:
                 "DeepSpeed's gradient_clipping, and read engine.get_global_grad_norm()."
             )
 
-    def check_step(self, optimizer_name: str, needs_norms: bool, skips_nonfinite: bool) -> None:
+    def check_step(self, optimizer_name: str, needs_wholes: bool, skips_nonfinite: bool) -> None:
         """For a step on partitions."""
-        if needs_norms:
+        if needs_wholes:
             raise RuntimeError(
-                f"{optimizer_name} needs the norm of each parameter, which DeepSpeed's "
+                f"{optimizer_name} needs each parameter as a whole, which DeepSpeed's "
                 "flat partitions hide. Use FSDP2 or shardq8.shard."
             )
         if skips_nonfinite:

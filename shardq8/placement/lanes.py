@@ -67,6 +67,23 @@ class Lanes:
                 yield first._replace(rows=1 + len(others))
 
 
+class OneLane(Lanes):
+    """A bucket that is not cut. With no `owner`, every rank holds all of it."""
+
+    def __init__(self, sizes: Sequence[int], block: int, owner: int | None) -> None:
+        super().__init__(sizes, block, 1)
+        self.owner = owner
+
+    def run(self, member: int, rank: int) -> tuple[int, int]:
+        return super().run(member, 0) if self.owner in (rank, None) else (0, 0)
+
+    def transfers(self, most_elements: int) -> list[Transfer]:
+        return [
+            Transfer(columns, [patch._replace(rank=self.owner or 0) for patch in patches])
+            for columns, patches in super().transfers(max(self.width, 1))
+        ]
+
+
 def fill_buckets(sizes: Sequence[int], most_elements: int) -> Iterator[range]:
     """Consecutive parameters that fit in a bucket together. A larger one is alone in its own."""
     first = filled = 0

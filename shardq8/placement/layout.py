@@ -15,10 +15,13 @@ class Layout:
 
     ranks = 1
 
-    def admit(self, codecs: Mapping[Tensor, Codec]) -> None:
-        """Given all of an optimizer's parameters, finds places for the new ones."""
+    def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
+        """Given all of an optimizer's parameters, finds places for the new ones.
 
-    def placement(self, param: Tensor) -> Placement:
+        With `undivided`, as for Muon, each has a single owner.
+        """
+
+    def placement(self, param: Tensor, undivided: bool) -> Placement:
         return dtensor.Shard.of(param) if dtensor.is_dtensor(param) else Placement(0, param.numel())
 
     def name(self, param: Tensor) -> str | None:

@@ -30,6 +30,8 @@ class Rule(ABC):
 
     example: ClassVar[Floats]
     """Hyperparameters under which every term counts, for a kernel's self-check."""
+    needs_matrices: ClassVar[bool] = False
+    """Whether what `update` returns is only a direction, to be orthogonalised as a whole matrix."""
 
     @property
     def native(self) -> str:
@@ -59,6 +61,10 @@ class Rule(ABC):
     def torch_names(self) -> list[str]:
         """Of the tensors that `to_torch` returns and `from_torch` takes."""
         return [slot.name for slot in self.slots]
+
+    def torch_scalars(self, hyper: Floats, step: int) -> dict[str, float]:
+        """State that torch's class keeps besides, and that this rule works out when it needs it."""
+        return {}
 
     def to_torch(self, state: State) -> State:
         return state

@@ -1,6 +1,6 @@
-"""What `optimizer.state[p]` is, and how it is made fit for a step."""
+"""What `optimizer.state[p]` is. `dict(state)` gives its tensors as they are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -8,105 +8,126 @@ from torch import Tensor
 
 from shardq8.codecs import CODECS, CORRECTION, FP32, Codec
 from shardq8.rules import Rule
-from shardq8.state.source import Saved, fields_in
-from shardq8.state.spec import ParamSpec
+from shardq8.state import guards
 
 # Turning off momentum or amsgrad keeps their state, as in torch.
 _MAY_REST = ("momentum_buffer", "max_exp_avg_sq")
+_SUFFIXES = ("", "_codes", "_scales")
 
 
-class ParamState(dict[str, Tensor]):
-    """A parameter's tensors, and which codec they are in. To other code it is a plain dict."""
+class ParamState(dict[str, Any]):
+    """A parameter's flat tensors, and which codec they are in.
 
-    codec: Codec | None = None
+    To other code, each of torch's names for the state either works as in torch or raises.
+    """
 
-    @classmethod
-    def of(cls, codec: Codec, tensors: Mapping[str, Tensor]) -> "ParamState":
-        state = cls(tensors)
-        state.codec = codec
-        return state
+    def __init__(
+        self, stored: Mapping[str, Any], rule: Rule, codec: Codec, shape: torch.Size | None
+    ) -> None:
+        """`shape` is the parameter's, if all of its state is here."""
+        super().__init__(stored)
+        self.rule, self.codec = rule, codec
+        self._shape = shape if rule.torch_names == [slot.name for slot in rule.slots] else None
+
+    def become(self, other: "ParamState") -> None:
+        """In place, since a user may hold this dict."""
+        self.clear()
+        super().update(dict(other))
+        vars(self).update(vars(other))
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or self._is_encoded(key)
+
+    def __getitem__(self, key: str) -> Any:
+        self._require_stored(key)
+        return self._shown(key, super().__getitem__(key))
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        """Any other value under one of torch's names is encoded before the next step or save."""
+        value = guards.unguarded(value)
+        if self._is_fp32_moment(key, value) and value.shape == self._shape:
+            value = value.view(-1) if value.is_contiguous() else value
+        super().__setitem__(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        self._require_stored(key)
+        super().__delitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._require_stored(key)
+        return self._shown(key, super().pop(key, *default))
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def items(self) -> Any:
+        return {key: self[key] for key in self}.items()
+
+    def values(self) -> Any:
+        return {key: self[key] for key in self}.values()
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
 
+    def _is_encoded(self, key: object) -> bool:
+        """Whether it is torch's name for state that is here under other names."""
+        if key not in self.rule.torch_names or super().__contains__(key):
+            return False
+        slot = self.rule.slots[self.rule.torch_names.index(str(key))]
+        return super().__contains__(self.codec.slot_fields(slot)[0].name)
 
-def codec_of(rule: Rule, state: Mapping[str, Tensor]) -> Codec | None:
+    def _require_stored(self, key: str) -> None:
+        if self._is_encoded(key):
+            raise RuntimeError(f"shardq8 keeps {key!r} in another form. {guards.ADVICE}")
+
+    def _is_fp32_moment(self, key: str, value: object) -> bool:
+        return self.codec == FP32 and key in self.rule.torch_names and type(value) is Tensor
+
+    def _shown(self, key: str, value: Any) -> Any:
+        if self._is_fp32_moment(key, value) and value.dim() == 1:
+            if self._shape is None:
+                return value.as_subclass(guards.OwnPart)
+            if value.shape != self._shape and len(value) == self._shape.numel():
+                return value.view(self._shape)
+        signed_codes = (f"{slot.name}_codes" for slot in self.rule.slots if slot.signed)
+        if self.codec.name == "dynamic" and key in signed_codes and type(value) is Tensor:
+            return value.as_subclass(guards.OffsetCodes)
+        return value
+
+
+def codec_of(rule: Rule, state: Mapping[str, Any]) -> Codec | None:
     """The one on record. Where other code has rewritten the dict, any that fits its tensors."""
-    recorded = [state.codec] if isinstance(state, ParamState) and state.codec else []
+    recorded, stored = [state.codec] if isinstance(state, ParamState) else [], dict(state)
     for codec in (*recorded, *CODECS.values()) if rule.slots else [FP32]:
-        if all(f.name in state and state[f.name].dtype == f.dtype for f in codec.fields(rule)):
+        if all(getattr(stored.get(f.name), "dtype", None) == f.dtype for f in codec.fields(rule)):
             return codec
     return None
 
 
+def others_in(rule: Rule, state: Mapping[str, Any]) -> dict[str, Any]:
+    """What other code keeps there, as Lookahead keeps its slow weights."""
+    moments = [*_MAY_REST, *rule.torch_names, *(slot.name for slot in rule.slots)]
+    ours = {"step", CORRECTION.name, *(name + end for name in moments for end in _SUFFIXES)}
+    return {key: value for key, value in dict(state).items() if key not in ours}
+
+
 def is_unstarted(rule: Rule, state: Mapping[str, object]) -> bool:
     """Also true of SGD's state when its momentum has just risen from 0."""
-    return not state or (bool(rule.slots) and state.keys() <= {"step", CORRECTION.name})
+    ours = state.keys() - others_in(rule, state).keys()
+    return not ours or (bool(rule.slots) and ours <= {"step", CORRECTION.name})
 
 
-def restored(spec: ParamSpec, saved: Saved) -> ParamState:
-    """This process's part of what was saved, in the parameter's codec."""
-    run = spec.placement.start, spec.placement.stop, spec.param.device
-    state = ParamState.of(spec.codec, saved.restore(spec.codec, *run))
-    if spec.corrected:
-        state[CORRECTION.name] = saved.corrections(*run)
-    return state
-
-
-def usable(spec: ParamSpec, held: Mapping[str, Any]) -> ParamState:
-    """The state for a step: created, moved to the parameter's device or re-encoded, as need be."""
-    start, stop, device = spec.placement.start, spec.placement.stop, spec.param.device
-    count = spec.placement.local(spec.param).numel()
-    if start < stop and any(edge % spec.codec.block and edge < count for edge in (start, stop)):
-        raise RuntimeError(f"{spec.label} was not sharded for the {spec.codec.name} codec.")
-    state = ParamState.of(spec.codec, _moments(spec, held))
-    if spec.corrected:
-        kept = held.get(CORRECTION.name)
-        if kept is None or (kept.dtype, kept.shape) != (CORRECTION.dtype, (stop - start,)):
-            kept = CORRECTION.zeros(stop - start, device)
-        state[CORRECTION.name] = kept.to(device).contiguous()
-    return state
-
-
-def _moments(spec: ParamSpec, state: Mapping[str, Any]) -> dict[str, Tensor]:
-    rule, codec, device = spec.rule, spec.codec, spec.param.device
-    start, stop = spec.placement.start, spec.placement.stop
-    if is_unstarted(rule, state):
-        step = torch.zeros((), dtype=torch.int64, device=device)
-        return {"step": step, **codec.zeros(rule, stop - start, device)}
-
-    count = state.get("step")
-    if isinstance(count, int | float) or (isinstance(count, Tensor) and count.is_floating_point()):
-        # torch.optim's form. DeepSpeed's universal loader writes all of it over what was here.
-        plain = {name: state[name] for name in rule.torch_names if name in state}
-        state = {**(plain or state), "step": torch.tensor(int(count))}
-    held = codec_of(rule, state)
-    if held is None or not _is_sound(state, held, rule, stop - start):
-        raise RuntimeError(
-            f"The state of {spec.label}, which holds {list(state)}, does not fit its "
-            "shape or its param group. Undo the change, or delete the state to start it afresh."
-        )
-    own = {"step", CORRECTION.name, *(field.name for field in held.fields(rule))}
-    resting = {name: values for name, values in state.items() if name not in own}
-    if foreign := [name for name in resting if not str(name).startswith(_MAY_REST)]:
-        raise RuntimeError(
-            f"optimizer.state holds {foreign[0]!r} for {spec.label}, which shardq8 "
-            "could neither shard nor save. Keep it outside the optimizer."
-        )
-    if held != codec:
-        saved = Saved(rule, held, state, int(state["step"]), first=start)
-        return saved.restore(codec, start, stop, device)
-    names = "step", *(field.name for field in codec.fields(rule))
-    return {name: state[name].to(device).contiguous() for name in names} | resting
-
-
-def _is_sound(state: Mapping[str, Any], codec: Codec, rule: Rule, count: int) -> bool:
-    return (
-        all(isinstance(values, Tensor) for values in state.values())
-        and all(
-            (state[f.name].dtype, state[f.name].shape) == (f.dtype, (f.length(count),))
-            for f in fields_in(state, codec, rule)
-        )
-        and "step" in state
-        and (state["step"].dtype, state["step"].shape) == (torch.int64, ())
-    )
+def keep(states: MutableMapping[Tensor, Any], param: Tensor, state: ParamState) -> None:
+    if isinstance(held := states.get(param), ParamState):
+        held.become(state)
+    else:
+        states[param] = state

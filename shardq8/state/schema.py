@@ -11,12 +11,13 @@ from shardq8.errors import CheckpointError
 from shardq8.placement import dtensor
 from shardq8.rules import Rule
 from shardq8.state import casts, dtensor_entry
-from shardq8.state.param_state import codec_of
+from shardq8.state.param_state import codec_of, others_in
 from shardq8.state.source import Deferred, Saved, fields_in
 from shardq8.state.spec import ParamSpec
 
 FORMAT_VERSION = 1
 HEADER = "shardq8"
+OTHERS = "others"
 # torch.distributed.checkpoint fills in a state dict of ours, and may leave what it does not find.
 # This prefix of `codec` shows that it did, in the same way on every rank.
 _BLANK = "blank "
@@ -41,6 +42,7 @@ def write_entry(
     param, codec = spec.param, codec_of(spec.rule, state)
     if codec is None:
         raise RuntimeError(f"The state of {spec.label} does not fit its param group.")
+    state = dict(state)
     fields = fields_in(state, codec, spec.rule)
     if dtensor.is_dtensor(param):
         entry = dtensor_entry.write(param, state, codec, fields)
@@ -51,6 +53,8 @@ def write_entry(
             values = state[field.name]
             entry[field.name] = Share(values, start, total) if as_shares else values
     entry["codec"] = _BLANK * blank + entry["codec"]
+    if others := others_in(spec.rule, state):
+        entry[OTHERS] = others
     return {"name": spec.name, "shape": list(param.shape), **entry}
 
 

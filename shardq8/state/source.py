@@ -1,6 +1,6 @@
 """One parameter's state as it was saved, and the way from there to any codec and run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -95,9 +95,12 @@ class Saved:
         return values
 
     def _consistent(self, start: int, stop: int) -> list[Tensor]:
-        """Other formats round second moments to zero, which would make a ratio to them huge."""
-        state = self.decode(start, stop)
-        return [
-            values if slot.relative_to is None else values.where(state[slot.relative_to] != 0, 0.0)
-            for slot, values in zip(self.rule.slots, state, strict=True)
-        ]
+        return consistent(self.rule, self.decode(start, stop))
+
+
+def consistent(rule: Rule, state: Sequence[Tensor]) -> list[Tensor]:
+    """Where a second moment is zero, a ratio to it would be huge, and spoil its block's scale."""
+    return [
+        values if slot.relative_to is None else values.where(state[slot.relative_to] != 0, 0.0)
+        for slot, values in zip(rule.slots, state, strict=True)
+    ]

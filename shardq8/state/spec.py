@@ -1,13 +1,14 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shardq8.backends.work import Variant
-from shardq8.codecs import Codec
+from shardq8.backends.work import Segment, Variant
+from shardq8.codecs import FP32, Codec
 from shardq8.placement.base import Placement
 from shardq8.rules import Rule
+from shardq8.rules.sgd import Sgd
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,8 +33,14 @@ class ParamSpec:
         return label(self.name, self.position, self.param.size())
 
     def variant(self, grad: torch.dtype) -> Variant:
-        weight = self.param.dtype
-        return Variant(self.rule, self.codec, weight, grad, self.stochastic, self.corrected)
+        """Of the kernel that writes the weights. For Muon it only adds a finished update."""
+        rule, codec = (Sgd(False), FP32) if self.rule.needs_matrices else (self.rule, self.codec)
+        return Variant(rule, codec, self.param.dtype, grad, self.stochastic, self.corrected)
+
+    def segment(self, weight: Tensor, stored: Mapping[str, Tensor], variant: Variant) -> Segment:
+        place, at = self.placement, self.position
+        origin = place.origin(self.param)
+        return Segment(weight, stored, variant, place.start, place.stop, at, at, origin)
 
 
 def label(name: str | None, position: int, shape: Sequence[int]) -> str:

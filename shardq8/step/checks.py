@@ -36,6 +36,13 @@ def check_dtype(dtype: torch.dtype, label: str) -> None:
         )
 
 
+def check_matrix(param: Tensor, label: str) -> None:
+    if param.dim() != 2:
+        raise ValueError(
+            f"Muon only supports 2D parameters, and {label} is {param.dim()}D. Give it to AdamW."
+        )
+
+
 def check_tensors(spec: ParamSpec, weight: Tensor, grad: Tensor) -> None:
     """For the local weight and gradient, as a kernel will get them."""
     label = spec.label

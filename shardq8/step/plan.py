@@ -13,7 +13,8 @@ from torch import Tensor
 from shardq8 import backends
 from shardq8.backends.work import Controls, Hyper, Kernel, Segment, Start
 from shardq8.placement.base import Owners
-from shardq8.state import param_state
+from shardq8.state import fitting, param_state
+from shardq8.state.param_state import ParamState
 from shardq8.state.spec import ParamSpec
 from shardq8.step import checks
 from shardq8.step.record import Record, signature
@@ -45,6 +46,7 @@ class Step(NamedTuple):
     """A plan with one step's gradients."""
 
     batches: list[_Batch]
+    specs: list[ParamSpec]
     params: list[Tensor]
     grads: list[Tensor]
 
@@ -104,14 +106,14 @@ class StepPlan:
         params = list(itertools.compress(self._params, has_grad))
         grads = list(itertools.compress(grads, has_grad))
         if self._is_direct and self._record.fits(has_grad, params, grads, states):
-            return Step(self._batches, params, grads)
+            return Step(self._batches, specs, params, grads)
         weights = [spec.placement.local(spec.param) for spec in specs]
         grads = [s.placement.local_grad(s.param, g) for s, g in zip(specs, grads, strict=True)]
         if not self._record.fits(has_grad, weights, grads, states):
             self._rebind(specs, weights, grads, states, capturing, check)
             self._batches = self._batched(specs, grads)
             self._record = Record(has_grad, params, weights, grads, states)
-        return Step(self._batches, params, grads)
+        return Step(self._batches, specs, params, grads)
 
     def _rebind(
         self,
@@ -128,12 +130,14 @@ class StepPlan:
             if binding is None or binding.signature != signature(weight, grad, held):
                 if capturing:  # every replay would make the state afresh
                     raise RuntimeError(f"Take one step of {spec.label} before capturing it.")
-                fresh[spec] = _bind(spec, weight, grad, held or {})
+                fresh[spec] = weight, grad, *_bind(spec, weight, grad, held or {})
         if fresh:
             check()
             checks.check_disjoint(specs)
-            states.update({spec.param: binding.segment.state for spec, binding in fresh.items()})
-            self._bindings |= fresh
+            for spec, (weight, grad, segment, kernel, state) in fresh.items():
+                param_state.keep(states, spec.param, state)
+                marks = signature(weight, grad, states[spec.param])
+                self._bindings[spec] = _Binding(marks, segment, kernel)
 
     def _batched(self, specs: Sequence[ParamSpec], grads: Sequence[Tensor]) -> list[_Batch]:
         by_kernel = defaultdict(list)
@@ -152,11 +156,10 @@ class StepPlan:
         return batches
 
 
-def _bind(spec: ParamSpec, weight: Tensor, grad: Tensor, held: Mapping[str, Any]) -> _Binding:
+def _bind(
+    spec: ParamSpec, weight: Tensor, grad: Tensor, held: Mapping[str, Any]
+) -> tuple[Segment, Kernel, ParamState]:
     checks.check_tensors(spec, weight, grad)
-    state, variant = param_state.usable(spec, held), spec.variant(grad.dtype)
+    state, variant = fitting.usable(spec, held), spec.variant(grad.dtype)
     kernel = backends.kernel_for(spec.backend, variant, weight.device)
-    place, position = spec.placement, spec.position
-    origin = place.origin(spec.param)
-    segment = Segment(weight, state, variant, place.start, place.stop, position, position, origin)
-    return _Binding(signature(weight, grad, state), segment, kernel)
+    return spec.segment(weight, dict(state), variant), kernel, state

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from shardq8 import _torch_private
 
+_is_tensor = type.__instancecheck__.__get__(Tensor)
+
 
 class Record:
     """Of all the parameters in a step. The gradients' addresses are free to change."""
@@ -60,7 +62,10 @@ def signature(weight: Tensor, grad: Tensor, state: Any) -> object:
 
 def _addresses(weights: Sequence[Tensor], states: Sequence[Any]) -> object:
     try:
-        tensors = itertools.chain(weights, itertools.chain.from_iterable(map(dict.values, states)))
-        return list(map(id, states)), list(map(Tensor.data_ptr, tensors))
+        stored = itertools.chain.from_iterable(map(dict.values, states))
+        # Other code may keep numbers there.
+        tensors = itertools.chain(weights, filter(_is_tensor, stored))
+        sizes = list(map(len, states))
+        return list(map(id, states)), sizes, list(map(Tensor.data_ptr, tensors))
     except (RuntimeError, TypeError):  # binding anew will put that right, or refuse it
         return object()

@@ -11,8 +11,11 @@ from shardq8.codecs import CODECS
 from shardq8.rules import Rule
 from shardq8.rules.adagrad import Adagrad
 from shardq8.rules.adam import Adam, Lamb
+from shardq8.rules.adamax import Adamax
 from shardq8.rules.ademamix import Ademamix
 from shardq8.rules.lion import Lion
+from shardq8.rules.nadam import Nadam
+from shardq8.rules.radam import Radam
 from shardq8.rules.rmsprop import Rmsprop
 from shardq8.rules.sgd import Lars, Sgd
 from tests.kernels import papers
@@ -36,6 +39,9 @@ RULES = {
     "adamw": RuleCase(Adam(), optim.AdamW, _DECAY),
     "adam": RuleCase(Adam(), optim.Adam, {**_DECAY, "maximize": True}),
     "amsgrad": RuleCase(Adam(True), optim.Adam, {"amsgrad": True, "betas": (0.8, 0.9)}),
+    "nadam": RuleCase(Nadam(), optim.NAdam, {**_DECAY, "momentum_decay": 0.3}, _LATTICE),
+    "radam": RuleCase(Radam(), optim.RAdam, {**_DECAY, "betas": (0.8, 0.9)}, _LATTICE),
+    "adamax": RuleCase(Adamax(), optim.Adamax, {**_DECAY, "betas": (0.8, 0.9)}, _LATTICE),
     "sgd": RuleCase(Sgd(), optim.SGD, {**_DECAY, "momentum": 0.9, "dampening": 0.8}),
     "nesterov": RuleCase(Sgd(), optim.SGD, {"momentum": 0.9, "nesterov": True}, _FP32),
     "stateless": RuleCase(Sgd(False), optim.SGD, _DECAY, _FP32),

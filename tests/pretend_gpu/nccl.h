@@ -43,6 +43,14 @@ class Nccl : public c10d::Backend {
   Result allreduce(Tensors& both, const c10d::AllreduceOptions& options) override {
     return carry("all_reduce", both, both, options.reduceOp.op_);
   }
+  Result reduce(Tensors& both, const c10d::ReduceOptions& options) override {
+    return carry("reduce", both, both, options.rootRank);
+  }
+  Result alltoall_base(at::Tensor& to, at::Tensor& from, std::vector<int64_t>& sizes,
+                       std::vector<int64_t>&, const c10d::AllToAllOptions&) override {
+    TORCH_CHECK(sizes.empty(), "The pretend NCCL has only the all-to-all of equal parts");
+    return carry("all_to_all", {to}, {from});
+  }
   Result allgather(std::vector<Tensors>& to, Tensors& from,
                    const c10d::AllgatherOptions&) override {
     return carry("all_gather", to[0], from);

@@ -44,6 +44,10 @@ class Communicator:
     def _result(self, name, rows, detail):
         if name in ("all_gather", "gather"):
             return rows.flatten()
+        if name == "all_to_all":
+            return rows.view(self._size, self._size, -1)[:, self._rank].flatten()
+        if name == "reduce":  # a sum, which only the root may read
+            return rows.sum(0) if self._rank == detail else torch.full_like(rows[0], torch.nan)
         if name in ("broadcast", "scatter"):
             result = rows[detail]
         else:

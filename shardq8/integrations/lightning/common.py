@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
+from shardq8._plain import plain, plain_settings
 from shardq8.checkpoint import layouts, reading, single
 from shardq8.checkpoint.storage import PathLike
-from shardq8.codecs import codec_named
 from shardq8.comm.group import Group
 from shardq8.distributed import api
 from shardq8.integrations.lightning import registry, save_request
 from shardq8.integrations.lightning.private import StrategyInternals
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.convert import as_selectors
+from shardq8.optim.convert import as_selectors, checked_options
 
 
 class CommonStrategy(StrategyInternals):
@@ -29,6 +29,11 @@ class CommonStrategy(StrategyInternals):
         checkpoint_layout: str = "single",
         *,
         gradient_as_bucket_view: bool = True,
+        min_8bit_size: int | None = None,
+        backend: str | None = None,
+        stochastic_rounding: bool | None = None,
+        master_weights: bool | None = None,
+        skip_nonfinite: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """Data-parallel training with sharded 8-bit optimizer state.
@@ -40,10 +45,13 @@ class CommonStrategy(StrategyInternals):
                 dynamic codec embeddings do too, unless this is None.
             checkpoint_layout: "single" for one file, or "sharded" for a file per rank.
             gradient_as_bucket_view: DDP's option. Without it stage 1 holds each gradient twice.
+            min_8bit_size: This and the next four are the optimizers' options of the same names.
+                None leaves each optimizer its own.
             kwargs: Passed to DDPStrategy.
         """
         if hasattr(sys, "ps1") or sys.flags.interactive:
             kwargs.setdefault("start_method", "fork")  # a notebook cannot be run again as a script
+        stage, kwargs = plain(stage), plain_settings(kwargs, ("bucket_cap_mb_list", "device_ids"))
         super().__init__(gradient_as_bucket_view=gradient_as_bucket_view, **kwargs)
         api.check_stage(stage, self._ddp_options)
         layouts.check_layout(checkpoint_layout)
@@ -55,7 +63,9 @@ class CommonStrategy(StrategyInternals):
                 "follow. Use DDPStrategy with shardq8.AdamW8bit."
             )
         self.stage, self.checkpoint_layout = stage, checkpoint_layout
-        self.codec = None if codec is None else codec_named(codec).name
+        given = codec, min_8bit_size, backend, stochastic_rounding, master_weights, skip_nonfinite
+        self._options = checked_options(given)
+        self.codec = self._options.get("codec")
         self.fp32_state = None if fp32_state is None else as_selectors(fp32_state)
 
     @classmethod
@@ -74,15 +84,15 @@ class CommonStrategy(StrategyInternals):
 
     def _attach(self, wrapper: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         guard = self.fp32_state is not None
-        api.attach(wrapper, optimizers, self.codec, self.fp32_state or (), guard_embeddings=guard)
+        options = self._options | {"codec": self.codec}
+        api.attach(wrapper, optimizers, options, self.fp32_state or (), guard_embeddings=guard)
         for optimizer in optimizers:  # Lightning refuses to clip for one that unscales by itself
-            _torch_private.leave_unscaling_to_the_scaler(optimizer)
+            if isinstance(optimizer, Optimizer8bit):
+                _torch_private.leave_unscaling_to_the_scaler(optimizer)
 
     def _shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
-        """No collective here: Lightning may ask on one rank alone."""
-        if isinstance(optimizer, Optimizer8bit) and (
-            self._layout == "sharded" or not self._is_one_process
-        ):
+        """No collective of ours here: Lightning may ask on one rank alone."""
+        if self._layout == "sharded" or not self._is_one_process:
             return layouts.shares_of(optimizer, self._group, replicated=False)
         return optimizer.state_dict()
 

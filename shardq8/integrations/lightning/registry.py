@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import sys
 from typing import Any
 
@@ -10,7 +11,12 @@ _PACKAGES = (
     ("pytorch_lightning.strategies", "StrategyRegistry", "shardq8.pytorch_lightning"),
     ("lightning.fabric.strategies", "STRATEGY_REGISTRY", "shardq8.fabric"),
 )
-NAMES = {"shardq8": 1, "shardq8_stage_2": 2}
+_STAGES = {"shardq8": 1, "shardq8_stage_2": 2}
+_ENDINGS = {
+    "": {},
+    "_find_unused_parameters_true": {"find_unused_parameters": True},
+    "_find_unused_parameters_false": {"find_unused_parameters": False},
+}
 
 
 def register_names() -> None:
@@ -21,10 +27,12 @@ def register_names() -> None:
 
 
 def register(registry: Any, factory: Any) -> None:
-    for name, stage in NAMES.items():
+    for (name, stage), (ending, options) in itertools.product(_STAGES.items(), _ENDINGS.items()):
         description = f"Sharded 8-bit optimizer state, stage {stage}"
-        registry.register(name, factory, description=description, override=True, stage=stage)
+        registry.register(
+            name + ending, factory, description, override=True, stage=stage, **options
+        )
 
 
-def _build(module: str, stage: int) -> Any:
-    return importlib.import_module(module).ShardQ8Strategy(stage=stage)
+def _build(module: str, **options: Any) -> Any:
+    return importlib.import_module(module).ShardQ8Strategy(**options)

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -24,6 +24,10 @@ from shardq8.optim.core import require_finished_steps
 def _inner(optimizer: Any) -> Optimizer:
     wrapped = any(cls.__name__ == "LightningOptimizer" for cls in type(optimizer).__mro__)
     return optimizer.optimizer if wrapped else optimizer
+
+
+def _real(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    return [_inner(each) for each in optimizers if not private.is_mock(each)]
 
 
 class TrainerStrategy(CommonStrategy):
@@ -65,14 +69,18 @@ class TrainerStrategy(CommonStrategy):
         self.model_to_device()
         self.setup_precision_plugin()
 
-    def setup_optimizers(self, trainer: Any) -> None:
-        super().setup_optimizers(trainer)
-        assert self.model is not None
-        self._attach(self.model, self._real_optimizers())
-        self.optimizers = self.optimizers  # Lightning's wrappers must subclass the new classes
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return super().optimizers
 
-    def _real_optimizers(self) -> list[Optimizer]:
-        return [_inner(each) for each in self.optimizers if not private.is_mock(each)]
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        """Lightning assigns those of `configure_optimizers`, and a callback may assign others."""
+        if new := [each for each in _real(optimizers) if api.awaits(self.model, each)]:
+            assert self.model is not None
+            self._attach(self.model, new)
+        # After that, since Lightning's wrappers must subclass the new classes.
+        super(TrainerStrategy, type(self)).optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -150,7 +158,7 @@ class TrainerStrategy(CommonStrategy):
         undo, self._undo = self._undo, ()
         with restoring.undoing(undo):
             with sealed.blaming(self._loading_from):
-                optimizers, states = self._real_optimizers(), checkpoint["optimizer_states"]
+                optimizers, states = _real(self.optimizers), checkpoint["optimizer_states"]
                 if len(states) < self._saved_optimizers:  # a hook wants the others to start afresh
                     optimizers = optimizers[: len(states)]
                 pairs = restoring.pair_optimizers(optimizers, states)

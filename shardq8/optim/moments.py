@@ -1,0 +1,96 @@
+"""A parameter's state as torch would hold it, to read and to change."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardq8 import _interrupts
+from shardq8._plain import plain
+from shardq8.errors import CheckpointError
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.core import core_of
+from shardq8.optim.wrapping import with_inner
+from shardq8.state import editing, fitting, param_state, schema
+from shardq8.state.spec import ParamSpec
+
+
+@contextmanager
+def moments(optimizer: Optimizer, param: Tensor) -> Iterator[dict[str, Any]]:
+    """Gives a parameter's whole state in fp32, with its shape and torch's names.
+
+    Call it on every rank. What you change in the dict, `step` included, is stored when the block
+    ends without an exception. For an optimizer that is not ours, the dict is its own.
+    """
+    if not isinstance(param, Tensor):
+        raise TypeError(
+            f"moments takes an optimizer and a parameter, not a {type(param).__name__}."
+        )
+    holders = [each for each in with_inner(optimizer) if _holds(each, param)]
+    if not holders:
+        raise ValueError(
+            f"This {type(optimizer).__name__} does not step that tensor of shape "
+            f"{list(param.shape)}. Pass one of those in its param_groups."
+        )
+    ours = next((each for each in holders if isinstance(each, Optimizer8bit)), None)
+    if ours is None:
+        yield holders[-1].state[param]
+        return
+
+    core = core_of(ours)
+    core.require_finished_step()
+    spec = next(spec for spec in core.plan().specs if spec.param is param)
+    with torch.no_grad():
+        stored = dict(fitting.usable(spec, ours.state.get(param, {})))
+        state = {"step": stored["step"].to("cpu", torch.float32), **_gathered(spec, stored)}
+        step = int(state["step"])
+    yield state
+
+    # Afresh, so that all of the state is this block's even if a step was taken inside it.
+    held = fitting.settled(spec, ours.state.get(param, {}))
+    if state.keys() != {"step", *spec.rule.torch_names}:
+        raise ValueError(
+            f"moments stores {['step', *spec.rule.torch_names]} for {spec.label}, and the dict now "
+            f"holds {list(state)}. Nothing was changed. Keys of your own go in optimizer.state."
+        )
+    wholes = {name: state[name] for name in spec.rule.torch_names}
+    new_step = _checked(spec, wholes, state["step"])
+    if param_state.is_unstarted(spec.rule, held) and not (
+        new_step or any(values.any() for values in wholes.values())
+    ):
+        return
+    with torch.no_grad(), _interrupts.deferred():
+        edited = fitting.usable(spec, held)
+        if new_step != step:  # fp32 cannot hold every count
+            edited["step"].fill_(new_step)
+        editing.write_from(wholes, spec, spec.codec, dict(edited))
+        param_state.keep(ours.state, param, edited)
+
+
+def _holds(optimizer: Optimizer, param: Tensor) -> bool:
+    return any(each is param for group in optimizer.param_groups for each in group["params"])
+
+
+def _gathered(spec: ParamSpec, stored: Mapping[str, Any]) -> dict[str, Tensor]:
+    like = {"dtype": torch.float32, "device": spec.param.device}
+    wholes = {name: torch.zeros(spec.param.shape, **like) for name in spec.rule.torch_names}  # type: ignore[call-overload]
+    editing.read_into(wholes, spec, spec.codec, stored)
+    return {name: spec.placement.owners.reduce(whole) for name, whole in wholes.items()}
+
+
+def _checked(spec: ParamSpec, wholes: Mapping[str, Any], step: object) -> int:
+    def refused(name: str, rule: str) -> ValueError:
+        return ValueError(f"{name} of {spec.label} must {rule}. Nothing was changed.")
+
+    for slot, (name, values) in zip(spec.rule.slots, wholes.items(), strict=True):
+        if not isinstance(values, Tensor) or values.shape != spec.param.shape:
+            raise refused(name, f"be a tensor of shape {list(spec.param.shape)}")
+        if not slot.signed and (values < 0).any():
+            raise refused(name, "not be negative")
+    try:
+        return schema.read_step(plain(step))
+    except CheckpointError:
+        raise refused("step", "be a whole number of at least 0") from None

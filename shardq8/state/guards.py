@@ -1,0 +1,90 @@
+"""Stored tensors as users get them, where treating one as torch's state would go wrong unseen."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from shardq8.codecs.dynamic import code_book
+
+ADVICE = "To read or change it, use `with shardq8.moments(optimizer, param) as state:`."
+_DESCRIBE: tuple[str, ...] = (
+    "__get__",
+    "__len__",
+    "__repr__",
+    "data_ptr",
+    "dim",
+    "element_size",
+    "is_complex",
+)
+_DESCRIBE += ("is_contiguous", "is_floating_point", "nelement", "numel", "size", "untyped_storage")
+_MOVE = ("clone", "contiguous", "copy_", "cpu", "cuda", "detach", "pin_memory", "to")
+
+
+class Guarded(Tensor):
+    """It shares the stored tensor's memory, and refuses some operations."""
+
+    reason: ClassVar[str]
+
+    @classmethod
+    def allows(cls, name: str, is_first: bool) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, first = getattr(func, "__name__", ""), args[0] if args else None
+        is_first = isinstance(first[0] if type(first) is list and first else first, cls)
+        if not cls.allows(name, is_first):
+            raise RuntimeError(f"{cls.reason}, so {name} would be wrong. {ADVICE}")
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return unguarded(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return unguarded(self).clone()
+
+
+def unguarded(value: Any) -> Any:
+    return value.as_subclass(Tensor) if isinstance(value, Guarded) else value
+
+
+class OwnPart(Guarded):
+    """One rank's part of an fp32 moment, which goes by torch's name for the whole."""
+
+    reason = "This tensor holds only a flat part of the parameter's state"
+
+    @classmethod
+    def allows(cls, name: str, is_first: bool) -> bool:
+        return name in _DESCRIBE + _MOVE + ("equal", "zero_", "zeros_like")
+
+
+class OffsetCodes(Guarded):
+    """The dynamic codec's signed codes, of which 0 stands for the most negative value."""
+
+    reason = "These are 8-bit codes, in which 0 does not stand for zero"
+
+    @classmethod
+    def allows(cls, name: str, is_first: bool) -> bool:
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        writes = is_in_place or name in ("__setitem__", "__imul__", "__iand__")
+        return not (writes and is_first) or name == "copy_"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        zero = int(code_book(True).abs().argmin())
+        if func is Tensor.zero_:
+            unguarded(args[0]).fill_(zero)
+            return args[0]
+        if func is Tensor.mul_ and getattr(args[1], "dtype", None) == torch.bool:  # as in pruning
+            unguarded(args[0]).masked_fill_(~args[1], zero)
+            return args[0]
+        result = super().__torch_function__(func, types, args, kwargs)
+        sources = [unguarded(each) for each in args if isinstance(each, cls)]
+        if isinstance(result, cls) and not any(_share_memory(result, each) for each in sources):
+            return unguarded(result)
+        return result
+
+
+def _share_memory(one: Tensor, other: Tensor) -> bool:
+    return unguarded(one).untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
