@@ -9,6 +9,9 @@ OLDEST_NVRTC := "nvidia-cuda-nvrtc==13.0.*; sys_platform == 'linux'" \
 unexport TEXT
 export DEMO_TEXT := $(value TEXT)
 
+# Python compiles the modules that it imports, once. pip would compile ten times as many.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint gpu-check
 
 demo: .venv/.installed
@@ -30,10 +33,11 @@ gpu-check:
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==$(TORCH)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH)
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install --quiet --editable '.[dev]' $(OLDEST_NVRTC)
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' $(OLDEST_NVRTC)
+	$(BIN)/pip install --quiet --no-compile --no-deps timm  # its torchvision needs a CUDA torch
 	touch $@

@@ -36,6 +36,7 @@ RULES: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     "Adagrad": ("Adagrad8bit", {}, ("bitsandbytes",)),
     "Lion": ("Lion8bit", {}, ("bitsandbytes",)),
     "AdEMAMix": ("AdEMAMix8bit", {"weight_decay": 0}, ("bitsandbytes",)),
+    "Muon": ("Muon8bit", {"weight_decay": 0}, ()),
     "LAMB": ("LAMB8bit", {}, ()),
     "LARS": ("LARS8bit", {"trust_coefficient": 1.0}, ()),
 }

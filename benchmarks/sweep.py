@@ -16,6 +16,8 @@ import torch
 
 from benchmarks.flags import positive, writable
 
+_CONTEXT = multiprocessing.get_context("spawn")
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", type=positive, default=2, help="runs at a time")
@@ -46,9 +48,7 @@ def run(function: Callable[[Any], Any], cases: Sequence[Any], args: argparse.Nam
     """Each case's result, as it reads back from JSON."""
     results = _finished(args.log)
     due = [case for case in cases if json.dumps(case) not in results]
-    with ProcessPoolExecutor(
-        args.jobs, multiprocessing.get_context("spawn"), _start_worker
-    ) as pool:
+    with ProcessPoolExecutor(args.jobs, _CONTEXT, _start_worker) as pool:
         for count, (case, result) in enumerate(zip(due, pool.map(function, due), strict=True), 1):
             results[json.dumps(case)] = json.loads(json.dumps(result))
             print(f"Finished {count} of {len(due)} runs", file=sys.stderr, flush=True)

@@ -1,9 +1,14 @@
 import functools
+import gc
 
 import pytest
 import torch
 
 from tests import ranks
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the test modules have imported
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import gc
 import importlib
 
+gc.disable()
 for name in (
     "torch._dynamo",
     "torch.distributed.checkpoint.state_dict",
@@ -17,3 +18,4 @@ for name in (
     importlib.import_module(name)
 
 gc.freeze()  # or each rank's first collections would walk, and so copy, all of that
+gc.enable()

@@ -26,7 +26,8 @@ def torchrun(processes=2, *options):
 
 @contextlib.contextmanager
 def started(*command, cwd=ROOT, **variables):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
+    path = os.pathsep.join(map(str, (ROOT / "tests/site", ROOT)))
+    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables}
     process = subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,

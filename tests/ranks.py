@@ -1,9 +1,12 @@
 """Runs a function on real processes, connected over loopback."""
 
 import contextlib
+import io
 import logging
 import multiprocessing
 import os
+import runpy
+import sys
 import tempfile
 import time
 import traceback
@@ -16,12 +19,12 @@ import torch.distributed as dist
 
 from shardq8.comm import side_group
 from shardq8.distributed import buckets
-from tests import pretend_gpu
+from tests import pretend_gpu, programs
 from tests.strict_collectives import strict_collectives
 
 # Forking from a server that has these imported starts a rank in milliseconds.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.preloaded"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.preloaded"])
 _device = torch.device("cpu")
 
 
@@ -40,7 +43,7 @@ def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
     pretend = transport == "nccl" and torch.cuda.device_count() < size and pretend_gpu.library()
     with tempfile.TemporaryDirectory() as folder:
         details = (size, folder, transport, pretend, dict(os.environ), function, args)
-        ranks = [_CONTEXT.Process(target=_main, args=(rank, *details)) for rank in range(size)]
+        ranks = [CONTEXT.Process(target=_main, args=(rank, *details)) for rank in range(size)]
         deadline = time.monotonic() + timeout
         try:
             for process in ranks:
@@ -58,6 +61,24 @@ def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
         results = [Path(folder, f"{rank}.result") for rank in range(size)]
         assert may_die or all(map(Path.exists, results)), [process.exitcode for process in ranks]
         return [torch.load(r, "cpu", weights_only=False) if r.exists() else None for r in results]
+
+
+def run_script(script, size, *arguments):
+    """What rank 0 prints, as under torchrun, without the seconds that starting Python takes."""
+    return run(_script, size, programs.free_port(), script, arguments, timeout=400)[0]
+
+
+def _script(port, script, arguments):
+    os.environ.update(MASTER_PORT=str(port), LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"])
+    os.environ.update(TORCHELASTIC_RUN_ID="test", TORCHELASTIC_RESTART_COUNT="0", GROUP_RANK="0")
+    dist.barrier()
+    dist.destroy_process_group()
+    script = programs.ROOT / script
+    sys.argv[:] = map(str, (script, *arguments))
+    sys.path.insert(0, str(script.parent))
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(script), run_name="__main__")
+    return output.getvalue()
 
 
 def run_hollow(function, size, *args):

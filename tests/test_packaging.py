@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -38,16 +39,18 @@ def _wheel_from_sdist(repository, folder):
     return next(folder.glob("*-py3-none-any.whl"))
 
 
-def _git_url(repository, _):
-    return f"git+{repository.as_uri()}"
-
-
-@pytest.mark.parametrize("source", [_wheel_from_sdist, _git_url])
-def test_an_installed_copy_runs_the_main_job_outside_the_checkout(source, repository, tmp_path):
-    site = tmp_path / "site"
+def _install(source, site):
     pip = (sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation")
-    programs.run(*pip, "--target", site, source(repository, tmp_path), cwd=tmp_path, PYTHONPATH="")
+    programs.run(*pip, "--no-compile", "--target", site, source, cwd=site.parent, PYTHONPATH="")
     assert {name.partition("-")[0] for name in os.listdir(site)} == {"bin", "shardq8"}
+    files = filter(Path.is_file, (site / "shardq8").rglob("*"))
+    return {file.relative_to(site): file.read_bytes() for file in files}
+
+
+def test_an_installed_copy_runs_the_main_job_outside_the_checkout(repository, tmp_path):
+    site = tmp_path / "site"
+    from_git = _install(f"git+{repository.as_uri()}", tmp_path / "other site")
+    assert _install(_wheel_from_sdist(repository, tmp_path), site) == from_git
 
     shutil.copytree(programs.ROOT / "examples", tmp_path / "examples")
     # An editable install would otherwise fill in whatever the package lacks.

@@ -13,9 +13,13 @@ OPTIONS = (
     "master_weights=False, skip_nonfinite=False, **kwargs"
 )
 METHODS = {"clip_grad_norm_", "grad_norm", "skipped_steps"}
+PASSED_ON = (
+    "min_8bit_size=None, backend=None, stochastic_rounding=None, master_weights=None, "
+    "skip_nonfinite=None"
+)
 STRATEGY = (
     "stage=1, codec=None, fp32_state=(), checkpoint_layout='single', *, "
-    "gradient_as_bucket_view=True, **kwargs"
+    f"gradient_as_bucket_view=True, {PASSED_ON}, **kwargs"
 )
 CALLBACKS = {
     "QuantizedCheckpoint": ("*args, layout=None, background=False, **kwargs", set()),
@@ -40,6 +44,7 @@ SURFACE = {
         "dequantize": ("quantized, *, backend='auto'", None),
         "export_state_dict": ("state_dict", None),
         "load": ("path, model, optimizer=None, *, weights_only=True", None),
+        "moments": ("optimizer, param", None),
         "quantize": (
             "tensor, code_book='dynamic', *, signed=True, block_size=256, backend='auto'",
             None,
@@ -50,7 +55,7 @@ SURFACE = {
         ),
         "shard": (
             "model, optimizer, stage=1, process_group=None, *, codec=None, fp32_state=(), "
-            "**ddp_options",
+            f"{PASSED_ON}, **ddp_options",
             None,
         ),
         "state_size": ("optimizer", None),

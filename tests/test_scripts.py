@@ -1,5 +1,6 @@
 """Keeps the docs' code, the benchmarks and `make gpu-check` working."""
 
+import importlib
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import shardq8
+from benchmarks import tasks
 from tests import programs, ranks
 
 PAGES = [programs.ROOT / "README.md", *sorted((programs.ROOT / "docs").glob("*.md"))]
@@ -54,10 +56,23 @@ def test_gpu_check_writes_its_report(tmp_path):
 def test_the_speed_benchmark_writes_json_and_a_plot(tmp_path):
     options = ("--models=gpt-1m", "--dtypes=fp32", "--rounds=1", "--peers=bitsandbytes")
     outputs = ("--json", tmp_path / "a.json", "--plot", tmp_path / "a.png")
-    programs.run(sys.executable, "-m", "benchmarks.speed", *options, *outputs)
+    ranks.run_script("benchmarks/speed.py", 1, *options, *outputs)
     results = json.loads((tmp_path / "a.json").read_text())["results"]
     assert {row["contender"] for row in results} >= {"torch fused", "lattice", "bitsandbytes"}
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def benchmark(monkeypatch, capsys):
+    """Runs one that works in other processes, which it gets from the tests' quick server."""
+
+    def run(name, *options):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, options)])
+        importlib.import_module(f"benchmarks.{name}").main()
+        return "".join(reversed(capsys.readouterr()))
+
+    monkeypatch.setattr("benchmarks.sweep._CONTEXT", ranks.CONTEXT)
+    return run
 
 
 @pytest.mark.parametrize(
@@ -73,20 +88,20 @@ def test_the_speed_benchmark_writes_json_and_a_plot(tmp_path):
         (("ablation", "--steps=2", "--lr=0.01", "--eps=1e-8", "--betas=0.9,0.99"), "+ lattice"),
     ],
 )
-def test_a_benchmark_runs(arguments, expected):
-    name, *options = arguments
-    assert expected in programs.run(sys.executable, "-m", f"benchmarks.{name}", *options)
+def test_a_benchmark_runs(benchmark, arguments, expected):
+    assert expected in benchmark(*arguments)
 
 
-def test_a_sweep_continues_from_its_log_unless_the_text_has_changed(tmp_path):
+def test_a_sweep_continues_from_its_log_unless_the_text_has_changed(benchmark, tmp_path):
     text, log = tmp_path / "text", tmp_path / "log"
     options = ("--tasks=lm", "--states=lattice", "--steps=2", "--seeds=1", "--jobs=1")
-    command = (sys.executable, "-m", "benchmarks.quality", *options, "--text", text, "--log", log)
+    command = ("quality", *options, "--text", text, "--log", log)
     text.write_text((programs.ROOT / "LICENSE").read_text())
-    first = programs.run(*command)
+    first = benchmark(*command)
     log.write_text(log.read_text()[:-9])
-    second = programs.run(*command)
+    second = benchmark(*command)
     assert "1 of 1 runs" in second
     assert first.partition("Final")[2] == second.partition("Final")[2] != ""
     text.write_text(text.read_text().upper())
-    assert "2 of 2 runs" in programs.run(*command)
+    tasks.corpus.cache_clear()
+    assert "2 of 2 runs" in benchmark(*command)

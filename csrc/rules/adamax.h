@@ -22,7 +22,8 @@ struct Adamax : Adam<false> {
     m = fma(grad - m, k.gain1, m);
     const F faded = root(state[1]) * k.beta2, fresh = abs(grad) + k.eps;
     const F u = faded > fresh ? faded : fresh;  // a NaN in the gradient wins
-    state[1] = u * u;
+    const F kept = grad != 0.0f ? u : faded;
+    state[1] = kept * kept;
     return fma(divide(m, u), k.step_size, weight);
   }
 };

@@ -38,6 +38,12 @@ class Location:
         if not text:
             raise ValueError("The checkpoint's path is empty.")
         if "://" not in text:
+            protocol, colon, _ = text.partition(":/")
+            if colon and protocol in fsspec.available_protocols():
+                raise ValueError(
+                    f"{text!r} looks like a URL that has lost a slash, as in pathlib.Path. Pass "
+                    f"'{protocol}://...' as a string, or an absolute path for a local folder."
+                )
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
         fs, inner = fsspec.core.url_to_fs(text)
         return cls(fs, inner.rstrip("/"))

@@ -23,12 +23,13 @@ def announce(
         if not isinstance(optimizer, Optimizer8bit):
             changes.append(f"{before.__name__} (as it is)")
             continue
-        codecs = dict.fromkeys(each["codec"] for each in optimizer.param_groups)
+        specs = core_of(optimizer).plan().specs
+        codecs = sorted({spec.codec.name for spec in specs} - {"fp32"}) or ["fp32"]
         after = f"{type(optimizer).__name__} ({', '.join(codecs)})"
         changes.append(after if before is type(optimizer) else f"{before.__name__} -> {after}")
         back_ends |= {
             backends.name_for(spec.backend, spec.variant(spec.param.dtype), spec.param.device)
-            for spec in core_of(optimizer).plan().specs
+            for spec in specs
             if spec.param.requires_grad
         }
     ranks = f"{group.size} ranks over {group.transport}" if group.size > 1 else "1 rank"

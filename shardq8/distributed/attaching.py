@@ -58,6 +58,7 @@ def attach(
         for each in to_shard:
             # One that was sharded before, as by an earlier `fit`, is converted already.
             if not (isinstance(each, Optimizer8bit) and core_of(each).layout.ranks > 1):
+                _undo_loading_by_position(each, layout)
                 convert_with(each, options, fp32_params, embeddings if guard_embeddings else set())
     facts = (fact for each in optimizers for fact in agreement.optimizer_facts(each, layout.module))
     agreement.require_same(facts, layout.group)
@@ -69,6 +70,18 @@ def attach(
             if layout.group.rank == 0:
                 unconverted.warn(each, why, layout)
     announce(given, optimizers, layout.stage, layout.group)
+
+
+def _undo_loading_by_position(optimizer: Optimizer, layout: LaneLayout) -> None:
+    """torch's loader goes by position, and leaves the saved names, which show any other order."""
+    names = layout.synchronised()
+    for group in () if isinstance(optimizer, Optimizer8bit) else optimizer.param_groups:
+        saved, live = group.get("param_names", []), [names.get(p, "") for p in group["params"]]
+        if saved != live and sorted(saved) == sorted(live):
+            states = [optimizer.state.pop(param, None) for param in group["params"]]
+            by_name = dict(zip(saved, states, strict=True))
+            optimizer.state.update({p: s for p in group["params"] if (s := by_name[names[p]])})
+            group["param_names"] = live
 
 
 def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]:

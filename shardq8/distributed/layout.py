@@ -56,7 +56,11 @@ class LaneLayout(Layout):
         self._require_members(codecs)
         for kind, places in self._places.items():
             cores = [core for core in self.cores if core.needs_matrices == kind]
-            for param in list(places):
+            for param, (bucket, member) in list(places.items()):
+                if param.numel() != bucket.lanes.sizes[member]:
+                    self._require_no_state(param, cores)
+                    self._remove(param, kind)
+                    continue
                 moves = kind != undivided and param in codecs and param.grad is None
                 if (moves or param not in self._names) and not any(c.holds(param) for c in cores):
                     self._remove(param, kind)
@@ -96,8 +100,6 @@ class LaneLayout(Layout):
         if self.ranks == 1:
             return Placement(0, param.numel())
         bucket, member = self._places[undivided][param]
-        if param.numel() != bucket.lanes.sizes[member]:
-            raise RuntimeError(f"Parameter {self.name(param)!r} changed size after it was sharded.")
         run = bucket.lanes.run(member, self.group.rank)
         return Placement(*run, owners=self._owners, bucket=bucket.number)
 
@@ -137,6 +139,13 @@ class LaneLayout(Layout):
                     "those that the model synchronises, so its gradient would differ from rank to "
                     "rank. Register it in the model."
                 )
+
+    def _require_no_state(self, param: Tensor, cores: Iterable[Core]) -> None:
+        if self.ranks > 1 and any(core.optimizer.state.get(param) for core in cores):
+            raise RuntimeError(
+                f"Parameter {self.name(param)!r} changed size after it was sharded. Delete its "
+                "state, with `del optimizer.state[param]` on every rank."
+            )
 
     def _place(self, codecs: Mapping[Tensor, Codec | None], undivided: bool) -> None:
         """Buckets hold like with like, so that equal lanes mean equal bytes of state."""

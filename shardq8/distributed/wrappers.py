@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from shardq8 import _torch_private
@@ -45,18 +46,24 @@ class LocalModel(_EvenInputs, nn.Module):
 
 
 class Stage1Model(_EvenInputs, DistributedDataParallel):
-    """DDP that follows freezing and unfreezing.
+    """DDP that follows parameters as they are frozen, unfrozen, cast, moved or replaced.
 
-    Plain DDP reduces only what was trainable when it was built, so a layer unfrozen later would
-    be stepped on one rank's gradient.
+    Plain DDP reduces only the parameters that it was built with, as they were then. Any other would
+    be stepped on one rank's gradient, and the all-gather would hide that.
     """
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__(module, **options)
         self._options = {k: v for k, v in options.items() if k != "process_group"}
-        self._watched = list(module.parameters())
-        self._reduced = [param.requires_grad for param in self._watched]
+        self._reduced = _accumulators(module)
         self._registered_hook: tuple[Any, Callable[..., Any]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_reduced": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._reduced = _accumulators(self.module)
 
     def register_comm_hook(self, state: Any, hook: Callable[..., Any]) -> None:
         super().register_comm_hook(state, hook)
@@ -64,25 +71,35 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            self._follow_freezing()
+            self._follow_parameters()
         return super().forward(*args, **kwargs)
 
     @_torch_private.eager
-    def _follow_freezing(self) -> None:
-        trainable = [param.requires_grad for param in self._watched]
-        if trainable == self._reduced or not any(trainable):
+    def _follow_parameters(self) -> None:
+        trainable = _accumulators(self.module)
+        if trainable == self._reduced or not trainable:
             return
-        unfrozen = any(now > before for now, before in zip(trainable, self._reduced, strict=True))
+        unfrozen = not trainable.items() <= self._reduced.items()
         if unfrozen or not self.find_unused_parameters:
+            del trainable
             # nn.Module's constructor would drop the user's hooks, and DDP's would end no_sync().
             kept = {key: value for key, value in vars(self).items() if key in vars(nn.Module())}
             kept["require_backward_grad_sync"] = self.require_backward_grad_sync
             hook, options = self._registered_hook, self._options | {"init_sync": False}
             _torch_private.remove_ddp_hooks(self)
+            # A node keeps the shape that its parameter had, for as long as anything holds it.
+            del self._reduced, self.reducer, self.logger
             Stage1Model.__init__(self, self.module, process_group=self.process_group, **options)
             vars(self).update(kept)
             if hook:
                 self.register_comm_hook(*hook)
+
+
+def _accumulators(module: nn.Module) -> dict[object, torch.Size]:
+    """The autograd nodes that DDP hooks. A parameter gets a new one when it is cast or moved."""
+    params = (param for param in module.parameters() if param.requires_grad)
+    with torch.inference_mode(False):
+        return {get_gradient_edge(param).node: param.shape for param in params}
 
 
 class Stage2Model(LocalModel):

@@ -55,7 +55,7 @@ class Core:
         self.fp32_params: set[Tensor] = set()
         self.clip, self.skipped = PendingClip(), SkipCount()
         self.swap = deepspeed_flat.SwapDetector()
-        self._admitted: list[int] | None = None
+        self._admitted: dict[int, int] | None = None
         self.restart()
 
     def restart(self) -> None:
@@ -130,15 +130,17 @@ class Core:
         if self in _torn:
             raise RuntimeError(
                 "The last optimizer step failed half way, so some weights are stepped and others "
-                "are not. Nothing was saved. Resume from the last checkpoint."
+                "are not. They can be neither saved nor stepped again. Resume from the last "
+                "checkpoint."
             )
 
     def use(self, layout: Layout) -> None:
         self.layout, self._admitted, self._outline = layout, None, object()
 
     def admit(self) -> None:
-        """Tells the layout if parameters have come or gone."""
-        identities = list(map(id, self.params()))
+        """Tells the layout if parameters have come, gone or been resized."""
+        params = self.params()
+        identities = dict(zip(map(id, params), map(Tensor.numel, params), strict=True))
         if identities != self._admitted:
             self._admitted = identities
             try:
@@ -204,6 +206,7 @@ class Core:
 
     def step(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> None:
         """Whatever can be refused is refused before the first weight changes."""
+        self.require_finished_step()
         groups, states, capturing = self.groups(), self.optimizer.state, runtime.is_capturing()
         if is_first := not states:  # Accelerate swaps in DTensors after the parameters were given
             self.fp32_params |= stable_parameters().intersection(self.params())
@@ -221,9 +224,11 @@ class Core:
                 self.swap.check_step(name, needs_norms or needs_matrices, skips)
 
         self.layout.require_ready()
+        if is_blank := is_first and _torch_private.steps_only_to_make_state():
+            self.require_whole("state_dict()")
         step = plan.bind(states, capturing, check_partitions)
-        self.is_blank = is_first and _torch_private.steps_only_to_make_state()
-        if self.is_blank:
+        self.is_blank = is_blank
+        if is_blank:
             return
         by_device = controls.scalars(step, self.clip.take(step.params), loss_scale, found_inf)
         if needs_norms or skips:

@@ -60,7 +60,8 @@ def _count(optimizer: Optimizer, sizes: Counter[str]) -> None:
             for values in _tensors(value):
                 kind = kinds.get(name, "fp32" if values.is_floating_point() else "codes")
                 sizes[kind] += dtensor.local(values).untyped_storage().nbytes()
-                is_moment = kind == "fp32" or values.shape == getattr(param, "shape", None)
+                is_whole = values.shape == getattr(param, "shape", None)
+                is_moment = is_whole or (kind == "fp32" and values.dim() > 0)
                 if name in others and name != "step" and is_moment:
                     sizes["fp32_bytes"] += 4 * values.numel()
 

@@ -15,6 +15,9 @@ class Adamax(Rule):
     m = beta1 m + (1 - beta1) g
     u = max(beta2 u, |g| + eps)
     w = w - lr m / (1 - beta1^t) / u
+
+    A stored u of at most eps never wins a later maximum. So where g is 0 the eps is not stored, and
+    zero state stays zero, as a block's padding must.
     """
 
     slots = (MOMENTS[0], Slot("exp_inf_sq", signed=False))
@@ -30,8 +33,10 @@ class Adamax(Rule):
         beta1, beta2, eps, l2 = hyper
         grad = grad + weight * l2
         m = state[0] + (grad - state[0]) * (1 - beta1)
-        u = torch.maximum(state[1].sqrt() * beta2, grad.abs() + eps)
-        return weight - m / u * (lr / (1 - beta1**step)), [m, u * u]
+        faded = state[1].sqrt() * beta2
+        u = torch.maximum(faded, grad.abs() + eps)
+        kept = u.where(grad != 0, faded)
+        return weight - m / u * (lr / (1 - beta1**step)), [m, kept * kept]
 
     @property
     def torch_names(self) -> list[str]:

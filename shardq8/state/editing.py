@@ -30,7 +30,8 @@ def read_into(
     """Fills this process's part of tensors that have the parameter's shape and torch's names."""
     for begin, _, _, shown in _chunks(spec, codec, stored):
         for name, values in zip(spec.rule.torch_names, shown, strict=True):
-            _rowmajor.write(local_view(spec, wholes[name]), begin, values)
+            # A sum over the ranks would turn -0 into 0, so one process does too.
+            _rowmajor.write(local_view(spec, wholes[name]), begin, values + 0.0)
 
 
 def write_from(

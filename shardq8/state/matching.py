@@ -60,7 +60,8 @@ def match(state_dict: Mapping[str, Any], places: Sequence[Place], given: Names) 
                 f"No parameter is named {saved[old]!r} any more, and its position is no guide, "
                 f"since {saved[moved[new]]!r} has moved. Give the state its new name in a hook: "
                 "optimizer.register_load_state_dict_pre_hook(rename), where rename(optimizer, "
-                "saved) sets the 'name' of each entry of saved['state']."
+                "saved) sets the 'name' of each entry of saved['state'], or in a file of "
+                "torch.optim changes each group's 'param_names'."
             )
         found[old] = old
         if (was := saved[old]) and (now := places[old].name):

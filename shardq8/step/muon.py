@@ -110,7 +110,7 @@ def _step(together: Sequence[_Matrix], hypers: Sequence[Hyper], controls: Contro
         segment = spec.segment(weight, matrix.stored | {"step": count}, variant)
         decay = float(matrix.group["weight_decay"]) / factor
         hyper = Hyper(hypers[spec.group].lr * factor, (0.0, 0.0, 0.0, decay))
-        work.append((matrix.weight_kernel, segment, update, hyper))
+        work.append((matrix.weight_kernel, segment, update.contiguous(), hyper))
     _launch(work, controls._replace(clip=None, loss_scale=None))
 
 
@@ -126,7 +126,7 @@ def _orthogonalised(group: Mapping[str, Any], direction: Tensor) -> Tensor:
     if not direction.numel():
         return direction
     settings = group["ns_coefficients"], group["ns_steps"], group["eps"]
-    return _torch_private.newton_schulz(direction, *settings).contiguous()
+    return _torch_private.newton_schulz(direction, *settings)
 
 
 def _launch(work: Sequence[tuple[Kernel, Segment, Tensor, Hyper]], controls: Controls) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import pathlib
 
 import pytest
 import torch.distributed as dist
@@ -115,3 +116,10 @@ def test_torchs_variable_allows_objects_as_under_ddp(layout, tmp_path, monkeypat
     assert fabric.load(path)["hyper_parameters"]["config"] == config
     with pytest.raises(shardq8.CheckpointError, match="argparse.Namespace"):
         fabric.load(path, weights_only=True)
+
+
+def test_a_url_that_has_lost_a_slash_is_not_taken_for_a_local_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="lost a slash.*'s3://...'"):
+        shardq8.save(pathlib.Path("s3://runs/last.ckpt"), Plain())
+    assert not os.listdir()

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 import shardq8
 from shardq8.checkpoint import sharded_write
-from shardq8.optim.classes import BY_RULE_NAME
 from tests import ranks
 from tests.checkpoint.common import both_layouts, sharded_run, snapshot
+from tests.kernels.cases import ELEMENTWISE
 from tests.models import Awkward, assert_identical, train
 
 
@@ -50,7 +50,7 @@ def _ends_as_if_unbroken(source, steps, codec):
 
 
 def _every_rule(folder, loading):
-    for name, cls in BY_RULE_NAME.items():
+    for name, cls in ELEMENTWISE.items():
         options = {"momentum": 0.9} if name in ("sgd", "lars", "rmsprop") else {}
         runs = []
         for seed in (0, 1):

@@ -68,6 +68,8 @@ def _refuses(stage, path):
     for failure in (lambda: 1 / 0, lambda: (_ctrl_c(), _ctrl_c())):
         with _between_two_buckets(failure), pytest.raises((ZeroDivisionError, KeyboardInterrupt)):
             _train(*run, 1)
+        with pytest.raises(RuntimeError, match="nor stepped again"):
+            _train(*run, 1)
         for optimizer, layout in itertools.product((run[1], None), ("single", "sharded")):
             with pytest.raises(RuntimeError, match="failed half way.*last checkpoint"):
                 shardq8.save(path, run[0], optimizer, layout)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardq8
-from shardq8.optim.classes import BY_RULE_NAME
 from tests import ranks
+from tests.kernels.cases import ELEMENTWISE
 from tests.models import Awkward, assert_identical, train, without_names
 
 
@@ -58,7 +58,7 @@ def test_any_world_size_gives_the_bits_of_one_process(on_ranks, size, stage, tmp
 
 
 def _every_rule(stage, path):
-    for name, cls in BY_RULE_NAME.items():
+    for name, cls in ELEMENTWISE.items():
         options = {"momentum": 0.9} if name in ("sgd", "lars", "rmsprop") else {}
         _follow_one_process(Awkward(), lambda p, c=cls, o=options: c(p, lr=0.01, **o), stage, path)
 

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from shardq8.optim.classes import BY_RULE_NAME
 from tests import ranks
+from tests.kernels.cases import ELEMENTWISE
 
 # On 1 to 4 ranks their shards end on block edges. `narrow` has shards below min_8bit_size.
 ALIGNED = {"wide": (13, 512), "narrow": (24, 256), "one_row": (1, 4100), "small": (7, 3)}
@@ -28,7 +28,7 @@ _MOST_STATE = {
     "adagrad": {"initial_accumulator_value": 1},
 }
 RULES = {
-    name: functools.partial(cls, **_MOST_STATE.get(name, {})) for name, cls in BY_RULE_NAME.items()
+    name: functools.partial(cls, **_MOST_STATE.get(name, {})) for name, cls in ELEMENTWISE.items()
 }
 
 

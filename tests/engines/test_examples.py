@@ -1,38 +1,36 @@
 import re
-import sys
 
-from tests import programs
+from tests import ranks
 
 
 def _losses(output):
     return {int(n): float(loss) for n, loss in re.findall(r"Step (\d+): loss ([\d.]+)", output)}
 
 
-def _torchrun(ranks, example, *options, **variables):
-    return programs.run(*programs.torchrun(ranks), f"examples/{example}.py", *options, **variables)
+def _example(size, name, *options):
+    return ranks.run_script(f"examples/{name}.py", size, *options)
 
 
 def test_fsdp2_trains_and_resumes_on_fewer_ranks(tmp_path):
-    first = _losses(_torchrun(2, "train_fsdp2", "--dir", tmp_path, "--steps=3"))
-    second = _losses(_torchrun(1, "train_fsdp2", "--dir", tmp_path, "--steps=5"))
+    first = _losses(_example(2, "train_fsdp2", "--dir", tmp_path, "--steps=3"))
+    second = _losses(_example(1, "train_fsdp2", "--dir", tmp_path, "--steps=5"))
     assert (list(first), list(second)) == ([1, 2, 3], [4, 5])
     assert second[4] < first[3] < first[1]
 
 
 def test_model_parallel_trains_and_saves(tmp_path):
-    command = (sys.executable, "examples/train_model_parallel.py", "--dir", tmp_path, "--steps=3")
-    losses = _losses(programs.run(*command))
+    losses = _losses(_example(2, "train_model_parallel", "--dir", tmp_path, "--steps=3"))
     assert losses[3] < losses[1]
     assert list(tmp_path.rglob(".metadata"))
 
 
 def test_deepspeed_trains_and_saves(tmp_path):
-    losses = _losses(_torchrun(2, "train_deepspeed", "--dir", tmp_path, "--steps=3", "--stage=3"))
+    losses = _losses(_example(2, "train_deepspeed", "--dir", tmp_path, "--steps=3", "--stage=3"))
     assert losses[3] < losses[1]
     assert (tmp_path / "latest").read_text() == "global_step3"
 
 
 def test_transformers_trains_and_saves(tmp_path):
-    output = _torchrun(2, "finetune_transformers", "--dir", tmp_path, "--steps=1", "--length=8")
+    output = _example(2, "finetune_transformers", "--dir", tmp_path, "--steps=1", "--length=8")
     assert "State: 167 MB, against 655 MB in fp32" in output
     assert 166e6 < (tmp_path / "checkpoint-1/optimizer.pt").stat().st_size < 168e6

@@ -8,6 +8,7 @@ from torch import bfloat16, float16, float32, optim
 
 from shardq8.backends.work import Hyper, Variant
 from shardq8.codecs import CODECS
+from shardq8.optim.classes import BY_RULE_NAME
 from shardq8.rules import Rule
 from shardq8.rules.adagrad import Adagrad
 from shardq8.rules.adam import Adam, Lamb
@@ -33,6 +34,7 @@ class RuleCase(NamedTuple):
 
 
 _DECAY = {"weight_decay": 0.1}
+_DECOUPLED = {**_DECAY, "decoupled_weight_decay": True}
 _LATTICE, _FP32 = ("lattice", "fp32"), ("fp32",)
 # A new class is one more line here, under its family's name. All other tests then find it.
 RULES = {
@@ -40,7 +42,7 @@ RULES = {
     "adam": RuleCase(Adam(), optim.Adam, {**_DECAY, "maximize": True}),
     "amsgrad": RuleCase(Adam(True), optim.Adam, {"amsgrad": True, "betas": (0.8, 0.9)}),
     "nadam": RuleCase(Nadam(), optim.NAdam, {**_DECAY, "momentum_decay": 0.3}, _LATTICE),
-    "radam": RuleCase(Radam(), optim.RAdam, {**_DECAY, "betas": (0.8, 0.9)}, _LATTICE),
+    "radam": RuleCase(Radam(), optim.RAdam, {**_DECOUPLED, "betas": (0.8, 0.9)}, _LATTICE),
     "adamax": RuleCase(Adamax(), optim.Adamax, {**_DECAY, "betas": (0.8, 0.9)}, _LATTICE),
     "sgd": RuleCase(Sgd(), optim.SGD, {**_DECAY, "momentum": 0.9, "dampening": 0.8}),
     "nesterov": RuleCase(Sgd(), optim.SGD, {"momentum": 0.9, "nesterov": True}, _FP32),
@@ -53,6 +55,10 @@ RULES = {
     "lamb": RuleCase(Lamb(), papers.LAMB, _DECAY),
     "lars": RuleCase(Lars(), papers.LARS, _DECAY, _LATTICE),
 }
+
+
+ELEMENTWISE = {name: cls for name, cls in BY_RULE_NAME.items() if name != "muon"}
+"""The classes that take parameters of any shape. Muon has tests of its own."""
 
 
 class Case(NamedTuple):

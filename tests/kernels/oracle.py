@@ -47,8 +47,19 @@ def _exact_step(case, segment, grad):
         state["step"] = torch.tensor(float(step))
         decoded = [values.double() for values in codec.decode(rule, _stored(segment))]
         state.update(zip(rule.torch_names, rule.to_torch(decoded), strict=True))
+        if isinstance(optimizer, torch.optim.NAdam):
+            state["mu_product"] = _mu_product(case, step)
     optimizer.step()
     return weight, rule.from_torch([state[name] for name in rule.torch_names]), step + 1
+
+
+def _mu_product(case, steps):
+    """torch's own, from a weight that has taken as many steps."""
+    weight = torch.zeros(())
+    weight.grad, optimizer = torch.zeros(()), case.oracle(weight)
+    for _ in range(steps):
+        optimizer.step()
+    return optimizer.state[weight]["mu_product"]
 
 
 def _assert_rounded_from(actual, exact, case):

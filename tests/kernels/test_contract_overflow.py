@@ -40,7 +40,9 @@ def test_a_wild_gradient_harms_only_its_own_weight(backend, case, wild):
             if not isinstance(variant.rule, Layerwise):  # whose norms lose the victims
                 assert torch.equal(ours.weight.cpu()[others], calm.weight.cpu()[others])
             # As in torch, the fault must show.
-            if grad.isnan().any() or (has_second_moment(case) and grad.isinf().any()):
+            if case.rule_name == "radam" and grad.isinf().any():  # it starts as plain momentum
+                assert ours.weight[VICTIMS].isinf().all()
+            elif grad.isnan().any() or (has_second_moment(case) and grad.isinf().any()):
                 assert ours.weight[VICTIMS].isnan().all()
 
     # A block that loses a member may take another scale, and so round differently.

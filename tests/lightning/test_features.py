@@ -270,7 +270,7 @@ FEATURES = {
 }
 
 
-def _compare(name, stage):
+def _compare(name):
     warnings.filterwarnings("error", ".*lr_scheduler.step")
     feature = FEATURES[name]
 
@@ -280,37 +280,40 @@ def _compare(name, stage):
         return module
 
     options = {"bucket_cap_mb": 0.02} | feature.strategy
-    exact = weights(ShardQ8Strategy(stage, "fp32", **options))
-    ranks.assert_same_on_all_ranks(weights(ShardQ8Strategy(stage, **options)).parameters())
     expected = (
         weights("auto", 1) if feature.against_one_process else weights(DDPStrategy(**options))
     )
-    torch.testing.assert_close(
-        exact.state_dict(), expected.state_dict(), rtol=0, atol=feature.tolerance
-    )
+    for stage in (1, 2):
+        exact = weights(ShardQ8Strategy(stage, "fp32", **options))
+        torch.testing.assert_close(
+            exact.state_dict(),
+            expected.state_dict(),
+            rtol=0,
+            atol=feature.tolerance,
+            msg=lambda text, stage=stage: f"At stage {stage}: {text}",
+        )
+        ranks.assert_same_on_all_ranks(weights(ShardQ8Strategy(stage, **options)).parameters())
     moved = (expected.net[0].weight - feature.module().net[0].weight).abs().max()
     assert moved > 4 * feature.tolerance or name == "no optimizer"
 
 
-@both_stages
 @pytest.mark.parametrize("name", FEATURES)
-def test_feature(name, stage):
-    ranks.run(_compare, 2, name, stage, transport="strict")
+def test_feature(name):
+    ranks.run(_compare, 2, name, transport="strict")
 
 
-def _compare_all(stage):
+def _compare_all():
     for name in FEATURES:
         try:
-            _compare(name, stage)
+            _compare(name)
         except Exception as error:
             error.add_note(f"The feature is {name!r}.")
             raise
 
 
 @pytest.mark.nccl
-@both_stages
-def test_every_feature_on_gpus(stage):
-    ranks.run(_compare_all, 2, stage, transport="nccl", timeout=400)
+def test_every_feature_on_gpus():
+    ranks.run(_compare_all, 2, transport="nccl", timeout=500)
 
 
 class Tunable(Plain):

@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardq8.optim.classes import BY_RULE_NAME
-from tests.kernels.cases import RULES
+from tests.kernels.cases import ELEMENTWISE, RULES
 
 # 8-bit in whole blocks, 8-bit with a short last block, and too small to quantize.
 SHAPES = [(64, 128), (67, 71), (30,)]
@@ -54,13 +53,16 @@ def snapshot(optimizer):
     return copy.deepcopy({"weights": weights, **optimizer.state_dict()})
 
 
+def _flat_weights(optimizer):
+    return torch.cat([param.detach().flatten() for param in params_of(optimizer)]).double()
+
+
 def next_update_error(ours, theirs, step=100):
     """The relative L2 gap between the updates of two optimizers on the same gradients."""
     updates = []
     for optimizer in (ours, theirs):
-        before = nn.utils.parameters_to_vector(params_of(optimizer)).detach().double()
-        train(optimizer, 1, first=step)
-        updates.append(nn.utils.parameters_to_vector(params_of(optimizer)).detach() - before)
+        before = _flat_weights(optimizer)
+        updates.append(_flat_weights(train(optimizer, 1, first=step)) - before)
     return float((updates[0] - updates[1]).norm() / updates[1].norm())
 
 
@@ -81,13 +83,13 @@ _OPTIONS = {
 }
 FAMILIES = {
     name: Family(RULES[name].oracle, _OPTIONS.get(name, RULES[name].options))
-    for name in BY_RULE_NAME
+    for name in ELEMENTWISE
 }
-each_rule = pytest.mark.parametrize("rule", BY_RULE_NAME)
+each_rule = pytest.mark.parametrize("rule", ELEMENTWISE)
 
 
 def ours(rule, params=None, **options):
-    return BY_RULE_NAME[rule](params or parameters(), **FAMILIES[rule].options | options)
+    return ELEMENTWISE[rule](params or parameters(), **FAMILIES[rule].options | options)
 
 
 def oracle(rule, params=None, **options):

@@ -88,13 +88,14 @@ def test_a_fused_optimizer_still_gets_unscaled_gradients():
 
 
 class Subclass(torch.optim.AdamW):
-    pass
+    def step(self):
+        super().step()
 
 
 @pytest.mark.parametrize(
     ("cls", "options", "error", "message"),
     [
-        (torch.optim.Adamax, {}, TypeError, "cannot convert torch.optim.adamax.Adamax"),
+        (torch.optim.Rprop, {}, TypeError, "cannot convert torch.optim.rprop.Rprop"),
         (Subclass, {}, TypeError, "subclass would lose"),
         (torch.optim.AdamW, {"codec": "int4"}, ValueError, "Unknown codec 'int4'"),
         (torch.optim.AdamW, {"bits": 8}, TypeError, "Unknown option 'bits'"),

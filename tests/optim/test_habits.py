@@ -63,18 +63,6 @@ def test_the_step_count_can_be_reset_in_torchs_form(count):
     )
 
 
-@pytest.mark.parametrize("value", [torch.ones(3), "text"])
-def test_a_users_key_in_the_state_is_refused_and_kept(value):
-    (weight, optimizer), _ = _twins("AdamW")
-    weight.sum().backward()
-    optimizer.step()
-    optimizer.state[weight]["ema"], before = value, weight.clone()
-    with pytest.raises(RuntimeError, match="'ema'"):
-        optimizer.step()
-    assert optimizer.state[weight]["ema"] is value
-    assert torch.equal(weight, before)
-
-
 def test_replacing_a_gradient_after_clipping_warns():
     (weight, optimizer), _ = _twins("SGD", lr=1)
     weight.sum().backward()

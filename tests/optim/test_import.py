@@ -97,7 +97,7 @@ def test_older_bitsandbytes_layouts(block, linear_book):
             entry[f"state{number}"], book, blocksize=block
         )
         entry |= {f"state{number}": codes, f"absmax{number}": rest.absmax, f"qmap{number}": book}
-        expected.append(bnb.functional.dequantize_blockwise(codes, rest).view(-1))
+        expected.append(bnb.functional.dequantize_blockwise(codes, rest))
     (state,) = resumed(source, saved=saved, codec="fp32").state.values()
     torch.testing.assert_close(state["exp_avg_sq"], expected[1], rtol=1e-6, atol=0)
     # Without a second moment to divide it, a first moment would make the update explode.

@@ -51,7 +51,7 @@ class Thread(Layout, Owners):
         self.rank, self.board, self.barrier = rank, board, barrier
         self.kind, self.sums = Placement if stage == 1 else WithItsGradient, 0
 
-    def admit(self, codecs):
+    def admit(self, codecs, undivided):
         self.params = list(codecs)
 
     def run(self, param, rank):
@@ -59,7 +59,7 @@ class Thread(Layout, Owners):
         start, stop = edges[rank:][:2]
         return (start, stop) if start < stop else (0, 0)
 
-    def placement(self, param):
+    def placement(self, param, undivided):
         return self.kind(*self.run(param, self.rank), owners=self, bucket=param.dim())
 
     def gather(self, value):

@@ -8,7 +8,7 @@ import torch
 
 import shardq8
 from shardq8 import CheckpointError
-from shardq8.optim.classes import BY_RULE_NAME
+from tests.kernels.cases import ELEMENTWISE
 from tests.models import assert_identical
 from tests.optim.common import (
     FAMILIES,
@@ -25,7 +25,7 @@ from tests.optim.common import (
     train,
 )
 
-IN_TORCH = ["adam", "adamw", "sgd", "rmsprop", "adagrad"]
+IN_TORCH = ["adam", "adamw", "sgd", "rmsprop", "adagrad", "nadam", "radam", "adamax"]
 
 
 @each_rule
@@ -46,7 +46,7 @@ def test_maximize_is_a_step_on_the_negated_gradient(rule):
 @each_rule
 def test_a_file_a_copy_and_a_pickle_all_continue_on_the_same_bits(rule):
     unbroken = train(ours(rule, lr=0.03))
-    resumed = BY_RULE_NAME[rule](clones(unbroken))
+    resumed = ELEMENTWISE[rule](clones(unbroken))
     resumed.load_state_dict(through_a_file(unbroken.state_dict()))
     others = resumed, copy.deepcopy(unbroken), pickle.loads(pickle.dumps(unbroken))
     expected = snapshot(train(unbroken, first=3))
@@ -66,7 +66,7 @@ def test_state_takes_a_quarter_of_the_oracles_bytes(rule):
 @each_rule
 def test_state_moves_in_from_the_oracle_and_back(rule):
     source = train(oracle(rule, lr=0.25), 5)
-    imported = BY_RULE_NAME[rule](clones(source), codec="fp32")
+    imported = ELEMENTWISE[rule](clones(source), codec="fp32")
     imported.load_state_dict(through_a_file(source.state_dict()))
     assert next_update_error(imported, source) < 1e-4
 
@@ -77,7 +77,7 @@ def test_state_moves_in_from_the_oracle_and_back(rule):
 
 @each_rule
 def test_the_state_of_every_other_rule_is_refused(rule):
-    for other in BY_RULE_NAME.keys() - {rule}:
+    for other in ELEMENTWISE.keys() - {rule}:
         saved = [train(ours(other), 1).state_dict()]
         if {rule, other} != {"adam", "adamw"}:  # in torch's form they differ by a hyperparameter
             saved.append(train(oracle(other), 1).state_dict())
@@ -90,7 +90,7 @@ def test_the_state_of_every_other_rule_is_refused(rule):
 @pytest.mark.parametrize("steps", [0, 5])
 def test_torchs_class_converts_with_its_state(rule, steps):
     converted, plain = (train(oracle(rule), steps) for _ in range(2))
-    assert type(shardq8.convert(converted)) is BY_RULE_NAME[rule]
+    assert type(shardq8.convert(converted)) is ELEMENTWISE[rule]
     assert next_update_error(converted, plain) < 0.02
 
 

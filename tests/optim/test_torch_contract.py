@@ -31,7 +31,7 @@ with mock.patch("torch.backends.disable_global_flags"):
 INFOS = {
     name: info for info in db.optim_db if (name := info.optim_cls.__name__.lower()) in BY_RULE_NAME
 }
-each_info = pytest.mark.parametrize("name", ["adam", "adamw", "sgd", "rmsprop", "adagrad"])
+each_info = pytest.mark.parametrize("name", [name for name in INFOS if name != "muon"])
 
 
 @each_info

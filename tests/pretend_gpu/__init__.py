@@ -51,7 +51,7 @@ def library():
 
 def environment(devices=2):
     """The variables under which every Python process has pretend GPUs."""
-    path = os.pathsep.join(map(str, (HERE / "site", ROOT)))
+    path = os.pathsep.join(map(str, (HERE.parent / "site", ROOT)))
     return {"PYTHONPATH": path, "PRETEND_GPUS": str(devices), "PRETEND_LIBRARY": str(library())}
 
 

@@ -1,0 +1,137 @@
+"""Code that uses `optimizer.state` as torch's gets torch's effect, or is sent to `moments`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import shardq8
+from shardq8 import AdamW8bit, cli
+from tests.models import assert_identical
+from tests.optim.common import (
+    clones,
+    next_update_error,
+    parameters,
+    params_of,
+    snapshot,
+    through_a_file,
+    train,
+)
+
+
+def _guarded_reset(state, param):
+    for name in ("exp_avg", "exp_avg_sq"):
+        if name in state:
+            state[name].zero_()
+
+
+def _rows(state, param):
+    state.get("exp_avg")[[2, 5]] = 0
+
+
+def _scale_by_name(state, param):
+    for name in state.keys() | {"exp_avg"}:
+        if name == "exp_avg":
+            state.setdefault(name, None).mul_(-3)
+
+
+def _assign_one(state, param):
+    state["exp_avg"] = torch.zeros_like(param)
+
+
+def _assign_all(state, param):
+    state.update(step=torch.tensor(50.0), exp_avg=-torch.ones_like(param))
+    state["exp_avg_sq"] = torch.full_like(param, 9.0)
+
+
+def _zero_everything(state, param):
+    for values in state.values():
+        values.zero_()
+
+
+def _prune(state, param):
+    keep = torch.arange(param.numel()) % 10 == 0
+    for values in state.values():
+        if values.numel() == param.numel():
+            values.mul_(keep.view(values.shape))
+
+
+NEED_FP32 = [_guarded_reset, _rows, _scale_by_name]
+
+
+@pytest.mark.parametrize("codec", ["lattice", "dynamic", "fp32"])
+@pytest.mark.parametrize("edit", [*NEED_FP32, _assign_one, _assign_all, _zero_everything, _prune])
+def test_an_edit_has_torchs_effect_or_raises(edit, codec):
+    original, theirs = (
+        train(AdamW8bit(parameters(), codec=codec)),
+        train(torch.optim.AdamW(parameters())),
+    )
+    for param in params_of(theirs):
+        edit(theirs.state[param], param)
+    for ours in (copy.deepcopy(original), original):
+        if edit in NEED_FP32 and codec != "fp32":
+            with pytest.raises(RuntimeError, match="'exp_avg.*shardq8.moments"):
+                edit(ours.state[params_of(ours)[0]], params_of(ours)[0])
+            continue
+        for param in params_of(ours):
+            edit(ours.state[param], param)
+        resumed = AdamW8bit(clones(ours), codec=codec)
+        resumed.load_state_dict(through_a_file(ours.state_dict()))
+        error = next_update_error(ours, copy.deepcopy(theirs))
+        assert error < (1e-4 if codec == "fp32" else 0.04)
+        assert_identical(snapshot(train(resumed, 1, first=100)), snapshot(ours))
+
+
+def test_codes_in_which_0_is_not_zero_refuse_other_edits():
+    optimizer = train(AdamW8bit(params := parameters(), codec="dynamic"))
+    before, codes = snapshot(optimizer), optimizer.state[params[0]]["exp_avg_codes"]
+    for edit in (
+        lambda: codes.view(64, 128).__setitem__(3, 0),
+        lambda: codes.data.masked_fill_(codes > 9, 0),
+        lambda: torch._foreach_zero_([codes]),
+    ):
+        with pytest.raises(RuntimeError, match="8-bit codes.*shardq8.moments"):
+            edit()
+    assert codes.float().mul_(2).sum() == 2 * before["state"][0]["exp_avg_codes"].sum()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_a_parameter_grows_with_its_state_as_in_gaussian_splatting():
+    pair = [train(cls(parameters([(40, 3)]))) for cls in (AdamW8bit, torch.optim.AdamW)]
+    for optimizer in pair:
+        params = optimizer.param_groups[0]["params"]
+        state = optimizer.state.pop(params[0])
+        for name in ("exp_avg", "exp_avg_sq"):
+            state[name] = state[name].repeat(50, 1)
+        params[0] = nn.Parameter(params[0].detach().repeat(50, 1))
+        optimizer.state[params[0]] = state
+    assert next_update_error(*pair) < 0.02
+    assert shardq8.state_size(pair[0]).codes == 2 * 6000
+
+
+def test_keys_of_other_code_are_kept_counted_and_saved(tmp_path):
+    def build(cls=AdamW8bit):
+        module = nn.ParameterList(parameters())
+        return module, cls(module.parameters())
+
+    module, optimizer = build()
+    others = [{"slow": param.detach().clone(), "name": "text", "count": 1} for param in module]
+    for param, own in zip(module, others, strict=True):
+        optimizer.state[param].update(own)
+    held = train(optimizer, 1).state[module[0]]
+    plain = shardq8.state_size(train(build()[1])).bytes
+    assert shardq8.state_size(optimizer).bytes == plain + sum(p.nbytes for p in module)
+    optimizer.param_groups[0]["codec"] = "dynamic"
+    assert train(optimizer, 1).state[module[0]] is held
+
+    shardq8.save(tmp_path / "a", module, optimizer)
+    for form in ("sharded", "torch"):
+        cli.main(["convert", str(tmp_path / "a"), str(tmp_path / form), "--to", form])
+    for name, cls in [("a", AdamW8bit), ("sharded", AdamW8bit), ("torch", AdamW8bit)]:
+        module, resumed = build(cls)
+        shardq8.load(tmp_path / name, module, resumed)
+        train(resumed)
+        for param, own in zip(module, others, strict=True):
+            keys = own.keys() - {"name"} if name == "torch" else own  # there it names the parameter
+            assert_identical({k: resumed.state[param][k] for k in keys}, {k: own[k] for k in keys})
