@@ -36,11 +36,11 @@ RULES: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     "Adagrad": ("Adagrad8bit", {}, ("bitsandbytes",)),
     "Lion": ("Lion8bit", {}, ("bitsandbytes",)),
     "AdEMAMix": ("AdEMAMix8bit", {"weight_decay": 0}, ("bitsandbytes",)),
-    "Muon": ("Muon8bit", {"weight_decay": 0}, ()),
     "LAMB": ("LAMB8bit", {}, ()),
     "LARS": ("LARS8bit", {"trust_coefficient": 1.0}, ()),
 }
-_LISTED = {name for name, *_ in RULES.values()} | {"Adam8bit"}  # AdamW8bit has its kernel
+# AdamW8bit has Adam's kernel, and benchmarks.muon measures Muon.
+_LISTED = {name for name, *_ in RULES.values()} | {"Adam8bit", "Muon8bit"}
 RULES |= {
     name.removesuffix("8bit"): (name, {}, ()) for name in classes.__all__ if name not in _LISTED
 }

@@ -154,7 +154,9 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
-    parser.add_argument("--rules", nargs="+", choices=BY_RULE_NAME, default=["adamw"])
+    parser.add_argument(
+        "--rules", nargs="+", choices=sorted(BY_RULE_NAME.keys() - {"muon"}), default=["adamw"]
+    )
     parser.add_argument("--codecs", nargs="+", choices=CODECS, default=["lattice", "dynamic"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--grad-scale", type=float, default=1, help="1e-40 makes them denormal")

@@ -34,3 +34,12 @@ def test_transformers_trains_and_saves(tmp_path):
     output = _example(2, "finetune_transformers", "--dir", tmp_path, "--steps=1", "--length=8")
     assert "State: 167 MB, against 655 MB in fp32" in output
     assert 166e6 < (tmp_path / "checkpoint-1/optimizer.pt").stat().st_size < 168e6
+
+
+def test_muon_trains_and_resumes_on_more_ranks(tmp_path):
+    first, second = (
+        _losses(_example(size, "train_muon", "--checkpoint", tmp_path / "ckpt", f"--steps={steps}"))
+        for size, steps in ((2, 3), (3, 5))
+    )
+    assert (list(first), list(second)) == ([1, 2, 3], [4, 5])
+    assert second[5] < first[3] < first[1]
