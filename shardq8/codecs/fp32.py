@@ -12,7 +12,7 @@ class Fp32(Codec):
 
     name = "fp32"
     native = "Fp32"
-    # Elements share nothing. This many weigh what 256 do in 8 bits, and keep shards aligned.
+    # Elements share no scale. Cutting at multiples of 256 bytes only keeps shards aligned.
     block = 64
 
     def slot_fields(self, slot: Slot) -> tuple[Field, ...]:

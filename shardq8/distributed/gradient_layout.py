@@ -14,6 +14,7 @@ from shardq8.distributed.layout import LaneLayout, require_outside_backward
 from shardq8.distributed.reducer import Reducer
 from shardq8.distributed.sharded_grad import ShardedGrad, unreduced_error
 from shardq8.distributed.sparse import sparse_parameters
+from shardq8.optim.wrapping import with_inner
 from shardq8.placement.base import Placement
 from shardq8.placement.lanes import OneLane
 
@@ -47,7 +48,7 @@ class GradientLayout(LaneLayout):
         """Parameters may have been added to an optimizer, or unfrozen, since the last pass."""
         self.reducer.abandon_failed_pass()
         for optimizer in list(self.unconverted):
-            groups = optimizer.param_groups
+            groups = [group for each in with_inner(optimizer) for group in each.param_groups]
             self._replicate(param for group in groups for param in group["params"])
         for core in list(self.cores):
             core.admit()

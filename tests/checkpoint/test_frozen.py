@@ -3,6 +3,7 @@
 For a new format version, run `python -m tests.checkpoint.test_frozen` and commit what it adds.
 """
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,7 @@ RULES = {
     "lamb": {},
     "lars": {"momentum": 0.9},
 }
+MORE_RULES = ("nadam", "radam", "adamax", "muon")
 CODECS = ("lattice", "dynamic", "fp32")
 
 
@@ -53,6 +55,38 @@ def _step(model, optimizers, step):
         param.grad = (torch.arange(300.0) * step).sin().view(param.shape).to(param.dtype)
     for optimizer in optimizers:
         optimizer.step()
+
+
+def _more_rules():
+    """Those that the first checkpoint of version 1 lacks, and another's key in the state."""
+    module = nn.ParameterDict({rule: torch.randn(3, 100) for rule in MORE_RULES})
+    options = {"lr": 0.01, "min_8bit_size": 0, "backend": "reference"}
+    optimizers = [BY_RULE_NAME[rule]([module[rule]], **options) for rule in MORE_RULES]
+    return shardq8.shard(module, optimizers)
+
+
+def _freeze_more_rules(folder):
+    model, optimizers = _more_rules()
+    optimizers[0].state[model.module["nadam"]]["slow"] = torch.arange(3.0)
+    for step in (1, 2, 3):
+        _step(model, optimizers, step)
+    before = copy.deepcopy([model, optimizers])
+    _step(model, optimizers, 4)
+    shardq8.save(folder / "more-rules", *before, extra=model.module.state_dict())
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_frozen_state_of_more_rules_takes_the_step_it_took_then(version):
+    model, optimizers = _more_rules()
+    expected = shardq8.load(FROZEN / version / "more-rules", model, optimizers)
+    saved = torch.load(FROZEN / version / "more-rules")["optimizer_states"]
+    assert_identical(
+        [each.state_dict()["state"] for each in optimizers], [s["state"] for s in saved]
+    )
+    _step(model, optimizers, 4)
+    for rule in MORE_RULES:  # processors round bf16 products in different ways
+        atol = 1e-4 if rule == "muon" else 1e-6
+        torch.testing.assert_close(model.module[rule], expected[rule], rtol=0, atol=atol)
 
 
 class Small(Plain):
@@ -103,3 +137,4 @@ if __name__ == "__main__":
     (FROZEN / VERSIONS[-1]).mkdir(parents=True)
     results = ranks.run(test_frozen._freeze, 2, FROZEN / VERSIONS[-1])
     torch.save(results[0], FROZEN / VERSIONS[-1] / "expected.pt")
+    _freeze_more_rules(FROZEN / VERSIONS[-1])
