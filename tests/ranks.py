@@ -73,6 +73,7 @@ def _script(port, script, arguments):
     os.environ.update(TORCHELASTIC_RUN_ID="test", TORCHELASTIC_RESTART_COUNT="0", GROUP_RANK="0")
     dist.barrier()
     dist.destroy_process_group()
+    warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated")  # DeepSpeed's
     script = programs.ROOT / script
     sys.argv[:] = map(str, (script, *arguments))
     sys.path.insert(0, str(script.parent))

@@ -6,6 +6,7 @@ its input has changed. Every call first checks that all ranks are making the sam
 """
 
 import contextlib
+import zlib
 from unittest import mock
 
 import torch
@@ -48,7 +49,7 @@ class _Deferred:
 @contextlib.contextmanager
 def strict_collectives():
     referee = dist.new_group(backend="gloo")
-    unfinished = []
+    unfinished, all_reduce = [], dist.all_reduce
 
     def require_same_call(name, tensors, group):
         assert all(tensor.is_contiguous() for tensor in tensors), f"{name} needs dense tensors"
@@ -56,9 +57,10 @@ def strict_collectives():
         if group not in (None, dist.group.WORLD):
             return
         own = name, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
-        calls = [None] * dist.get_world_size()
-        dist.all_gather_object(calls, own, group=referee)
-        assert calls == [own] * len(calls), f"the ranks made different calls: {calls}"
+        checksum = zlib.crc32(repr(own).encode())
+        bounds = torch.tensor([checksum, -checksum], device="cpu")
+        all_reduce(bounds, dist.ReduceOp.MAX, referee)
+        assert bounds[0] == -bounds[1], f"the ranks made different calls. This one's is {own}"
 
     def two_buffers(name, collective):
         def double(output, source, *, async_op=False, **options):

@@ -1,7 +1,7 @@
 import re
 import sys
 
-from tests import programs
+from tests import programs, ranks
 
 
 def test_the_demo_trains_stops_and_resumes(tmp_path):
@@ -17,12 +17,12 @@ def test_the_demo_trains_stops_and_resumes(tmp_path):
 
 
 def test_torchrun_restarts_from_the_last_good_checkpoint(tmp_path):
-    def train(name, *options):
-        arguments = (f"--checkpoint={tmp_path / name}", "--steps=6", "--save-every=2", "--stage=2")
-        launcher = programs.torchrun(2, "--max-restarts=1")
-        return programs.run(*launcher, "examples/train_torchrun.py", *arguments, *options)
+    def options(name):
+        return f"--checkpoint={tmp_path / name}", "--steps=6", "--save-every=2", "--stage=2"
 
-    crashed, unbroken = train("crashed", "--crash-at=4"), train("unbroken")
+    script, launcher = "examples/train_torchrun.py", programs.torchrun(2, "--max-restarts=1")
+    crashed = programs.run(*launcher, script, *options("crashed"), "--crash-at=4")
+    unbroken = ranks.run_script(script, 2, *options("unbroken"))
     assert "Resumed after step 2" in crashed
     assert re.findall("Step .*", crashed) == re.findall("Step .*", unbroken)
     assert "Step 6" in unbroken

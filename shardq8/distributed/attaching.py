@@ -14,7 +14,7 @@ from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector, convert_with, select
 from shardq8.optim.core import Core, core_of
 from shardq8.optim.wrapping import with_inner
-from shardq8.state import fitting
+from shardq8.state import casts, fitting
 from shardq8.state.param_state import codec_of, is_unstarted, others_in
 from shardq8.state.source import Saved
 
@@ -75,7 +75,8 @@ def attach(
 def _undo_loading_by_position(optimizer: Optimizer, layout: LaneLayout) -> None:
     """torch's loader goes by position, and leaves the saved names, which show any other order."""
     names = layout.synchronised()
-    for group in () if isinstance(optimizer, Optimizer8bit) else optimizer.param_groups:
+    was_loaded = any(map(casts.went_through_torch, optimizer.state.values()))
+    for group in optimizer.param_groups if was_loaded else ():
         saved, live = group.get("param_names", []), [names.get(p, "") for p in group["params"]]
         if saved != live and sorted(saved) == sorted(live):
             states = [optimizer.state.pop(param, None) for param in group["params"]]

@@ -26,8 +26,7 @@ class ParamState(dict[str, Any]):
     ) -> None:
         """`shape` is the parameter's, if all of its state is here."""
         super().__init__(stored)
-        self.rule, self.codec = rule, codec
-        self._shape = shape if rule.torch_names == [slot.name for slot in rule.slots] else None
+        self.rule, self.codec, self._shape = rule, codec, shape
 
     def become(self, other: "ParamState") -> None:
         """In place, since a user may hold this dict."""

@@ -6,7 +6,6 @@ import signal
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import shardq8
@@ -177,8 +176,8 @@ def test_bad_arguments_are_named(tmp_path):
         shardq8.save(tmp_path / "a", model, optimizer, "zip")
     with pytest.raises(ValueError, match="needs layout='sharded'"):
         shardq8.save(tmp_path / "a", model, optimizer, background=True)
-    with pytest.raises(TypeError, match="SGD is not a shardq8 optimizer"):
-        shardq8.save(tmp_path / "a", model, torch.optim.SGD(model.parameters()))
+    with pytest.raises(TypeError, match="Expected an optimizer.*not a dict"):
+        shardq8.save(tmp_path / "a", model, {"optimizer": "AdamW"})
     with pytest.raises(FileNotFoundError, match="absent"):
         shardq8.load(tmp_path / "absent", model, optimizer)
     assert not os.listdir(tmp_path)

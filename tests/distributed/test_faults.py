@@ -1,6 +1,7 @@
 import copy
 import os
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -41,9 +42,11 @@ def test_ranks_that_disagree_fail_at_set_up_with_the_first_difference(on_devices
 
 def _refusals():
     module = mlp(64, 70, 3)
-    with pytest.raises(TypeError, match="LBFGS"):
-        shardq8.shard(module, torch.optim.LBFGS(module.parameters()))
+    with pytest.raises(TypeError, match="needs an optimizer, not a generator"):
+        shardq8.shard(module, module.parameters())
     with pytest.raises(ValueError, match=r"parameter 0 \(shape \[5\]\) is not among"):
+        shardq8.shard(module, shardq8.AdamW8bit([nn.Parameter(torch.zeros(5))]))
+    with pytest.warns(UserWarning, match="not among") if dist.get_rank() == 0 else nullcontext():
         shardq8.shard(module, torch.optim.AdamW([nn.Parameter(torch.zeros(5))]))
     with pytest.raises(TypeError, match="already data-parallel"):
         _shard(nn.parallel.DistributedDataParallel(mlp(4, 4)))
@@ -181,7 +184,7 @@ def _announced(stage):
 
 
 def test_rank_0_says_in_one_line_what_became_of_the_job():
-    line = "shardq8: Adam -> Adam8bit (dynamic), SGD8bit (dynamic); stage {}; {}; back end {}"
+    line = "shardq8: Adam -> Adam8bit (dynamic), SGD8bit (fp32); stage {}; {}; back end {}"
     kernels = "cpu and reference"
     assert ranks.run(_announced, 2, 2) == [[line.format(2, "2 ranks over gloo", kernels)], []]
     assert _announced(1) == [line.format(1, "1 rank", kernels)]

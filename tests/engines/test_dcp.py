@@ -44,7 +44,7 @@ def _moments(model, optimizer):
     """Decodes each rank's live state by itself, and joins the shards."""
     found = {}
     for name, param in model.named_parameters():
-        state, rule = optimizer.state[param], Adam()
+        state, rule = dict(optimizer.state[param]), Adam()
         codec = CODECS["fp32" if "exp_avg" in state else optimizer.defaults["codec"]]
         found[name] = []
         for flat in codec.decode(rule, state):

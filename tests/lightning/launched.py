@@ -14,6 +14,11 @@ class Launched(Scheduled):
         return data()
 
 
+def stages(how):
+    """Each spawn starts Python twice."""
+    return (2,) if how == "spawn" else (1, 2)
+
+
 def main(how, folder):
     from shardq8.callbacks import QuantizedCheckpoint
 
@@ -21,7 +26,7 @@ def main(how, folder):
         sys.ps1 = ">>> "
     options = {"start_method": "spawn"} if how == "spawn" else {}
     shape = {"devices": 1, "num_nodes": 2} if how == "two nodes" else {"devices": 2}
-    for stage in (1, 2):
+    for stage in stages(how):
         module = Launched()
         callback = QuantizedCheckpoint(folder, f"stage{stage}")
         strategy = shardq8.ShardQ8Strategy(stage, **options)

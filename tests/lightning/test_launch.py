@@ -5,6 +5,7 @@ import torch
 
 from shardq8 import ShardQ8Strategy
 from tests import programs, ranks
+from tests.lightning import launched
 from tests.lightning.common import Scheduled, fit
 from tests.models import assert_identical
 
@@ -22,7 +23,7 @@ def expected():
     return ranks.run(_train, 2)[0]
 
 
-@pytest.mark.parametrize("how", ["subprocess", "torchrun", "two nodes", "spawn", "notebook"])
+@pytest.mark.parametrize("how", ["subprocess", "two nodes", "spawn", "notebook"])
 def test_every_launcher_gives_the_same_bits(how, expected, tmp_path):
     if how == "two nodes":
         master = ("--master-addr=127.0.0.1", f"--master-port={programs.free_port()}")
@@ -31,7 +32,12 @@ def test_every_launcher_gives_the_same_bits(how, expected, tmp_path):
             programs.run(*agent, "--node-rank=0", SCRIPT, how, tmp_path)
             programs.output_of(second)
     else:
-        launcher = programs.torchrun() if how == "torchrun" else (sys.executable,)
-        programs.run(*launcher, SCRIPT, how, tmp_path)
-    for stage in (1, 2):  # two ranks add in the same order at either
+        programs.run(sys.executable, SCRIPT, how, tmp_path)
+    for stage in launched.stages(how):  # two ranks add in the same order at either
+        assert_identical(torch.load(tmp_path / f"stage{stage}.ckpt")["state_dict"], expected)
+
+
+def test_torchruns_variables_for_one_node_give_the_same_bits(expected, tmp_path):
+    ranks.run_script(SCRIPT, 2, "torchrun", tmp_path)
+    for stage in (1, 2):
         assert_identical(torch.load(tmp_path / f"stage{stage}.ckpt")["state_dict"], expected)

@@ -23,18 +23,6 @@ from tests.lightning.test_features import Finetuned, Thaw
 from tests.models import assert_identical, mlp
 
 
-class Custom(torch.optim.AdamW):
-    pass
-
-
-@pytest.mark.parametrize("cls", [torch.optim.LBFGS, Custom])
-def test_an_optimizer_that_cannot_be_converted_is_refused_by_name(cls):
-    module = Plain()
-    module.configure_optimizers = lambda: cls(module.parameters())
-    with pytest.raises(TypeError, match=f"cannot convert .*{cls.__name__}"):
-        fit(module, ShardQ8Strategy(), 1)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
