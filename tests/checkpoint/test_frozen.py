@@ -15,7 +15,7 @@ from shardq8.optim.classes import BY_RULE_NAME
 from shardq8.state import schema
 from tests import ranks
 from tests.lightning.common import Plain, fit
-from tests.models import assert_identical
+from tests.models import assert_identical, without_names
 
 FROZEN = Path(__file__).parent / "frozen"
 VERSIONS = [f"v{version}" for version in range(1, schema.FORMAT_VERSION + 1)]
@@ -80,9 +80,8 @@ def test_the_frozen_state_of_more_rules_takes_the_step_it_took_then(version):
     model, optimizers = _more_rules()
     expected = shardq8.load(FROZEN / version / "more-rules", model, optimizers)
     saved = torch.load(FROZEN / version / "more-rules")["optimizer_states"]
-    assert_identical(
-        [each.state_dict()["state"] for each in optimizers], [s["state"] for s in saved]
-    )
+    for optimizer, state_dict in zip(optimizers, saved, strict=True):
+        assert_identical(without_names(optimizer.state_dict()), without_names(state_dict))
     _step(model, optimizers, 4)
     for rule in MORE_RULES:  # processors round bf16 products in different ways
         atol = 1e-4 if rule == "muon" else 1e-6

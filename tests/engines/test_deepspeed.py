@@ -111,8 +111,9 @@ def _with_stable_embedding(module):
 
 
 REFUSED = {
-    "LAMB8bit needs the norm": (_rule("lamb"),),
-    "LARS8bit needs the norm": (_rule("lars"),),
+    "LAMB8bit needs each parameter": (_rule("lamb"),),
+    "LARS8bit needs each parameter": (_rule("lars"),),
+    "Muon8bit needs each parameter": (lambda m: shardq8.Muon8bit([m[0].weight]),),
     "check_grad_overflow": (lambda module: _ours(module, skip_nonfinite=True),),
     "gradient_clipping": (_ours, lambda engine: engine.basic_optimizer.clip_grad_norm_(1.0)),
     "StableEmbedding": (_with_stable_embedding,),
