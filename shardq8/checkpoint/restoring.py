@@ -109,10 +109,8 @@ def _after_hooks(optimizer: Optimizer8bit, state: Any) -> Any:
 
 
 def _load_unconverted(optimizer: Any, state: Any) -> None:
-    name, holds_ours = (
-        type(optimizer).__name__,
-        [each for each in with_inner(optimizer) if isinstance(each, Optimizer8bit)],
-    )
+    name = type(optimizer).__name__
+    holds_ours = any(isinstance(each, Optimizer8bit) for each in with_inner(optimizer))
     if isinstance(state, Mapping) and schema.HEADER in state and not holds_ours:
         raise CheckpointError(
             f"it holds 8-bit state, and {name} is not a shardq8 optimizer. Call shardq8.convert or "

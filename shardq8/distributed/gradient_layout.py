@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardq8.codecs import FP32
 from shardq8.comm.group import Group
@@ -48,14 +49,19 @@ class GradientLayout(LaneLayout):
         """Parameters may have been added to an optimizer, or unfrozen, since the last pass."""
         self.reducer.abandon_failed_pass()
         for optimizer in list(self.unconverted):
-            groups = [group for each in with_inner(optimizer) for group in each.param_groups]
-            self._replicate(param for group in groups for param in group["params"])
+            self.leave_whole(optimizer)
         for core in list(self.cores):
             core.admit()
         # Those that no optimizer steps are reduced too, or norms would differ from rank to rank.
         if spare := [p for p in self._names if p.requires_grad and not self.reducer.watches(p)]:
             self._replicate(set(sparse_parameters(self.module)).intersection(spare))
+            self._spare.update(spare)
             self._place(dict.fromkeys(p for p in spare if p not in self._replicated), False)
+
+    def leave_whole(self, optimizer: Optimizer) -> None:
+        super().leave_whole(optimizer)
+        groups = [group for each in with_inner(optimizer) for group in each.param_groups]
+        self._replicate(param for group in groups for param in group["params"])
 
     def placement(self, param: Tensor, undivided: bool) -> Placement:
         lane, owners = super().placement(param, undivided), self._owners

@@ -45,6 +45,8 @@ class LaneLayout(Layout):
         self.buckets: list[Bucket] = []
         self._places: dict[bool, dict[Tensor, tuple[Bucket, int]]] = {False: {}, True: {}}
         """By whether it is undivided, a parameter's bucket, and which member of it it is."""
+        self._spare: set[Tensor] = set()
+        """Those that have a place although no optimizer steps them."""
         self._loads = [0] * group.size
         self.unconverted: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self.cores: weakref.WeakKeyDictionary[Core, None] = weakref.WeakKeyDictionary()
@@ -57,13 +59,14 @@ class LaneLayout(Layout):
         for kind, places in self._places.items():
             cores = [core for core in self.cores if core.needs_matrices == kind]
             for param, (bucket, member) in list(places.items()):
-                if param.numel() != bucket.lanes.sizes[member]:
+                is_resized = param.numel() != bucket.lanes.sizes[member]
+                if is_resized:
                     self._require_no_state(param, cores)
+                has_left = param not in self._names and not any(c.holds(param) for c in cores)
+                is_claimed = param in self._spare and param in codecs and param.grad is None
+                if is_resized or has_left or (is_claimed and kind != undivided):
                     self._remove(param, kind)
-                    continue
-                moves = kind != undivided and param in codecs and param.grad is None
-                if (moves or param not in self._names) and not any(c.holds(param) for c in cores):
-                    self._remove(param, kind)
+        self._spare = {p for p in self._spare if p in self._names and p not in codecs}
         self._place(codecs, undivided)
 
     def leave_whole(self, optimizer: Optimizer) -> None:

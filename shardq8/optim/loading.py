@@ -129,11 +129,7 @@ def _read(entry: Mapping[str, Any], spec: ParamSpec, from_bitsandbytes: bool) ->
     if schema.is_ours(entry):
         return schema.read_entry(entry, rule, tuple(param.shape), param.numel(), sharded)
     if sharded is not None:
-        left_out = {
-            "name",
-            *foreign.SCALARS,
-            *([] if from_bitsandbytes else foreign.others(entry, rule)),
-        }
+        left_out = {"name", *foreign.SCALARS, *_others(entry, spec, from_bitsandbytes)}
         moments = {key: value for key, value in entry.items() if key not in left_out}
         entry = dtensor_entry.foreign_part(moments, sharded)
     shape = tuple(spec.placement.local(param).shape)

@@ -8,17 +8,10 @@ from torch import Tensor
 from shardq8.codecs.dynamic import code_book
 
 ADVICE = "To read or change it, use `with shardq8.moments(optimizer, param) as state:`."
-_DESCRIBE: tuple[str, ...] = (
-    "__get__",
-    "__len__",
-    "__repr__",
-    "data_ptr",
-    "dim",
-    "element_size",
-    "is_complex",
-)
-_DESCRIBE += ("is_contiguous", "is_floating_point", "nelement", "numel", "size", "untyped_storage")
-_MOVE = ("clone", "contiguous", "copy_", "cpu", "cuda", "detach", "pin_memory", "to")
+_PYTHONS = {"__get__", "__len__", "__repr__"}
+_FACTS = {"dim", "element_size", "is_complex", "is_floating_point", "nelement", "numel", "size"}
+_MEMORY = {"contiguous", "data_ptr", "is_contiguous", "pin_memory", "untyped_storage"}
+_COPIES = {"clone", "copy_", "cpu", "cuda", "detach", "equal", "to", "zero_", "zeros_like"}
 
 
 class Guarded(Tensor):
@@ -56,7 +49,7 @@ class OwnPart(Guarded):
 
     @classmethod
     def allows(cls, name: str, is_first: bool) -> bool:
-        return name in _DESCRIBE + _MOVE + ("equal", "zero_", "zeros_like")
+        return name in _PYTHONS | _FACTS | _MEMORY | _COPIES
 
 
 class OffsetCodes(Guarded):

@@ -187,3 +187,24 @@ def test_llamas_matrices_are_balanced(size, limit):
     )
     matrices.choose_owners(found, loads)
     assert max(loads) <= limit * sum(map(matrices.work, found)) / size
+
+
+def _joins_later():
+    module, alone = Net(), Net()
+    first, *rest = module.matrices
+    model, ours = shardq8.shard(module, torch.optim.Muon([first]), 2)
+    expected = shardq8.Muon8bit([alone.matrices[0]])
+    for step in range(3):
+        for each, optimizer, later in ((model, ours, rest), (alone, expected, alone.matrices[1:])):
+            if step == 1:
+                optimizer.add_param_group({"params": list(later)})
+            each(step).backward()
+            optimizer.step()
+            each.zero_grad()
+    assert_identical(module.state_dict(), alone.state_dict())
+    model(0).backward()
+    assert type(rest[0].grad) is not torch.Tensor, "its gradient must still be sharded"
+
+
+def test_matrices_that_join_later_get_an_owner(on_devices):
+    on_devices(_joins_later, 2)
