@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import nn
 
+from shardq8.state.param_state import stored_in
 from tests import ranks
 
 
@@ -59,7 +60,7 @@ def assert_identical(actual, expected, where=()):
         as_bytes = [t.detach().cpu().flatten().contiguous() for t in (actual, expected)]
         assert not actual.numel() or torch.equal(*(t.view(torch.uint8) for t in as_bytes)), where
     elif isinstance(expected, dict):
-        actual, expected = dict(actual), dict(expected)  # a parameter's state as it is stored
+        actual, expected = stored_in(actual), stored_in(expected)
         assert actual.keys() == expected.keys(), where
         for key in expected:
             assert_identical(actual[key], expected[key], (*where, key))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
+from shardq8._plain import plain_settings
 from shardq8.checkpoint import folders, lines, sharded_write, single, tree
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.storage import Location, PathLike
@@ -66,7 +67,11 @@ def _as_under_ddp(optimizer: Any, group: Group) -> dict[str, Any]:
         if group.rank:
             return {}
     with saving.checkpointing():
-        return optimizer.state_dict()
+        saved = optimizer.state_dict()
+    if isinstance(saved, dict) and isinstance(saved.get("param_groups"), list):
+        known = getattr(optimizer, "defaults", ())
+        saved = saved | {"param_groups": [plain_settings(g, known) for g in saved["param_groups"]]}
+    return saved
 
 
 def write(

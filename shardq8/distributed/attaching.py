@@ -15,7 +15,7 @@ from shardq8.optim.convert import Selector, convert_with, select
 from shardq8.optim.core import Core, core_of
 from shardq8.optim.wrapping import with_inner
 from shardq8.state import casts, fitting
-from shardq8.state.param_state import codec_of, is_unstarted, others_in
+from shardq8.state.param_state import codec_of, is_unstarted, others_in, stored_in
 from shardq8.state.source import Saved
 
 
@@ -105,5 +105,5 @@ def _keep_own_part(core: Core, layout: LaneLayout) -> None:
     core.use(layout)
     for spec in core.plan().specs:
         if earlier.ranks == 1 and not is_unstarted(spec.rule, held := states.get(spec.param, {})):
-            whole = Saved(spec.rule, codec_of(spec.rule, held), dict(held), int(held["step"]))
+            whole = Saved(spec.rule, codec_of(spec.rule, held), stored_in(held), int(held["step"]))
             states[spec.param] = fitting.restored(spec, whole, others_in(spec.rule, held))

@@ -61,7 +61,10 @@ class GradientLayout(LaneLayout):
     def leave_whole(self, optimizer: Optimizer) -> None:
         super().leave_whole(optimizer)
         groups = [group for each in with_inner(optimizer) for group in each.param_groups]
-        self._replicate(param for group in groups for param in group["params"])
+        params = [param for group in groups for param in group["params"]]
+        if not all(map(self._names.__contains__, params)):
+            self._names = self.synchronised()
+        self._replicate(params)
 
     def placement(self, param: Tensor, undivided: bool) -> Placement:
         lane, owners = super().placement(param, undivided), self._owners

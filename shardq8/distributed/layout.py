@@ -52,7 +52,7 @@ class LaneLayout(Layout):
         self.cores: weakref.WeakKeyDictionary[Core, None] = weakref.WeakKeyDictionary()
         self.view_guard: BucketViewGuard | None = None
         self._bucket_bytes, self._owners = bucket_bytes, _AllRanks(group)
-        self._names: dict[Tensor, str] = {}
+        self._names = self.synchronised()
 
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self._require_members(codecs)
@@ -77,8 +77,7 @@ class LaneLayout(Layout):
         """The parameters whose gradients are reduced, with their names."""
         ignored = _torch_private.names_ignored_by_ddp(self.module)
         named = _torch_private.uncompiled(self.module).named_parameters()
-        self._names = {param: name for name, param in named if name not in ignored}
-        return self._names
+        return {param: name for name, param in named if name not in ignored}
 
     def require_members(self, optimizer: Optimizer) -> None:
         self._require_members(p for group in optimizer.param_groups for p in group["params"])
@@ -134,7 +133,7 @@ class LaneLayout(Layout):
             self.view_guard.stop()
 
     def _require_members(self, params: Iterable[Tensor]) -> None:
-        self.synchronised()
+        self._names = self.synchronised()
         for index, param in enumerate(params):
             if param not in self._names and self.ranks > 1:
                 raise ValueError(

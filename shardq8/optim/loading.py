@@ -17,6 +17,7 @@ from shardq8.interop import bitsandbytes, foreign
 from shardq8.optim.core import core_of
 from shardq8.optim.family import OPTION_NAMES
 from shardq8.placement import dtensor
+from shardq8.rules.adagrad import Adagrad
 from shardq8.state import casts, dtensor_entry, fitting, matching, schema
 from shardq8.state.source import Saved
 from shardq8.state.spec import ParamSpec
@@ -87,7 +88,7 @@ def stage(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
         except CheckpointError as error:
             raise CheckpointError(f"The state of {spec.label} does not fit: {error}") from None
         others = copy.deepcopy(_others(entry, spec, from_bitsandbytes))
-        if saved.step == 0 and not (schema.is_ours(entry) or others):
+        if saved.step == 0 and isinstance(spec.rule, Adagrad) and not schema.is_ours(entry):
             continue  # torch's Adagrad starts with state, which our first step sets up itself
         staged.state[param] = fitting.restored(spec, saved, others)
         source = saved.recoded_from(spec.codec)

@@ -44,7 +44,7 @@ def moments(optimizer: Optimizer, param: Tensor) -> Iterator[dict[str, Any]]:
     core.require_finished_step()
     spec = next(spec for spec in core.plan().specs if spec.param is param)
     with torch.no_grad():
-        stored = dict(fitting.usable(spec, ours.state.get(param, {})))
+        stored = param_state.stored_in(fitting.usable(spec, ours.state.get(param, {})))
         state = {"step": stored["step"].to("cpu", torch.float32), **_gathered(spec, stored)}
         step = int(state["step"])
     yield state
@@ -66,7 +66,7 @@ def moments(optimizer: Optimizer, param: Tensor) -> Iterator[dict[str, Any]]:
         edited = fitting.usable(spec, held)
         if new_step != step:  # fp32 cannot hold every count
             edited["step"].fill_(new_step)
-        editing.write_from(wholes, spec, spec.codec, dict(edited))
+        editing.write_from(wholes, spec, spec.codec, param_state.stored_in(edited))
         param_state.keep(ours.state, param, edited)
 
 

@@ -10,7 +10,7 @@ from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.core import core_of
 from shardq8.optim.wrapping import with_inner
 from shardq8.placement import dtensor
-from shardq8.state.param_state import codec_of, others_in
+from shardq8.state.param_state import codec_of, others_in, stored_in
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def state_size(optimizer: Optimizer) -> StateSize:
 def _count(optimizer: Optimizer, sizes: Counter[str]) -> None:
     groups = {param: group for group in optimizer.param_groups for param in group["params"]}
     for param, held in optimizer.state.items():
-        state = others = dict(held) if isinstance(held, dict) else {"": held}
+        state = others = stored_in(held) if isinstance(held, dict) else {"": held}
         kinds = {"step": "steps"}
         if isinstance(optimizer, Optimizer8bit) and state:
             # Between steps, ZeRO-3 keeps its partitions in no group.

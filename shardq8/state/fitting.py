@@ -10,7 +10,7 @@ from shardq8.codecs import CORRECTION, FP32, Codec
 from shardq8.placement.base import ALONE
 from shardq8.rules import Rule
 from shardq8.state import editing, guards, schema
-from shardq8.state.param_state import ParamState, codec_of, is_unstarted, others_in
+from shardq8.state.param_state import ParamState, codec_of, is_unstarted, others_in, stored_in
 from shardq8.state.source import Saved, fields_in
 from shardq8.state.spec import ParamSpec
 
@@ -42,7 +42,7 @@ def usable(spec: ParamSpec, held: Mapping[str, Any]) -> ParamState:
 
 def settled(spec: ParamSpec, held: Mapping[str, Any]) -> Mapping[str, Any]:
     """`held`, or a copy in our form if other code has assigned to it in torch's."""
-    rule, stored = spec.rule, {key: guards.unguarded(value) for key, value in dict(held).items()}
+    rule, stored = spec.rule, stored_in(held)
     if isinstance(stored.get("codec"), str) and "shape" in stored:
         # ZeroRedundancyOptimizer loads by putting a saved entry here as it is.
         saved = schema.read_entry(stored, rule, tuple(spec.param.shape), spec.param.numel())
@@ -95,7 +95,7 @@ def _state(spec: ParamSpec, codec: Codec, stored: Mapping[str, Any]) -> ParamSta
 
 
 def _moments(spec: ParamSpec, held: Mapping[str, Any]) -> dict[str, Tensor]:
-    rule, codec, device, stored = spec.rule, spec.codec, spec.param.device, dict(held)
+    rule, codec, device, stored = spec.rule, spec.codec, spec.param.device, stored_in(held)
     start, stop = spec.placement.start, spec.placement.stop
     if is_unstarted(rule, stored):
         step = torch.zeros((), dtype=torch.int64, device=device)

@@ -1,5 +1,6 @@
-"""Stored tensors as users get them, where treating one as torch's state would go wrong unseen."""
+"""Stored tensors and keys as users get them, where taking them for torch's would go wrong."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -38,7 +39,38 @@ class Guarded(Tensor):
         return unguarded(self).clone()
 
 
+class Key(str):
+    """A key from a loop over the state. Looking for a moment in that way would find nothing."""
+
+    _hidden: Sequence[str]
+
+    def __new__(cls, key: str, hidden: Sequence[str]) -> "Key":
+        """`hidden` are torch's names for what is stored under others."""
+        new = super().__new__(cls, key)
+        new._hidden = hidden
+        return new
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is str and other in self._hidden:
+            raise encoded_error(other)
+        return isinstance(other, str) and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def __reduce__(self) -> Any:
+        return str, (str(self),)
+
+
+def encoded_error(name: str) -> RuntimeError:
+    return RuntimeError(f"shardq8 keeps {name!r} in another form. {ADVICE}")
+
+
 def unguarded(value: Any) -> Any:
+    if isinstance(value, Key):
+        return str(value)
     return value.as_subclass(Tensor) if isinstance(value, Guarded) else value
 
 

@@ -1,6 +1,6 @@
-"""What `optimizer.state[p]` is. `dict(state)` gives its tensors as they are stored."""
+"""What `optimizer.state[p]` is. `stored_in` gives its tensors as they are stored."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, MutableMapping, ValuesView
 from typing import Any
 
 import torch
@@ -25,25 +25,25 @@ class ParamState(dict[str, Any]):
         self, stored: Mapping[str, Any], rule: Rule, codec: Codec, shape: torch.Size | None
     ) -> None:
         """`shape` is the parameter's, if all of its state is here."""
-        super().__init__(stored)
+        super().__init__(stored_in(stored))
         self.rule, self.codec, self._shape = rule, codec, shape
 
     def become(self, other: "ParamState") -> None:
         """In place, since a user may hold this dict."""
         self.clear()
-        super().update(dict(other))
+        super().update(stored_in(other))
         vars(self).update(vars(other))
 
     def __contains__(self, key: object) -> bool:
         return super().__contains__(key) or self._is_encoded(key)
 
     def __getitem__(self, key: str) -> Any:
-        self._require_stored(key)
+        self._require_stored(key := guards.unguarded(key))
         return self._shown(key, super().__getitem__(key))
 
     def __setitem__(self, key: str, value: Any) -> None:
         """Any other value under one of torch's names is encoded before the next step or save."""
-        value = guards.unguarded(value)
+        key, value = guards.unguarded(key), guards.unguarded(value)
         if self._is_fp32_moment(key, value) and value.shape == self._shape:
             value = value.view(-1) if value.is_contiguous() else value
         super().__setitem__(key, value)
@@ -61,32 +61,41 @@ class ParamState(dict[str, Any]):
         return self[key]
 
     def pop(self, key: str, *default: Any) -> Any:
-        self._require_stored(key)
+        self._require_stored(key := guards.unguarded(key))
         return self._shown(key, super().pop(key, *default))
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for key, value in dict(*args, **kwargs).items():
             self[key] = value
 
+    def __iter__(self) -> Iterator[str]:
+        hidden = list(filter(self._is_encoded, self.rule.torch_names))
+        keys = super().__iter__()
+        return (guards.Key(key, hidden) if hidden and type(key) is str else key for key in keys)
+
+    # Unlike a dict's own, these views go through the methods above.
+    def keys(self) -> Any:
+        return KeysView(self)
+
     def items(self) -> Any:
-        return {key: self[key] for key in self}.items()
+        return ItemsView(self)
 
     def values(self) -> Any:
-        return {key: self[key] for key in self}.values()
+        return ValuesView(self)
 
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        return dict, (stored_in(self),)
 
     def _is_encoded(self, key: object) -> bool:
         """Whether it is torch's name for state that is here under other names."""
-        if key not in self.rule.torch_names or super().__contains__(key):
+        if guards.unguarded(key) not in self.rule.torch_names or super().__contains__(key):
             return False
         slot = self.rule.slots[self.rule.torch_names.index(str(key))]
         return super().__contains__(self.codec.slot_fields(slot)[0].name)
 
     def _require_stored(self, key: str) -> None:
         if self._is_encoded(key):
-            raise RuntimeError(f"shardq8 keeps {key!r} in another form. {guards.ADVICE}")
+            raise guards.encoded_error(key)
 
     def _is_fp32_moment(self, key: str, value: object) -> bool:
         return self.codec == FP32 and key in self.rule.torch_names and type(value) is Tensor
@@ -103,9 +112,15 @@ class ParamState(dict[str, Any]):
         return value
 
 
+def stored_in(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain dict, also where a user has copied ours with its guards."""
+    items = dict.items(state) if isinstance(state, ParamState) else state.items()
+    return {guards.unguarded(key): guards.unguarded(value) for key, value in items}
+
+
 def codec_of(rule: Rule, state: Mapping[str, Any]) -> Codec | None:
     """The one on record. Where other code has rewritten the dict, any that fits its tensors."""
-    recorded, stored = [state.codec] if isinstance(state, ParamState) else [], dict(state)
+    recorded, stored = [state.codec] if isinstance(state, ParamState) else [], stored_in(state)
     for codec in (*recorded, *CODECS.values()) if rule.slots else [FP32]:
         if all(getattr(stored.get(f.name), "dtype", None) == f.dtype for f in codec.fields(rule)):
             return codec
@@ -116,12 +131,12 @@ def others_in(rule: Rule, state: Mapping[str, Any]) -> dict[str, Any]:
     """What other code keeps there, as Lookahead keeps its slow weights."""
     moments = [*_MAY_REST, *rule.torch_names, *(slot.name for slot in rule.slots)]
     ours = {"step", CORRECTION.name, *(name + end for name in moments for end in _SUFFIXES)}
-    return {key: value for key, value in dict(state).items() if key not in ours}
+    return {key: value for key, value in stored_in(state).items() if key not in ours}
 
 
 def is_unstarted(rule: Rule, state: Mapping[str, object]) -> bool:
     """Also true of SGD's state when its momentum has just risen from 0."""
-    ours = state.keys() - others_in(rule, state).keys()
+    ours = stored_in(state).keys() - others_in(rule, state).keys()
     return not ours or (bool(rule.slots) and ours <= {"step", CORRECTION.name})
 
 

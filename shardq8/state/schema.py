@@ -11,7 +11,7 @@ from shardq8.errors import CheckpointError
 from shardq8.placement import dtensor
 from shardq8.rules import Rule
 from shardq8.state import casts, dtensor_entry
-from shardq8.state.param_state import codec_of, others_in
+from shardq8.state.param_state import codec_of, others_in, stored_in
 from shardq8.state.source import Deferred, Saved, fields_in
 from shardq8.state.spec import ParamSpec
 
@@ -42,7 +42,7 @@ def write_entry(
     param, codec = spec.param, codec_of(spec.rule, state)
     if codec is None:
         raise RuntimeError(f"The state of {spec.label} does not fit its param group.")
-    state = dict(state)
+    state = stored_in(state)
     fields = fields_in(state, codec, spec.rule)
     if dtensor.is_dtensor(param):
         entry = dtensor_entry.write(param, state, codec, fields)

@@ -82,7 +82,10 @@ def check_grad(grad: Tensor, label: str) -> None:
             "Use sparse=False, or give it to torch.optim.SparseAdam."
         )
     if not is_plain(grad) or grad.is_neg():
-        raise TypeError(f"The gradient of {label} is a {type(grad).__name__}.")
+        raise TypeError(
+            f"The gradient of {label} is a {type(grad).__name__}, not a plain tensor. If the model "
+            "is sharded, pass this optimizer to shardq8.shard too."
+        )
 
 
 def check_disjoint(specs: Sequence[ParamSpec]) -> None:

@@ -162,4 +162,4 @@ def _bind(
     checks.check_tensors(spec, weight, grad)
     state, variant = fitting.usable(spec, held), spec.variant(grad.dtype)
     kernel = backends.kernel_for(spec.backend, variant, weight.device)
-    return spec.segment(weight, dict(state), variant), kernel, state
+    return spec.segment(weight, param_state.stored_in(state), variant), kernel, state

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import numpy
 import pytest
 import schedulefree
 import torch
@@ -239,3 +240,28 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
         with pytest.raises(shardq8.CheckpointError, match=message):
             shardq8.load(tmp_path / "ckpt", module, optimizers)
         assert_identical([each.state_dict() for each in (module, *optimizers)], before)
+
+
+def _alone(stage):
+    results = []
+    for wrap in (
+        lambda m, _: DistributedDataParallel(m),
+        lambda m, o: shardq8.shard(m, o, stage)[0],
+    ):
+        module = Net()
+        optimizers = [optim.Adafactor(part.parameters()) for part in (module.ours, module.rest)]
+        with warnings.catch_warnings(action="ignore"):
+            results.append(_train(wrap(module, optimizers), optimizers, range(3)))
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_job_in_which_nothing_is_converted_follows_ddp(on_devices, stage):
+    on_devices(_alone, 2, stage)
+
+
+def test_numpys_numbers_do_not_keep_its_checkpoint_from_loading(tmp_path):
+    module = nn.Linear(3, 3)
+    shardq8.save(tmp_path / "a", module, optim.Adadelta(module.parameters(), numpy.float64(0.25)))
+    shardq8.load(tmp_path / "a", module, resumed := optim.Adadelta(module.parameters()))
+    assert resumed.param_groups[0]["lr"] == 0.25

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardq8
 from shardq8.codecs import CODECS
 from shardq8.rules.adam import Adam
+from shardq8.state.param_state import stored_in
 from tests import ranks
 from tests.engines.common import (
     ALIGNED,
@@ -44,7 +45,7 @@ def _moments(model, optimizer):
     """Decodes each rank's live state by itself, and joins the shards."""
     found = {}
     for name, param in model.named_parameters():
-        state, rule = dict(optimizer.state[param]), Adam()
+        state, rule = stored_in(optimizer.state[param]), Adam()
         codec = CODECS["fp32" if "exp_avg" in state else optimizer.defaults["codec"]]
         found[name] = []
         for flat in codec.decode(rule, state):

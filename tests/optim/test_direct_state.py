@@ -22,7 +22,7 @@ from tests.optim.common import (
 
 def _guarded_reset(state, param):
     for name in ("exp_avg", "exp_avg_sq"):
-        if name in state:
+        if name in state and name in state.keys():  # noqa: SIM118
             state[name].zero_()
 
 
@@ -31,9 +31,15 @@ def _rows(state, param):
 
 
 def _scale_by_name(state, param):
-    for name in state.keys() | {"exp_avg"}:
+    for name in state:
         if name == "exp_avg":
             state.setdefault(name, None).mul_(-3)
+
+
+def _loop_over_items(state, param):
+    for name, values in state.items():
+        if name in ("exp_avg", "exp_avg_sq"):
+            values.zero_()
 
 
 def _assign_one(state, param):
@@ -57,7 +63,7 @@ def _prune(state, param):
             values.mul_(keep.view(values.shape))
 
 
-NEED_FP32 = [_guarded_reset, _rows, _scale_by_name]
+NEED_FP32 = [_guarded_reset, _rows, _scale_by_name, _loop_over_items]
 
 
 @pytest.mark.parametrize("codec", ["lattice", "dynamic", "fp32"])
@@ -135,3 +141,19 @@ def test_keys_of_other_code_are_kept_counted_and_saved(tmp_path):
         for param, own in zip(module, others, strict=True):
             keys = own.keys() - {"name"} if name == "torch" else own  # there it names the parameter
             assert_identical({k: resumed.state[param][k] for k in keys}, {k: own[k] for k in keys})
+
+
+def test_a_copy_of_the_dict_can_be_saved_and_put_back():
+    optimizer, unbroken = (train(AdamW8bit(parameters(), codec="dynamic")) for _ in range(2))
+    for param, state in optimizer.state.items():
+        optimizer.state[param] = copy.deepcopy({key: state[key] for key in state})
+    assert_identical(snapshot(train(optimizer)), snapshot(train(unbroken)))
+
+
+def test_moments_that_were_set_before_the_first_step_are_converted():
+    pair = [torch.optim.AdamW(parameters()) for _ in range(2)]
+    for optimizer in pair:
+        for param in params_of(optimizer):
+            moments = {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.ones_like(param)}
+            optimizer.state[param].update(step=torch.tensor(0.0), **moments)
+    assert next_update_error(shardq8.convert(pair[0]), pair[1]) < 0.01

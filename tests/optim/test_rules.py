@@ -25,7 +25,7 @@ from tests.optim.common import (
     train,
 )
 
-IN_TORCH = ["adam", "adamw", "sgd", "rmsprop", "adagrad", "nadam", "radam", "adamax"]
+IN_TORCH = [name for name in FAMILIES if FAMILIES[name].oracle.__module__.startswith("torch.")]
 
 
 @each_rule

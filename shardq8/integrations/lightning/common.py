@@ -92,9 +92,13 @@ class CommonStrategy(StrategyInternals):
 
     def _shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
         """No collective of ours here: Lightning may ask on one rank alone."""
-        if self._layout == "sharded" or not self._is_one_process:
-            return layouts.shares_of(optimizer, self._group, replicated=False)
-        return optimizer.state_dict()
+        if (
+            isinstance(optimizer, Optimizer8bit)
+            and self._layout == "single"
+            and self._is_one_process
+        ):
+            return optimizer.state_dict()
+        return layouts.shares_of(optimizer, self._group, replicated=False)
 
     @property
     def _layout(self) -> str:
