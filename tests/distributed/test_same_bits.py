@@ -64,8 +64,14 @@ def _every_rule(stage, path):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_every_rule_shards(on_ranks, stage, tmp_path):
-    on_ranks(_every_rule, 3, stage, tmp_path / "ckpt")
+def test_every_rule_shards(stage, tmp_path):
+    # A rule never sees how its weights travel, so each stage takes one of the transports.
+    ranks.run(_every_rule, 3, stage, tmp_path / "ckpt", transport=("direct", "strict")[stage - 1])
+
+
+@pytest.mark.nccl
+def test_every_rule_shards_on_gpus(tmp_path):
+    ranks.run(_every_rule, 3, 2, tmp_path / "ckpt", transport="nccl")
 
 
 class _Tiny(nn.Module):

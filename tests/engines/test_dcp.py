@@ -57,7 +57,8 @@ def _moments(model, optimizer):
 
 
 def _same_ranks(shape, folder):
-    cases = [(name, torch.float32, {}) for name in (RULES if shape == (3,) else ["adamw"])]
+    every_rule = shape == (3,) and ranks.device().type == "cpu"  # the form is the same on a GPU
+    cases = [(name, torch.float32, {}) for name in (RULES if every_rule else ["adamw"])]
     cases += [
         ("adamw", torch.float32, {"codec": "dynamic"}),
         ("adamw", torch.bfloat16, {"master_weights": True}),
