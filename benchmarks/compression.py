@@ -50,11 +50,12 @@ class Recording(NamedTuple):
 def _preload(task: str) -> None:
     """Each rank of each run would otherwise take seconds to import transformers."""
     if task == "distilgpt2":
-        ranks.CONTEXT.set_forkserver_preload(["transformers.models.gpt2.modeling_gpt2"])
+        modules = ["tests.preloaded", "transformers.models.gpt2.modeling_gpt2"]
+        ranks.CONTEXT.set_forkserver_preload(modules)
 
 
-def _entrants(args: argparse.Namespace, default: str) -> list[tuple[str, int]]:
-    names = args.contenders or ("compress", "compress, shard_size=2", default)
+def _entrants(args: argparse.Namespace, *peers: str) -> list[tuple[str, int]]:
+    names = args.contenders or ("compress", "compress, shard_size=2", *peers)
     return [pair for pair in itertools.product(names, args.ranks) if contenders.runs_on(*pair)]
 
 
@@ -101,10 +102,12 @@ def final_loss(case: Case) -> float:
 
 def _loss(args: argparse.Namespace) -> str:
     # Every number of ranks sees the same batches, so one baseline serves them all.
-    entrants = dict.fromkeys([(BASELINE, 2), (BASELINE, 4), *_entrants(args, "PowerSGD")])
+    entrants = dict.fromkeys([(BASELINE, 2), (BASELINE, 4), *_entrants(args)])
+    if not args.contenders:
+        entrants["PowerSGD", 2] = None  # it is linear, so more ranks would give the same result
     cases = [
         Case(task, name, size, seed, args.steps or PLANS[task].steps)
-        for task in args.tasks
+        for task in sorted(args.tasks)  # distilgpt2 first: only the first run can preload
         for seed in range(args.seeds or PLANS[task].seeds)
         for name, size in entrants
     ]
