@@ -34,6 +34,11 @@ def each_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Sequence[Tensor]
     return torch._foreach_norm(list(tensors), order, dtype=torch.float32)
 
 
+def foreach_clamp_(tensors: list[Tensor], bound: float) -> None:
+    torch._foreach_clamp_min_(tensors, -bound)
+    torch._foreach_clamp_max_(tensors, bound)
+
+
 def allow_foreach(cls: type[Tensor]) -> None:
     """torch's clipping then passes such tensors in lists, as it does DTensors."""
     _foreach_utils._foreach_supported_types.append(cls)
@@ -67,6 +72,11 @@ def in_backward() -> bool:
 
 def backward_id() -> int:
     return torch._C._current_graph_task_id()
+
+
+def will_get_gradient(param: Tensor) -> bool:
+    """From the running pass of autograd itself, and not from one that it starts."""
+    return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -10,12 +10,13 @@ from tests import programs
 
 OPTIONS = (
     "params, *args, codec=None, min_8bit_size=4096, backend='auto', stochastic_rounding=True, "
-    "master_weights=False, skip_nonfinite=False, **kwargs"
+    "master_weights=False, skip_nonfinite=False, offload=False, **kwargs"
 )
 METHODS = {"clip_grad_norm_", "grad_norm", "skipped_steps"}
 PASSED_ON = (
     "min_8bit_size=None, backend=None, stochastic_rounding=None, master_weights=None, "
-    "skip_nonfinite=None"
+    "skip_nonfinite=None, offload=None, step_in_backward=False, clip_value=None, compress=False, "
+    "shard_size=None"
 )
 STRATEGY = (
     "stage=1, codec=None, fp32_state=(), checkpoint_layout='single', *, "

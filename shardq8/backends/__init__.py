@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from shardq8.backends import cpu, cuda, quantizer, reference, selfcheck
+from shardq8.backends import cpu, cuda, packets, quantizer, reference, selfcheck
 from shardq8.backends.quantizer import Quantizer
 from shardq8.backends.work import BackendError, Kernel, Variant
 from shardq8.codecs import FP32
@@ -57,6 +57,17 @@ def quantizer_for(backend: str, dtype: torch.dtype, device: torch.device) -> Qua
 
     require_known(backend)
     fallback: Quantizer = quantizer.reference
+    return _choose(backend, device, fused, fallback)
+
+
+@functools.cache
+def coder_for(backend: str, dtype: torch.dtype, device: torch.device) -> packets.Coder:
+    def fused() -> packets.Coder:
+        run: packets.Coder = _fused(device).load_coder(dtype, device)
+        packets.check(run, dtype, device)
+        return run
+
+    fallback: packets.Coder = packets.reference
     return _choose(backend, device, fused, fallback)
 
 

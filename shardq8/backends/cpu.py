@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardq8.backends import compiler, quantizer
+from shardq8.backends import compiler, packets, quantizer
 from shardq8.backends.table import Table
 from shardq8.backends.work import (
     BackendError,
@@ -68,6 +68,18 @@ def load_quantizer(dtype: torch.dtype, device: torch.device) -> quantizer.Quanti
         words = task.words()
         threads = min(torch.get_num_threads(), task.values.numel() // _WEIGHTS_PER_THREAD)
         entry((ctypes.c_int64 * len(words))(*words), threads, _torch_thread_pool())
+
+    return run
+
+
+def load_coder(dtype: torch.dtype, device: torch.device) -> packets.Coder:
+    entry = _library("cpu/packets.cpp", packets.defines(dtype, CHUNK)).shardq8_packets
+    entry.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p]
+
+    def run(task: packets.Task) -> None:
+        for chunks, words in task.calls(CHUNK):
+            threads = min(torch.get_num_threads(), chunks)
+            entry((ctypes.c_int64 * len(words))(*words), chunks, threads, _torch_thread_pool())
 
     return run
 

@@ -22,7 +22,7 @@ class _Chunk(NamedTuple):
     weight: Tensor
     grad: Tensor
     stored: dict[str, Tensor]
-    """Views of the segment's state."""
+    """The segment's state, on the weight's device."""
 
 
 def load(variant: Variant) -> Kernel:
@@ -66,12 +66,17 @@ def _grad_factor(hyper: Hyper, controls: Controls) -> float:
 def _chunks(variant: Variant, segment: Segment, grad: Tensor, factor: float) -> Iterator[_Chunk]:
     grad_start = segment.start if grad.numel() == segment.weight.numel() else 0
     for begin, end in _rowmajor.spans(0, segment.count, _CHUNK):
-        stored = {f.name: segment.state[f.name][f.entries(begin, end)] for f in variant.fields()}
+        views = _views(variant, segment, begin, end)
+        stored = {name: view.to(segment.weight.device) for name, view in views.items()}
         weight = _rowmajor.read(segment.weight, segment.start + begin, segment.start + end)
         if variant.corrected:
             weight = rounding.corrected(weight, stored[CORRECTION.name])
         values = _rowmajor.read(grad, grad_start + begin, grad_start + end).float() * factor
         yield _Chunk(begin, weight.float(), values, stored)
+
+
+def _views(variant: Variant, segment: Segment, begin: int, end: int) -> dict[str, Tensor]:
+    return {f.name: segment.state[f.name][f.entries(begin, end)] for f in variant.fields()}
 
 
 def _measure(
@@ -109,5 +114,5 @@ def _step(
             noise = rounding.weight_noise(first, len(weight), step, segment.seed, weight.device)
             weight = rounding.round_stochastically(weight, variant.weight, noise)
         _rowmajor.write(segment.weight, segment.start + begin, weight)
-        for name, values in encoded.items():
-            stored[name].copy_(values)
+        for name, view in _views(variant, segment, begin, begin + len(weight)).items():
+            view.copy_(encoded[name])

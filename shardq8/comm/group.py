@@ -64,6 +64,10 @@ class Group:
         if "gloo" in self._backends.values():
             _let_gloo_finish_at_exit()
 
+    def over(self, process_group: dist.ProcessGroup | None, alone: bool = False) -> "Group":
+        """Other ranks, for the same parameters."""
+        return Group(process_group, alone, self._home)
+
     @functools.cached_property
     def _backends(self) -> dict[str, str]:
         if self.size == 1:
@@ -107,9 +111,14 @@ class Group:
             reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             work = reduce(own, lanes, group=self.handle, async_op=True)
             return functools.partial(_finish, work, lambda: own, lanes)
+        pending = self.all_to_all(lanes)
+        return lambda: pending().view(self.size, -1).sum(0)
+
+    def all_to_all(self, lanes: Tensor) -> Pending:
+        """Of a flat tensor with a lane per rank: a new one with each rank's lane for this one."""
         received = torch.empty_like(lanes)
         work = dist.all_to_all_single(received, lanes, group=self.handle, async_op=True)
-        return functools.partial(_finish, work, lambda: received.view(self.size, -1).sum(0), lanes)
+        return functools.partial(_finish, work, lambda: received, lanes)
 
     def start_sum(self, tensor: Tensor, owner: int | None) -> Callable[[], Any]:
         """In place, for one rank or for all. Returns the way to wait for it."""

@@ -13,7 +13,7 @@ from shardq8.optim.core import core_of
 
 
 def announce(
-    given: Sequence[type], optimizers: Sequence[Optimizer], stage: int, group: Group
+    given: Sequence[type], optimizers: Sequence[Optimizer], how: str, group: Group
 ) -> None:
     """`given` holds the optimizers' classes before their conversion."""
     if group.rank != 0 or not optimizers:
@@ -34,6 +34,4 @@ def announce(
         }
     ranks = f"{group.size} ranks over {group.transport}" if group.size > 1 else "1 rank"
     kernels = " and ".join(sorted(back_ends)) or "none"
-    log.info(
-        printable(f"shardq8: {', '.join(changes)}; stage {stage}; {ranks}; back end {kernels}")
-    )
+    log.info(printable(f"shardq8: {', '.join(changes)}; {how}; {ranks}; back end {kernels}"))

@@ -1,8 +1,8 @@
 """`shard`, and its two halves, which the Lightning strategies call one at a time."""
 
-import inspect
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -12,30 +12,21 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8._plain import plain, plain_settings
+from shardq8._plain import plain_settings
 from shardq8.comm import group as collectives
-from shardq8.comm import side_group
+from shardq8.comm import hybrid, side_group
 from shardq8.distributed import agreement, attaching, buckets
+from shardq8.distributed.across import HybridAllReduce
+from shardq8.distributed.backward_step import BackwardStepper
 from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.gradient_layout import GradientLayout
 from shardq8.distributed.layout import LaneLayout
+from shardq8.distributed.settings import Settings
 from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector, as_selectors, checked_options
 from shardq8.optim.core import core_of
 from shardq8.placement import dtensor
-
-# Stage 2 always finds unused parameters, and has no use for the hints.
-_STAGE_2_OPTIONS = {
-    "broadcast_buffers",
-    "bucket_cap_mb",
-    "device_ids",
-    "find_unused_parameters",
-    "forward_sync_buffers",
-    "gradient_as_bucket_view",
-    "output_device",
-    "static_graph",
-}
 
 _layouts: weakref.WeakKeyDictionary[nn.Module, LaneLayout] = weakref.WeakKeyDictionary()
 """By wrapper. An attribute would stop users from copying or pickling a stage 1 model."""
@@ -54,6 +45,11 @@ def shard(
     stochastic_rounding: bool | None = None,
     master_weights: bool | None = None,
     skip_nonfinite: bool | None = None,
+    offload: bool | None = None,
+    step_in_backward: bool = False,
+    clip_value: float | None = None,
+    compress: bool = False,
+    shard_size: int | None = None,
     **ddp_options: Any,
 ) -> tuple[Any, Any]:
     """Makes a model data-parallel, and shards its optimizer's state. Call it on every rank.
@@ -64,8 +60,12 @@ def shard(
             with a warning if shardq8 has no counterpart of it.
         stage: 1 shards the state, and 2 the gradients too.
         process_group: The ranks that train together. By default, all of them.
-        codec: With the five arguments after `fp32_state`, overrides that option of the optimizers.
+        codec: With the six arguments after `fp32_state`, overrides that option of the optimizers.
         fp32_state: Module types and name patterns whose parameters keep fp32 state.
+        step_in_backward: At stage 2, steps each bucket during backward, and frees its gradients.
+        clip_value: With `step_in_backward`, limits each element of the gradients to this size.
+        compress: At stage 2, sends gradients and updates in 8 bits.
+        shard_size: Shards within groups of so many consecutive ranks. By default, over all.
         ddp_options: Passed to DistributedDataParallel.
 
     Returns:
@@ -74,9 +74,10 @@ def shard(
     collectives.require_initialized_if_launched()
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     given = codec, min_8bit_size, backend, stochastic_rounding, master_weights, skip_nonfinite
-    options = checked_options(given)
+    options = checked_options((*given, offload))
+    settings = Settings(stage, step_in_backward, clip_value, compress, shard_size)
     group = collectives.Group(process_group, home=collectives.device_of(model))
-    wrapper = wrap(model, plain(stage), group, plain_settings(ddp_options, ddp_options))
+    wrapper = wrap(model, settings, group, plain_settings(ddp_options, ddp_options))
     try:
         attach(wrapper, optimizers, options, as_selectors(fp32_state))
     except Exception:
@@ -86,56 +87,45 @@ def shard(
     return wrapper, optimizer
 
 
-def check_stage(stage: object, ddp_options: Mapping[str, Any]) -> None:
-    if type(stage) is not int or stage not in (1, 2):
-        raise ValueError(f"stage must be 1 or 2, not {stage!r}. To shard weights too, use FSDP2.")
-    known = inspect.signature(DistributedDataParallel).parameters
-    for name, value in ddp_options.items():
-        if name not in known:
-            raise TypeError(f"Neither shardq8 nor DistributedDataParallel has the option {name!r}.")
-        if value == known[name].default:  # LightningCLI passes every default
-            continue
-        if stage == 2 and name not in _STAGE_2_OPTIONS:
-            raise ValueError(f"Stage 2 does not use DDP and has no {name!r}. Use stage=1.")
-        if name in ("process_group", "device_mesh"):
-            raise ValueError(f"{name} cannot be set here. Use shardq8.shard(process_group=...).")
-    size = ddp_options.get("bucket_cap_mb")
-    if size is not None and not (isinstance(size, int | float) and size > 0):
-        raise ValueError(f"bucket_cap_mb must be a positive number, not {size!r}.")
-
-
 def wrap(
-    module: nn.Module,
-    stage: int,
-    group: collectives.Group,
-    options: Mapping[str, Any],
+    module: nn.Module, settings: Settings, group: collectives.Group, options: Mapping[str, Any]
 ) -> nn.Module:
     with group.together():
-        check_stage(stage, options)
+        settings.check_ddp_options(options)
         _check_module(module)
         inputs_to = _input_device(module, options.get("device_ids"))
-    agreement.require_same(agreement.model_facts(module, {"stage": stage, **options}), group)
+    agreement.require_same(agreement.model_facts(module, {**asdict(settings), **options}), group)
+    groups = hybrid.split(group, settings.shard_size)
     for earlier in [wrapper for wrapper, its in _layouts.items() if its.module is module]:
         release(earlier)
 
     megabytes = options.get("bucket_cap_mb")
     bucket_bytes = int(megabytes * 2**20) if megabytes else buckets.default_bytes(module, group)
     wrapper: nn.Module
-    if stage == 2:
-        layout: LaneLayout = GradientLayout(module, group, bucket_bytes)
+    if settings.stage == 2:
+        layout: LaneLayout = GradientLayout(module, groups, bucket_bytes, settings)
         assert isinstance(layout, GradientLayout)
         each_pass = options.get("forward_sync_buffers") is not False
         wrapper = Stage2Model(layout, inputs_to, agreement.shares_buffers(options), each_pass)
+    elif group.size == 1:
+        layout, wrapper = LaneLayout(module, groups, bucket_bytes), LocalModel(module, inputs_to)
     else:
-        layout = LaneLayout(module, group, bucket_bytes)
+        layout = LaneLayout(module, groups, bucket_bytes)
         # Without the bucket views DDP would hold every gradient twice.
         options = {"gradient_as_bucket_view": True, **options, "process_group": group.handle}
-        alone = group.size == 1
-        wrapper = LocalModel(module, inputs_to) if alone else Stage1Model(module, **options)
-        if not alone and options["gradient_as_bucket_view"]:
+        is_hybrid = 1 < groups.shards.size < group.size
+        wrapper = Stage1Model(
+            module, HybridAllReduce(groups).hook if is_hybrid else None, **options
+        )
+        if options["gradient_as_bucket_view"]:
             layout.view_guard = BucketViewGuard(module.parameters())
     _layouts[wrapper] = layout
     return wrapper
+
+
+def stepper_of(wrapper: nn.Module | None) -> BackwardStepper | None:
+    layout = None if wrapper is None else _layouts.get(wrapper)
+    return layout.stepper if isinstance(layout, GradientLayout) else None
 
 
 def _check_module(module: object) -> None:

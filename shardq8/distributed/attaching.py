@@ -60,6 +60,7 @@ def attach(
             if not (isinstance(each, Optimizer8bit) and core_of(each).layout.ranks > 1):
                 _undo_loading_by_position(each, layout)
                 convert_with(each, options, fp32_params, embeddings if guard_embeddings else set())
+            layout.check(each)
     facts = (fact for each in optimizers for fact in agreement.optimizer_facts(each, layout.module))
     agreement.require_same(facts, layout.group)
     for core in sorted(map(core_of, to_shard), key=lambda core: core.layout.ranks == 1):
@@ -69,7 +70,7 @@ def attach(
             layout.leave_whole(each)
             if layout.group.rank == 0:
                 unconverted.warn(each, why, layout)
-    announce(given, optimizers, layout.stage, layout.group)
+    announce(given, optimizers, layout.description, layout.group)
 
 
 def _undo_loading_by_position(optimizer: Optimizer, layout: LaneLayout) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from shardq8.backends import packets
 from shardq8.comm.group import Group, device_of
+from shardq8.distributed.compressed_wire import CompressedWire, StepCount
 from shardq8.distributed.direct_wire import DirectWire
 from shardq8.distributed.flat_wire import FlatWire
 from shardq8.distributed.packed_wire import PackedWire, WholeBucketWire
@@ -36,8 +38,15 @@ def default_bytes(module: nn.Module, group: Group) -> int:
 
 class Bucket:
     def __init__(
-        self, number: int, members: dict[int, Tensor], lanes: Lanes, capacity: int, group: Group
+        self,
+        number: int,
+        members: dict[int, Tensor],
+        lanes: Lanes,
+        capacity: int,
+        group: Group,
+        step_count: StepCount | None,
     ) -> None:
+        """With `step_count`, it travels compressed if it can."""
         self.number, self.members, self.lanes = number, members, lanes
         self._capacity, self._group = capacity, group
         device = next((param.device for param in members.values()), torch.device("cpu"))
@@ -45,7 +54,9 @@ class Bucket:
         self.most_in_flight = 1 if self._is_on_host else 2
         """On a GPU, a second collective keeps the network busy while the first is unpacked."""
         # The slack is for padding, which must not split a full bucket in two.
-        self._transfers = lanes.transfers(capacity + capacity // 4)
+        self._step_count = step_count if self.is_compressible and group.size > 1 else None
+        multiple = packets.VALUES if self._step_count else 1
+        self._transfers = lanes.transfers(capacity + capacity // 4, multiple)
         self._connect()
 
     @property
@@ -53,18 +64,35 @@ class Bucket:
         """Whether every rank gets its whole gradients, as under DDP."""
         return isinstance(self.lanes, OneLane) and self.lanes.owner is None
 
-    def over(self, group: Group) -> "Bucket":
-        return Bucket(self.number, dict(self.members), self.lanes, self._capacity, group)
+    @property
+    def is_compressible(self) -> bool:
+        """Small tensors are not worth it, and Muon would amplify the error."""
+        return not isinstance(self.lanes, OneLane) and self.lanes.block % packets.VALUES == 0
+
+    def over(self, group: Group, step_count: StepCount | None) -> "Bucket":
+        members = dict(self.members)
+        return Bucket(self.number, members, self.lanes, self._capacity, group, step_count)
 
     def remove(self, member: int) -> None:
         """Its place stays empty, so that the others keep their owners."""
         del self.members[member]
         self._connect()
 
+    def before_update(self) -> None:
+        for wire in self.wires:
+            wire.before_update()
+
     def gathers(self) -> list[Callable[[], Callable[[], object]]]:
         """Each starts a collective, and returns the way to finish it."""
+        if self._group.size == 1:
+            return []
         fills_it = self.wires and self.lanes.sizes == [self.lanes.width * self._group.size]
-        if fills_it and self._is_native and self.members[0].is_contiguous():
+        if (
+            fills_it
+            and self._is_native
+            and not self._step_count
+            and self.members[0].is_contiguous()
+        ):
             return [self._gather_in_place]
         return [wire.gather for wire in self.wires]
 
@@ -76,6 +104,8 @@ class Bucket:
         self.wires = list(map(self._wire, self._transfers)) if self.members else []
 
     def _wire(self, transfer: Transfer) -> Wire:
+        if self._step_count:
+            return CompressedWire(self._group, self.lanes, transfer, self.members, self._step_count)
         messages = sum(patch.rows for patch in transfer.patches)
         has_large_runs = transfer.columns * self._group.size >= messages * DIRECT_ELEMENTS
         kind: type[Wire] = WholeBucketWire if transfer.columns == self.lanes.width else PackedWire

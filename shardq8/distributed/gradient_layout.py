@@ -1,20 +1,26 @@
 """Stage 2: as stage 1, but a rank keeps only its own part of each gradient."""
 
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8.codecs import FP32
-from shardq8.comm.group import Group
+from shardq8.comm.hybrid import Groups
+from shardq8.distributed import backward_step
+from shardq8.distributed.backward_step import BackwardStepper
 from shardq8.distributed.buckets import Bucket
 from shardq8.distributed.layout import LaneLayout, require_outside_backward
 from shardq8.distributed.reducer import Reducer
-from shardq8.distributed.sharded_grad import ShardedGrad, unreduced_error
+from shardq8.distributed.settings import Settings
+from shardq8.distributed.sharded_grad import ShardedGrad, spent_error, unreduced_error
 from shardq8.distributed.sparse import sparse_parameters
+from shardq8.optim.core import Core, core_of
 from shardq8.optim.wrapping import with_inner
 from shardq8.placement.base import Placement
 from shardq8.placement.lanes import OneLane
@@ -32,6 +38,14 @@ class _WithItsGradient(Placement):
             raise error
         return grad.share.values
 
+    def grad_for_norm(self, param: Tensor, grad: Tensor, order: float) -> Tensor:
+        values = self.local_grad(param, grad)
+        if isinstance(grad, ShardedGrad) and grad.share.spent is not None:
+            if order != 2:
+                raise spent_error()
+            return grad.share.for_norm
+        return values
+
     def grad_shape(self, param: Tensor) -> tuple[int, ...]:
         return (self.stop - self.start,)
 
@@ -39,11 +53,35 @@ class _WithItsGradient(Placement):
 class GradientLayout(LaneLayout):
     stage = 2
 
-    def __init__(self, module: nn.Module, group: Group, bucket_bytes: int) -> None:
-        super().__init__(module, group, bucket_bytes)
-        self.reducer = Reducer(group)
+    def __init__(
+        self, module: nn.Module, groups: Groups, bucket_bytes: int, settings: Settings
+    ) -> None:
+        super().__init__(module, groups, bucket_bytes)
+        self.stepper, self._compresses = None, settings.compress
+        if settings.step_in_backward:
+            self.stepper = BackwardStepper(self.group, self.cores)
+            self.stepper.clip_value = settings.clip_value
+        step_count = functools.partial(_step_count, self.cores) if settings.compress else None
+        # With several groups the slow links are those between them, and one coding is enough.
+        self._step_count = step_count if self.replicas == 1 else None
+        self.reducer = Reducer(groups, self.stepper, step_count)
         self._replicated: set[Tensor] = set()
         """Those whose whole gradient every rank gets."""
+
+    @property
+    def description(self) -> str:
+        options = ", stepping in backward" * bool(self.stepper) + ", compressed" * self._compresses
+        return super().description + options
+
+    def check(self, optimizer: Optimizer) -> None:
+        if self.stepper:
+            backward_step.check_groups(optimizer.param_groups)
+        if self._compresses and core_of(optimizer).needs_matrices and self.group.rank == 0:
+            warnings.warn(
+                "compress=True leaves Muon's matrices uncompressed, since Newton-Schulz would "
+                "amplify the error. The parameters of other optimizers are compressed.",
+                stacklevel=1,
+            )
 
     def before_forward(self) -> None:
         """Parameters may have been added to an optimizer, or unfrozen, since the last pass."""
@@ -78,6 +116,16 @@ class GradientLayout(LaneLayout):
         require_outside_backward()
         self.reducer.require_idle()
 
+    def require_unstepped_gradients(self) -> None:
+        if self.stepper:
+            raise RuntimeError(backward_step.NO_CLIPPING_BY_NORM)
+
+    def is_stepped(self, param: Tensor) -> bool:
+        grad = param.grad
+        if isinstance(grad, ShardedGrad):
+            return grad.share.spent is not None and grad.share.unreduced is None
+        return grad is None
+
     def stop(self) -> None:
         self.reducer.stop()
 
@@ -95,7 +143,7 @@ class GradientLayout(LaneLayout):
             else:
                 kinds[param.dtype, param.device, param.requires_grad].append(param)
         for alike in kinds.values():
-            self._fill(alike, functools.partial(OneLane, block=FP32.block, owner=None))
+            self._fill(alike, functools.partial(OneLane, block=FP32.block, owner=None), self.group)
         for core in list(self.cores):
             core.use(self)
 
@@ -113,3 +161,12 @@ class GradientLayout(LaneLayout):
             self._replicated.discard(param)
             self.reducer.forget(param)
         super()._remove(param, undivided)
+
+
+def _step_count(cores: Iterable[Core], param: Tensor) -> Tensor | None:
+    for core in cores:
+        # As from a plain dict, since ours would wait for the GPU if the state is offloaded.
+        count = dict.get(core.optimizer.state.get(param, {}), "step")
+        if count is not None:
+            return torch.as_tensor(count, dtype=torch.int64, device=param.device)
+    return None

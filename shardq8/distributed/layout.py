@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,11 @@ from torch.optim import Optimizer
 from shardq8 import _torch_private
 from shardq8.codecs import CODECS, FP32, Codec
 from shardq8.comm.group import Group
+from shardq8.comm.hybrid import Groups
 from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.buckets import Bucket
+from shardq8.distributed.compressed_wire import StepCount
+from shardq8.distributed.pipeline import Job, Pipeline
 from shardq8.optim.base import MIN_8BIT_SIZE
 from shardq8.optim.core import Core
 from shardq8.placement import dtensor, matrices
@@ -40,19 +43,27 @@ class LaneLayout(Layout):
 
     stage = 1
 
-    def __init__(self, module: nn.Module, group: Group, bucket_bytes: int) -> None:
-        self.module, self.group, self.ranks = module, group, group.size
+    def __init__(self, module: nn.Module, groups: Groups, bucket_bytes: int) -> None:
+        self.module, self.group, self.shards = module, groups.world, groups.shards
+        self.ranks = groups.shards.size
+        self.replica, self.replicas = groups.replicas.rank, groups.replicas.size
+        self._step_count: StepCount | None = None
+        """Given, buckets travel compressed."""
         self.buckets: list[Bucket] = []
         self._places: dict[bool, dict[Tensor, tuple[Bucket, int]]] = {False: {}, True: {}}
         """By whether it is undivided, a parameter's bucket, and which member of it it is."""
         self._spare: set[Tensor] = set()
         """Those that have a place although no optimizer steps them."""
-        self._loads = [0] * group.size
+        self._loads = [0] * self.ranks
         self.unconverted: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self.cores: weakref.WeakKeyDictionary[Core, None] = weakref.WeakKeyDictionary()
         self.view_guard: BucketViewGuard | None = None
-        self._bucket_bytes, self._owners = bucket_bytes, _AllRanks(group)
+        self._bucket_bytes, self._owners = bucket_bytes, _AllRanks(self.shards)
         self._names = self.synchronised()
+
+    @property
+    def description(self) -> str:
+        return f"stage {self.stage}" + f", in groups of {self.ranks}" * (self.replicas > 1)
 
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self._require_members(codecs)
@@ -68,6 +79,9 @@ class LaneLayout(Layout):
                     self._remove(param, kind)
         self._spare = {p for p in self._spare if p in self._names and p not in codecs}
         self._place(codecs, undivided)
+
+    def check(self, optimizer: Optimizer) -> None:
+        """Refuses, or warns of, what this layout cannot do for a converted optimizer."""
 
     def leave_whole(self, optimizer: Optimizer) -> None:
         """For one that is not ours, and needs whole gradients."""
@@ -91,7 +105,7 @@ class LaneLayout(Layout):
                 "and load that into a new one."
             )
         for bucket in earlier.buckets[len(self.buckets) :]:
-            self._add(bucket.over(self.group))
+            self._add(bucket.over(self.shards, self._step_count))
 
     def placement(self, param: Tensor, undivided: bool) -> Placement:
         if dtensor.is_dtensor(param):
@@ -102,30 +116,29 @@ class LaneLayout(Layout):
         if self.ranks == 1:
             return Placement(0, param.numel())
         bucket, member = self._places[undivided][param]
-        run = bucket.lanes.run(member, self.group.rank)
+        run = bucket.lanes.run(member, self.shards.rank)
         return Placement(*run, owners=self._owners, bucket=bucket.number)
 
     def name(self, param: Tensor) -> str | None:
         return self._names.get(param)
 
     def require_ready(self) -> None:
-        if self.ranks > 1:
+        if self.group.size > 1:
             require_outside_backward()
 
     def step(self, buckets: Iterable[int], update: Callable[[int], None]) -> None:
         if self.ranks == 1:
             update(0)
             return
-        in_flight: deque[Callable[[], object]] = deque()
+        pipeline = Pipeline()
         for number in sorted(set(buckets)):
-            update(number)  # while the buckets before are on their way
             bucket = self.buckets[number]
+            bucket.before_update()
+            update(number)  # while the buckets before are on their way
             for gather in bucket.gathers():
-                if len(in_flight) >= bucket.most_in_flight:
-                    in_flight.popleft()()  # frees its buffer before the next is made
-                in_flight.append(gather())
-        while in_flight:
-            in_flight.popleft()()
+                pipeline.add(Job("gather", bucket.most_in_flight, gather))
+            pipeline.send()
+        pipeline.drain()
 
     def stop(self) -> None:
         """Takes our hooks off the module."""
@@ -135,7 +148,7 @@ class LaneLayout(Layout):
     def _require_members(self, params: Iterable[Tensor]) -> None:
         self._names = self.synchronised()
         for index, param in enumerate(params):
-            if param not in self._names and self.ranks > 1:
+            if param not in self._names and self.group.size > 1:
                 raise ValueError(
                     f"The optimizer's parameter {index} (shape {list(param.shape)}) is not among "
                     "those that the model synchronises, so its gradient would differ from rank to "
@@ -171,13 +184,19 @@ class LaneLayout(Layout):
         for (*_, block), params in kinds.items():
             self._fill(params, functools.partial(Lanes, block=block, ranks=self.ranks))
 
-    def _fill(self, params: Sequence[Tensor], lanes_for: Callable[[list[int]], Lanes]) -> None:
+    def _fill(
+        self,
+        params: Sequence[Tensor],
+        lanes_for: Callable[[list[int]], Lanes],
+        group: Group | None = None,
+    ) -> None:
+        group = group or self.shards
         capacity = max(self._bucket_bytes // params[0].itemsize, _BLOCK * self.ranks)
         sizes = [param.numel() for param in params]
         for members in fill_buckets(sizes, capacity):
             lanes = lanes_for(sizes[members.start : members.stop])
             chosen = dict(enumerate(params[members.start : members.stop]))
-            self._add(Bucket(len(self.buckets), chosen, lanes, capacity, self.group))
+            self._add(Bucket(len(self.buckets), chosen, lanes, capacity, group, self._step_count))
 
     def _add(self, bucket: Bucket) -> None:
         self.buckets.append(bucket)
@@ -193,5 +212,6 @@ def require_outside_backward() -> None:
     if _torch_private.in_backward():
         raise RuntimeError(
             "optimizer.step() was called during the backward pass, as from a gradient hook, where "
-            "gradients have not been reduced over the ranks yet. Call it after backward()."
+            "gradients have not been reduced over the ranks yet. Call it after backward(). To step "
+            "sooner, pass stage=2 and step_in_backward=True."
         )

@@ -29,16 +29,6 @@ class PackedWire(Wire):
     """The buffer has a row per rank, and holds the same columns of every lane."""
 
     @functools.cached_property
-    def _own_runs(self) -> list[tuple[int, int, int, int]]:
-        """A member, the first element of it that is this rank's, its column, and how many."""
-        rank, width = self.group.rank, self.lanes.width
-        return [
-            (patch.member, patch.start + (rank - patch.rank) * width, patch.column, patch.length)
-            for patch in self.transfer.patches
-            if 0 <= rank - patch.rank < patch.rows and patch.member in self.members
-        ]
-
-    @functools.cached_property
     def _buffers(self) -> dict[tuple[torch.dtype, torch.device], _Buffer]:
         return {}
 
@@ -47,7 +37,7 @@ class PackedWire(Wire):
         buffer = self._take(functools.reduce(torch.promote_types, dtypes))
         copy_each(
             pair
-            for (member, start, *_), own in zip(self._own_runs, buffer.own, strict=True)
+            for (member, start, *_), own in zip(self.own_runs, buffer.own, strict=True)
             for pair in _rowmajor.pair_with(own, self.members[member].data, start)
         )
         wait = self.group.all_gather_into(buffer.flat, buffer.lane)
@@ -73,7 +63,7 @@ class PackedWire(Wire):
             buffer.memory.resize_(0)
             return [
                 (member, start, lane[column : column + length])
-                for member, start, column, length in self._own_runs
+                for member, start, column, length in self.own_runs
             ]
 
         return finish
@@ -86,7 +76,7 @@ class PackedWire(Wire):
         with torch.inference_mode(False):
             rows = torch.empty(self.group.size, self.transfer.columns, dtype=dtype, device=key[1])
             lane = rows[self.group.rank]
-            own = [lane[column : column + length] for *_, column, length in self._own_runs]
+            own = [lane[column : column + length] for *_, column, length in self.own_runs]
             views = rows.view(-1), lane, list(self._areas(rows)), own
         self._buffers[key] = _Buffer(rows.untyped_storage(), rows.nbytes, *views)
         return self._buffers[key]

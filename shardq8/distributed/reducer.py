@@ -11,21 +11,22 @@ on only if that pass was irregular.
 
 import functools
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from shardq8 import _torch_private
-from shardq8.comm.group import Group
-from shardq8.distributed import sparse
+from shardq8.comm.hybrid import Groups
+from shardq8.distributed import across, compressed_wire, sparse
+from shardq8.distributed.backward_step import BackwardStepper, SteppingPass
 from shardq8.distributed.buckets import Bucket
 from shardq8.distributed.hooks import on_each_gradient
-from shardq8.distributed.sharded_grad import GradShare, Norm, ShardedGrad
+from shardq8.distributed.pipeline import Job, Pipeline
+from shardq8.distributed.sharded_grad import GradShare, Norm, ShardedGrad, nothing
 from shardq8.distributed.tally import Facts, tally
 from shardq8.distributed.wire import Grads, Reduced, Wire, copy_each
 from shardq8.step import checks
@@ -46,12 +47,6 @@ class _Watched:
         return 1 if self.expected is None else self.expected
 
 
-class _Flight(NamedTuple):
-    finish: Callable[[], Reduced]
-    bucket: Bucket
-    left_at: int
-
-
 @dataclass
 class _Backward:
     buckets: list[Bucket]
@@ -69,14 +64,23 @@ class _Backward:
     blank: set[_Watched] = field(default_factory=set)
     """Those whose share is new, and is overwritten rather than added to."""
     used: set[_Watched] = field(default_factory=set)
-    queued: deque[tuple[Bucket, Wire, Grads, torch.dtype]] = field(default_factory=deque)
-    in_flight: deque[_Flight] = field(default_factory=deque)
+    pipeline: Pipeline = field(default_factory=Pipeline)
+    on_their_way: Counter[Bucket] = field(default_factory=Counter)
+    """How many of each bucket's transfers have yet to land."""
+    stepping: SteppingPass | None = None
 
 
 class Reducer:
-    def __init__(self, group: Group) -> None:
-        self.enabled = True
-        self._group = group
+    def __init__(
+        self,
+        groups: Groups,
+        stepper: BackwardStepper | None,
+        step_count: compressed_wire.StepCount | None,
+    ) -> None:
+        """With `step_count`, what crosses between the groups is compressed."""
+        self.enabled, self.stepper = True, stepper
+        self._group, self._shards, self._replicas = groups
+        self._step_count = step_count
         self._watched: dict[int, _Watched] = {}
         self._members: dict[Bucket, dict[int, _Watched]] = {}
         self._sparse: dict[Tensor, list[RemovableHandle]] = {}
@@ -93,7 +97,7 @@ class Reducer:
             if self.watches(param):
                 continue
             hooks = on_each_gradient([param], weakref.WeakMethod(self._on_gradient))
-            run = bucket.lanes.run(member, self._group.rank)
+            run = bucket.lanes.run(member, self._shards.rank)
             watched = _Watched(param, names.get(param), bucket, run, hooks)
             self._watched[id(param)] = self._members[bucket][member] = watched
         members = set(bucket.members.values())
@@ -105,6 +109,11 @@ class Reducer:
 
     def watches(self, param: Tensor) -> bool:
         return id(param) in self._watched or param in self._sparse
+
+    @property
+    def has_unobserved(self) -> bool:
+        """Whether the next pass is the first for some trainable parameter."""
+        return any(p.requires_grad for b in self._unobserved for p in b.members.values())
 
     def forget(self, param: Tensor) -> None:
         hooks = self._sparse.pop(param, [])
@@ -129,11 +138,12 @@ class Reducer:
     @torch.no_grad()
     def abandon_failed_pass(self) -> None:
         if self._backward is not None and not _torch_private.in_backward():
-            while self._backward.in_flight:
-                self._land(self._backward)
+            if self._backward.stepping:
+                self._backward.stepping.has_failed = True
+            self._backward.pipeline.abandon()
             for watched in self._backward.blank:
-                share = self._backward.shares[watched]
-                share.values = share.values.new_zeros(share.count)
+                if (share := self._backward.shares[watched]).spent is None:
+                    share.values = share.values.new_zeros(share.count)
             self._backward = None
 
     def _on_sparse(self, param: Tensor) -> None:
@@ -142,6 +152,8 @@ class Reducer:
 
     def _on_gradient(self, param: Tensor) -> None:
         if not self.enabled:
+            if self.stepper:
+                self.stepper.note_uses((w.name, w.param) for w in self._watched.values())
             return
         backward, watched = self._backward or self._begin(param), self._watched[id(param)]
         arrivals = backward.arrivals[watched] = backward.arrivals.get(watched, 0) + 1
@@ -151,25 +163,32 @@ class Reducer:
         backward.nested |= _torch_private.backward_id() != backward.task
         if backward.nested and not backward.all_listen:
             return  # a gradient may come twice, and the others would not hear of it
-        if backward.queued or (backward.waiting and not backward.missing[backward.waiting[0]]):
+        pipeline, waiting = backward.pipeline, backward.waiting
+        if pipeline.has_jobs or (waiting and not backward.missing[waiting[0]]):
             with torch.no_grad():
-                self._send(backward, overlap=True)
-                while backward.waiting and not backward.missing[backward.waiting[0]]:
-                    self._queue(backward, backward.waiting.popleft())
-                    self._send(backward, overlap=True)
+                pipeline.send(backward.clock)
+                while waiting and not backward.missing[waiting[0]]:
+                    self._queue(backward, waiting.popleft())
+                    pipeline.send(backward.clock)
 
     def _begin(self, first: Tensor) -> _Backward:
-        missing = {
-            bucket: sum(awaited)
+        trainable = {
+            bucket: found
             for bucket, members in self._members.items()
-            if (awaited := [w.awaited for w in members.values() if w.param.requires_grad])
+            if (found := [watched for watched in members.values() if watched.param.requires_grad])
         }
-        buckets = sorted(missing, key=self._turn.__getitem__)
-        all_listen = first.is_cpu or self._is_irregular or not self._unobserved.isdisjoint(buckets)
+        buckets = sorted(trainable, key=self._turn.__getitem__)
+        is_in_doubt = self._is_irregular or not self._unobserved.isdisjoint(buckets)
+        if self.stepper and is_in_doubt:
+            _hold_doubtful(self.stepper, {bucket: trainable[bucket] for bucket in buckets})
+        missing = {bucket: sum(w.awaited for w in found) for bucket, found in trainable.items()}
         task = _torch_private.backward_id()
-        self._backward = _Backward(buckets, deque(buckets), missing, all_listen, task)
+        backward = _Backward(buckets, deque(buckets), missing, first.is_cpu or is_in_doubt, task)
+        if self.stepper and not self.stepper.is_accumulating:
+            backward.stepping = SteppingPass(self.stepper, buckets, backward.pipeline)
+        self._backward = backward
         _torch_private.after_backward(self._finish)
-        return self._backward
+        return backward
 
     def _queue(self, backward: _Backward, bucket: Bucket) -> None:
         members = self._members[bucket]
@@ -177,19 +196,39 @@ class Reducer:
         grads |= {member: self._take(backward, watched) for member, watched in members.items()}
         dtypes = {backward.shares[w].values.dtype for w in members.values() if w in backward.shares}
         dtype = functools.reduce(torch.promote_types, dtypes)
-        backward.queued.extend((bucket, wire, grads, dtype) for wire in bucket.wires)
+        if backward.stepping:
+            unused = {
+                m for m, w in members.items() if w in backward.shares and w not in backward.used
+            }
+            backward.stepping.before_reducing(bucket, [m not in unused for m in bucket.members])
+        backward.on_their_way[bucket] += len(bucket.wires)
+        for wire in bucket.wires:
+            start = functools.partial(self._reduce, backward, bucket, wire, grads, dtype)
+            backward.pipeline.add(Job("reduce", bucket.most_in_flight, start))
 
-    def _send(self, backward: _Backward, overlap: bool) -> None:
-        """With `overlap`, a GPU is never made to wait for a collective that has only just left."""
-        while backward.queued:
-            bucket, wire, grads, dtype = backward.queued[0]
-            if len(backward.in_flight) >= bucket.most_in_flight:
-                has_just_left = backward.in_flight[0].left_at == backward.clock
-                if overlap and has_just_left and bucket.most_in_flight > 1:
-                    return
-                self._land(backward)
-            backward.queued.popleft()
-            backward.in_flight.append(_Flight(wire.reduce(grads, dtype), bucket, backward.clock))
+    def _reduce(
+        self, backward: _Backward, bucket: Bucket, wire: Wire, grads: Grads, dtype: torch.dtype
+    ) -> Callable[[], None]:
+        finish = wire.reduce(grads, dtype)
+        is_final = self._replicas.size == 1 or bucket.is_replicated
+        return lambda: (self._land if is_final else self._cross)(backward, bucket, finish())
+
+    def _cross(self, backward: _Backward, bucket: Bucket, reduced: Reduced) -> None:
+        """Sends the mean of this group's gradients on to the other groups."""
+        places, pieces = [each[:2] for each in reduced], [values for *_, values in reduced]
+        means: list[Tensor] = []
+        if self._step_count and bucket.is_compressible:
+            origins = [(start, self._step_count(bucket.members[m])) for m, start in places]
+            stages = compressed_wire.mean_across(self._replicas, pieces, means, origins)
+        else:
+            stages = across.mean_across(self._replicas, pieces, means)
+
+        def land() -> None:
+            self._land(
+                backward, bucket, [(*p, mean) for p, mean in zip(places, means, strict=True)]
+            )
+
+        backward.pipeline.follow_with_stages("across", bucket.most_in_flight, stages, land)
 
     def _take(self, backward: _Backward, watched: _Watched) -> Tensor | None:
         """Returns the local gradient, and leaves a ShardedGrad in its place."""
@@ -197,6 +236,11 @@ class Reducer:
         if not param.requires_grad:
             return None
         grad = param.grad
+        if isinstance(grad, ShardedGrad) and watched not in backward.shares:
+            if grad.share.is_unwritten_zero:
+                backward.used.add(watched)
+            if grad.share.is_unwritten_zero or grad.share.spent is not None:
+                grad = grad.share.unreduced  # there is nothing to add it to
         if isinstance(grad, ShardedGrad):
             if watched not in backward.shares:
                 backward.used.add(watched)
@@ -205,8 +249,8 @@ class Reducer:
             grad, share.unreduced, share.norm = share.unreduced, None, None
         else:
             start, stop = watched.run
-            nothing = _nothing(param.grad_dtype or param.dtype, param.device)
-            share = GradShare(self._group, start, stop - start, nothing)
+            empty = nothing(param.grad_dtype or param.dtype, param.device)
+            share = GradShare(self._shards, start, stop - start, empty)
             backward.blank.add(watched)
             param.grad = ShardedGrad.standing_for(param, share)
         if grad is not None:
@@ -217,11 +261,10 @@ class Reducer:
         backward.shares[watched] = share
         return grad
 
-    def _land(self, backward: _Backward) -> None:
-        finish, bucket, _ = backward.in_flight.popleft()
+    def _land(self, backward: _Backward, bucket: Bucket, reduced: Reduced) -> None:
         copies: list[tuple[Tensor, Tensor]] = []
         sums: list[tuple[Tensor, Tensor]] = []
-        for member, start, mean in finish():
+        for member, start, mean in reduced:
             watched = self._members[bucket].get(member)
             if watched is None or (share := backward.shares.get(watched)) is None:
                 continue
@@ -237,6 +280,9 @@ class Reducer:
         if sums:
             targets, means = zip(*sums, strict=True)
             _torch_private.foreach_add_(targets, means)
+        backward.on_their_way[bucket] -= 1
+        if backward.stepping and not backward.on_their_way[bucket]:
+            backward.stepping.on_reduced(bucket)
 
     @torch.no_grad()
     def _finish(self) -> None:
@@ -244,12 +290,11 @@ class Reducer:
         assert backward is not None
         unsent = list(backward.waiting)
         while True:
-            self._send(backward, overlap=False)
+            backward.pipeline.send()
             for bucket in unsent:
                 self._queue(backward, bucket)
-                self._send(backward, overlap=False)
-            while backward.in_flight:
-                self._land(backward)
+                backward.pipeline.send()
+            backward.pipeline.drain()
             if not (backward.shares and (unsent := self._settle(backward))):
                 break
         for watched, share in backward.shares.items():
@@ -258,12 +303,18 @@ class Reducer:
         for param in self._sparse:
             if param.requires_grad:
                 sparse.average(param, self._group)
+        if backward.stepping:
+            backward.stepping.finish()
         self._backward = None
 
     def _settle(self, backward: _Backward) -> list[Bucket]:
         """Sums what the ranks know, and returns the buckets that must travel again."""
         shares, buckets = backward.shares, backward.buckets
-        late = {watched.bucket for watched, share in shares.items() if share.unreduced is not None}
+        late = {
+            watched.bucket
+            for watched, share in shares.items()
+            if share.unreduced is not None or type(watched.param.grad) is Tensor
+        }
         arrivals = [backward.arrivals.get(watched, 0) for watched in shares]
         irregular = backward.nested or arrivals.count(1) != len(arrivals)
         own = Facts(
@@ -273,12 +324,20 @@ class Reducer:
             irregular,
             listeners=backward.all_listen or irregular,
         )
-        # torch's own functions measure whole gradients.
-        nothing = _nothing(torch.float32, next(iter(shares)).param.device)
-        parts = [nothing if w.bucket.is_replicated else share.values for w, share in shares.items()]
+        # torch's own functions measure whole gradients, and the first group speaks for all.
+        empty = nothing(torch.float32, next(iter(shares)).param.device)
+        parts = [
+            empty if watched.bucket.is_replicated or self._replicas.rank else share.for_norm
+            for watched, share in shares.items()
+        ]
         norms, sums = tally(self._group, parts, own)
         if sums is not None:
             again = [bucket for bucket, count in zip(buckets, sums.late, strict=True) if count]
+            if backward.stepping and not backward.stepping.stepped.isdisjoint(again):
+                raise RuntimeError(
+                    "Reentrant activation checkpointing has begun to reuse a weight, so a gradient "
+                    "came after step_in_backward=True had stepped it. Pass use_reentrant=False."
+                )
             if sums.listeners == self._group.size:
                 self._learn(backward, sums, arrivals)
             elif again:
@@ -310,8 +369,11 @@ def _laid_out_like(param: Tensor, flat: Tensor) -> Tensor:
     return grad if param.is_contiguous() else torch.empty_like(param, dtype=flat.dtype).copy_(grad)
 
 
-@functools.cache
-def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The values of every share that is empty, or has not landed yet."""
-    with torch.inference_mode(False):
-        return torch.empty(0, dtype=dtype, device=device)
+def _hold_doubtful(stepper: BackwardStepper, trainable: Mapping[Bucket, list[_Watched]]) -> None:
+    every = [watched for found in trainable.values() for watched in found]
+    for watched in every:
+        # Waiting for it would keep all later gradients whole, in a job that has no room for them.
+        if watched.expected is None and stepper.seems_unused(watched.param):
+            watched.expected = 0
+    stepper.note_uses((watched.name, watched.param) for watched in every)
+    stepper.agree_on_held(list(trainable), {w.bucket for w in every if w.expected == 0})

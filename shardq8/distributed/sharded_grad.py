@@ -1,5 +1,6 @@
 """What `p.grad` is at stage 2."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -18,6 +19,12 @@ class Norm(NamedTuple):
     at: int
 
 
+class Spent(NamedTuple):
+    own_norm: Tensor
+    """Of this rank's run, before any clipping. It is empty if the run is."""
+    clip_value: float | None
+
+
 @dataclass(eq=False, slots=True)
 class GradShare:
     group: Group
@@ -29,6 +36,29 @@ class GradShare:
     """The L2 norm of the whole gradient, while it is known."""
     unreduced: Tensor | None = None
     """A whole local gradient that arrived since the last reduction."""
+    spent: Spent | None = None
+    """Set once the backward pass has stepped with it, and freed its values."""
+
+    @property
+    def is_unwritten_zero(self) -> bool:
+        return self.count > 1 and self.values.stride() == (0,)
+
+    @property
+    def for_norm(self) -> Tensor:
+        """A tensor with the L2 norm of this rank's run."""
+        return self.values if self.spent is None else self.spent.own_norm
+
+    def spend(self, own_norm: Tensor | None, clip_value: float | None) -> None:
+        self.values = nothing(self.values.dtype, self.values.device)
+        empty = nothing(torch.float32, self.values.device)
+        self.spent = Spent(empty if own_norm is None else own_norm.view(1), clip_value)
+
+
+@functools.cache
+def nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The values of every share that is empty, or has not landed yet."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 class ShardedGrad(Tensor):
@@ -118,6 +148,8 @@ def _alias(grad: ShardedGrad, _: str) -> Tensor:
 
 def _zero(grad: ShardedGrad, _: str) -> None:
     share = grad.share
+    if share.spent is not None:  # real zeros would take the memory back
+        share.values, share.spent = share.values.new_zeros(1).expand(share.count), None
     share.values.zero_()
     share.norm, share.unreduced = Norm(share.values.new_zeros(1, dtype=torch.float32), 0), None
 
@@ -150,6 +182,10 @@ def _once_per_vector(norms: Sequence[Norm], change: Callable[[Tensor], Any]) -> 
 
 
 def _each_element(grad: ShardedGrad, name: str, *arguments: Any, **options: Any) -> None:
+    if (spent := grad.share.spent) and (bound := spent.clip_value) is not None:
+        done = {"clamp_": (-bound, bound), "clamp_min_": (-bound,), "clamp_max_": (bound,)}
+        if arguments == done.get(name):
+            return
     share = _reduced(grad)
     getattr(share.values, name)(*arguments, **options)
     share.norm = None
@@ -203,13 +239,17 @@ _OPERATIONS: dict[str, Callable[..., Tensor | None]] = {
 def _reduced(grad: ShardedGrad) -> GradShare:
     if grad.share.unreduced is not None:
         raise unreduced_error()
+    if grad.share.spent is not None:
+        raise spent_error()
     return grad.share
 
 
 def _known_norm(grad: ShardedGrad, is_l2: bool) -> Norm:
     if not is_l2:
         raise _misuse("a norm other than the whole L2 norm")
-    norm = _reduced(grad).norm
+    if grad.share.unreduced is not None:
+        raise unreduced_error()
+    norm = grad.share.norm
     if norm is None:
         raise _misuse("a norm after clamping or during backward")
     return norm
@@ -220,6 +260,15 @@ def unreduced_error() -> RuntimeError:
         "At stage 2 a gradient must come from a backward pass outside no_sync(), which reduces it "
         "over the ranks. This one was assigned by hand or left by no_sync(). Use stage=1 to "
         "assign p.grad."
+    )
+
+
+def spent_error() -> RuntimeError:
+    return RuntimeError(
+        "With step_in_backward=True the backward pass has stepped with the gradients and freed "
+        "them, and only their L2 norms are left. Clipping by norm and GradScaler cannot work. Pass "
+        "clip_value=... to clip by value, train in bfloat16, change gradients with "
+        "p.register_hook(), or leave step_in_backward out."
     )
 
 

@@ -32,7 +32,7 @@ def reason(optimizer: Optimizer, layout: LaneLayout) -> str | None:
     names, sparse = layout.synchronised(), set(sparse_parameters(layout.module))
     for param in params_of(optimizer):
         label = f"Parameter {names.get(param)!r}"
-        if param not in names and layout.ranks > 1:
+        if param not in names and layout.group.size > 1:
             return (
                 f"Its parameter of shape {list(param.shape)} is not among those that the model "
                 "synchronises, so it will differ from rank to rank."

@@ -1,5 +1,6 @@
 """How one collective's worth of a bucket travels between the ranks."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,19 @@ class Wire(ABC):
     transfer: Transfer
     members: Mapping[int, Tensor]
     """The bucket's parameters. Those that have left the model are missing."""
+
+    @functools.cached_property
+    def own_runs(self) -> list[tuple[int, int, int, int]]:
+        """A member, the first element of it that is this rank's, its column, and how many."""
+        rank, width = self.group.rank, self.lanes.width
+        return [
+            (patch.member, patch.start + (rank - patch.rank) * width, patch.column, patch.length)
+            for patch in self.transfer.patches
+            if 0 <= rank - patch.rank < patch.rows and patch.member in self.members
+        ]
+
+    def before_update(self) -> None:  # noqa: B027
+        """Comes before the owners' update, which comes before `gather`."""
 
     @abstractmethod
     def gather(self) -> Callable[[], None]:

@@ -1,7 +1,7 @@
 """The modules that `shard` returns. Each has `.module` and `no_sync()`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -10,10 +10,13 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from shardq8 import _torch_private
+from shardq8.comm.group import device_of
+from shardq8.distributed.backward_step import NO_LOSS_SCALING
 from shardq8.distributed.broadcast import broadcast_tensors
 from shardq8.distributed.gradient_layout import GradientLayout
 
 _BROADCAST_BYTES = 1 << 24
+_HOOKS = ("_default_hook", "_registered_hook")  # a copy of DDP has none
 
 
 class _EvenInputs:
@@ -52,14 +55,20 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
     be stepped on one rank's gradient, and the all-gather would hide that.
     """
 
-    def __init__(self, module: nn.Module, **options: Any) -> None:
+    _default_hook: Callable[..., Any] | None = None  # for a pickle that has none
+
+    def __init__(
+        self, module: nn.Module, default_hook: Callable[..., Any] | None, **options: Any
+    ) -> None:
+        """`default_hook` reduces the gradients unless the user registers a comm hook."""
         super().__init__(module, **options)
+        self._default_hook = default_hook
         self._options = {k: v for k, v in options.items() if k != "process_group"}
         self._reduced = _accumulators(module)
         self._registered_hook: tuple[Any, Callable[..., Any]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_reduced": {}}
+        return super().__getstate__() | {"_reduced": {}, **dict.fromkeys(_HOOKS)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -70,9 +79,17 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
         self._registered_hook = state, hook
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._default_hook and not self._registered_hook:
+            self._use_default_hook()
         if torch.is_grad_enabled():
             self._follow_parameters()
         return super().forward(*args, **kwargs)
+
+    @_torch_private.eager
+    def _use_default_hook(self) -> None:
+        hook, self._default_hook = self._default_hook, None
+        assert hook is not None
+        self.register_comm_hook(None, hook)
 
     @_torch_private.eager
     def _follow_parameters(self) -> None:
@@ -89,7 +106,9 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
             _torch_private.remove_ddp_hooks(self)
             # A node keeps the shape that its parameter had, for as long as anything holds it.
             del self._reduced, self.reducer, self.logger
-            Stage1Model.__init__(self, self.module, process_group=self.process_group, **options)
+            Stage1Model.__init__(
+                self, self.module, None, process_group=self.process_group, **options
+            )
             vars(self).update(kept)
             if hook:
                 self.register_comm_hook(*hook)
@@ -120,7 +139,21 @@ class Stage2Model(LocalModel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward()
+        if self._layout.stepper and torch.is_grad_enabled():
+            return self._watched_forward(*args, **kwargs)
         return super().forward(*args, **kwargs)
+
+    def _watched_forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watcher():
+            return super().forward(*args, **kwargs)
+
+    @_torch_private.eager
+    def _watcher(self) -> AbstractContextManager[object]:
+        stepper, kind = self._layout.stepper, (device_of(self.module) or torch.device("cpu")).type
+        assert stepper is not None
+        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
+            raise RuntimeError(NO_LOSS_SCALING)
+        return stepper.watching(self._layout.reducer.has_unobserved)
 
     @_torch_private.eager
     def _before_forward(self) -> None:

@@ -28,8 +28,9 @@ class Optimizer8bit(Optimizer):
         stochastic_rounding: Whether bf16 and fp16 weights are rounded stochastically.
         master_weights: Keeps 16 more bits of each bf16 or fp16 weight in the state instead.
         skip_nonfinite: Skips a whole step, on every rank, if any gradient is not finite.
+        offload: Keeps the state of a GPU's parameters in pinned host memory.
 
-    All but the last can also be set per param group.
+    All but `skip_nonfinite` can also be set per param group.
     """
 
     # Lightning's wrapper subclasses our classes and forwards only attribute reads. So methods
@@ -48,12 +49,13 @@ class Optimizer8bit(Optimizer):
         stochastic_rounding: bool = True,
         master_weights: bool = False,
         skip_nonfinite: bool = False,
+        offload: bool = False,
         **kwargs: Any,
     ) -> None:
         if theirs := kwargs.keys() & {"optim_bits", "is_paged"}:
             raise TypeError(
                 f"{min(theirs)} is an option of bitsandbytes. For 32-bit state pass codec='fp32', "
-                "and in place of paging use shardq8.shard."
+                "and in place of paging offload=True."
             )
         args, kwargs = plain(args), {name: plain(value) for name, value in kwargs.items()}
         added = {flag: kwargs.pop(flag, False) for flag in self._family.added_flags}
@@ -67,6 +69,7 @@ class Optimizer8bit(Optimizer):
             "stochastic_rounding": stochastic_rounding,
             "master_weights": master_weights,
             "skip_nonfinite": skip_nonfinite,
+            "offload": offload,
         }
         adopt(self, options)
         choose_who_unscales(self)
@@ -122,6 +125,7 @@ class Optimizer8bit(Optimizer):
             raise TypeError("This takes max_norm first. It clips the optimizer's own parameters.")
         if not max_norm >= 0:
             raise ValueError(f"max_norm must be at least 0, not {max_norm!r}.")
+        self._core.layout.require_unstepped_gradients()
         norm = self.grad_norm(norm_type)
         params = list(dict.fromkeys(self._core.params()))
         factor = (max_norm / (norm.float() + 1e-6)).clamp(max=1)
@@ -157,6 +161,7 @@ class Optimizer8bit(Optimizer):
             setattr(self._core, name, state.get(key, getattr(self._core, name)))
         # The torch class in between would look for its own state layout.
         Optimizer.__setstate__(self, {k: v for k, v in state.items() if k not in _PICKLED})
+        self.defaults.setdefault("offload", False)  # an earlier release's pickle lacks it
         if earlier is None:
             self._core.guard_state()
         choose_who_unscales(self)

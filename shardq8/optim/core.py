@@ -1,8 +1,9 @@
 """The inside of an optimizer. The rest of the package works on this, and users never see it."""
 
 import functools
+import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -17,6 +18,7 @@ from shardq8.backends.work import NATIVE_DTYPES, Hyper
 from shardq8.codecs import FP32, Codec, codec_named
 from shardq8.nn import stable_parameters
 from shardq8.optim.family import OPTION_NAMES, Family
+from shardq8.optim.unfinished import Unfinished
 from shardq8.placement import deepspeed_flat, dtensor
 from shardq8.placement.layout import Layout
 from shardq8.rules import Layerwise, Rule
@@ -26,12 +28,11 @@ from shardq8.state.spec import ParamSpec
 from shardq8.step import checks, controls, muon
 from shardq8.step.clipping import PendingClip
 from shardq8.step.controls import SkipCount
-from shardq8.step.plan import StepPlan
+from shardq8.step.plan import Step, StepPlan
 
 Group = Mapping[str, Any]
 _options, _dtype = itemgetter(*OPTION_NAMES), attrgetter("dtype")
-_torn: "weakref.WeakSet[Core]" = weakref.WeakSet()
-"""Those whose last step failed after it had begun to change weights."""
+_unfinished: "weakref.WeakKeyDictionary[Core, Unfinished]" = weakref.WeakKeyDictionary()
 
 
 def core_of(optimizer: Any) -> "Core":
@@ -41,8 +42,8 @@ def core_of(optimizer: Any) -> "Core":
 
 def require_finished_steps(models: Iterable[nn.Module]) -> None:
     """For a save that may hold the weights alone, and so asks no optimizer."""
-    held = {id(param) for model in models for param in model.parameters()} if _torn else set()
-    for core in _torn:
+    held = {id(p) for model in models for p in model.parameters()} if _unfinished else set()
+    for core in _unfinished:
         if not held.isdisjoint(map(id, core.params())):
             core.require_finished_step()
 
@@ -63,7 +64,8 @@ class Core:
         self._plan, self._outline = StepPlan([]), object()
         self.is_blank = False
         """Whether the state exists only because torch's `get_state_dict` asked for some."""
-        _torn.discard(self)
+        self._settings_in_backward: object = None
+        _unfinished.pop(self, None)
 
     def guard_state(self) -> None:
         """A copy or a pickle holds plain dicts."""
@@ -127,12 +129,8 @@ class Core:
             )
 
     def require_finished_step(self) -> None:
-        if self in _torn:
-            raise RuntimeError(
-                "The last optimizer step failed half way, so some weights are stepped and others "
-                "are not. They can be neither saved nor stepped again. Resume from the last "
-                "checkpoint."
-            )
+        if why := _unfinished.get(self):
+            raise RuntimeError(why.value)
 
     def use(self, layout: Layout) -> None:
         self.layout, self._admitted, self._outline = layout, None, object()
@@ -178,6 +176,7 @@ class Core:
                     corrected,
                     is_narrow and group["stochastic_rounding"] and not corrected,
                     group["backend"],
+                    group["offload"],
                     deepspeed_flat.placement(param) if is_flat else place(param),
                 )
                 found.setdefault(param, spec)
@@ -206,48 +205,105 @@ class Core:
 
     def step(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> None:
         """Whatever can be refused is refused before the first weight changes."""
-        self.require_finished_step()
+        if not (follows_backward := _unfinished.get(self) is Unfinished.AWAITS_STEP):
+            self.require_finished_step()
         groups, states, capturing = self.groups(), self.optimizer.state, runtime.is_capturing()
         if is_first := not states:  # Accelerate swaps in DTensors after the parameters were given
             self.fp32_params |= stable_parameters().intersection(self.params())
         for group in groups if capturing else ():
             checks.check_capture(group)
-        plan, rules = self.plan(groups), list(map(self.family.rule, groups))
-        hypers = list(map(_hyper, groups, rules))
-        # Every rank has the same groups, so all take a census or none does, whatever they own.
-        needs_norms, needs_matrices = isinstance(rules[0], Layerwise), rules[0].needs_matrices
-        skips = any(group["skip_nonfinite"] for group in groups)
-
-        def check_partitions() -> None:
-            if self.swap.is_swapped(self.params()):
-                name = self.optimizer.__class__.__name__
-                self.swap.check_step(name, needs_norms or needs_matrices, skips)
-
+        plan, hypers = self.plan(groups), self._hypers(groups)
         self.layout.require_ready()
+        if self._settings_in_backward is not None:
+            left = [spec.param for spec in plan.specs if not self.layout.is_stepped(spec.param)]
+            plan = plan.part(None, left)
         if is_blank := is_first and _torch_private.steps_only_to_make_state():
             self.require_whole("state_dict()")
-        step = plan.bind(states, capturing, check_partitions)
+        step = plan.bind(states, capturing, functools.partial(self._check_partitions, groups))
         self.is_blank = is_blank
         if is_blank:
             return
-        by_device = controls.scalars(step, self.clip.take(step.params), loss_scale, found_inf)
-        if needs_norms or skips:
-            skipped = self.skipped if skips else None
-            measured = [muon.MEASURING] * len(hypers) if needs_matrices else hypers
-            by_device = controls.with_census(by_device, plan, step, measured, needs_norms, skipped)
-        start = muon.prepare(step, states, groups) if needs_matrices else step.start
+        scalars = controls.scalars(step, self.clip.take(step.params), loss_scale, found_inf)
+        start = self._prepared(plan, step, groups, hypers, scalars)
         with _interrupts.deferred():
-            _torn.add(self)
-            self.layout.step(plan.live_buckets(), start(hypers, by_device))
+            _unfinished[self] = Unfinished.FAILED_STEP
+            self.layout.step(plan.live_buckets(), start())
             # Autograd cannot see a write through a pointer.
             torch.autograd.graph.increment_version(step.params)
-            _torn.discard(self)
+            del _unfinished[self]
+        if follows_backward and _comparable(hypers) != self._settings_in_backward:
+            warnings.warn(
+                "A hyperparameter changed between backward and step(). With step_in_backward=True "
+                "that is too late for this step. Set it before the backward pass.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def begin_in_backward(self) -> Callable[[int, Sequence[Tensor]], None]:
+        """Returns the way to update a bucket's parameters. The caller publishes their weights."""
+        self.require_finished_step()
+        groups = self.groups()
+        plan, hypers = self.plan(groups), self._hypers(groups)
+        self._settings_in_backward = _comparable(hypers)
+
+        def update(bucket: int, params: Sequence[Tensor]) -> None:
+            part = plan.part(bucket, params)
+            step = part.bind(self.optimizer.state, False, lambda: None)
+            start = self._prepared(part, step, groups, hypers, controls.scalars(step))
+            _unfinished[self] = Unfinished.FAILED_BACKWARD
+            start()(part.specs[0].placement.bucket)
+            torch.autograd.graph.increment_version(step.params)
+
+        return update
+
+    def end_in_backward(self) -> None:
+        _unfinished[self] = Unfinished.AWAITS_STEP
+
+    def _hypers(self, groups: Sequence[Group]) -> list[Hyper]:
+        return [_hyper(group, self.family.rule(group)) for group in groups]
+
+    def _check_partitions(self, groups: Sequence[Group]) -> None:
+        if self.swap.is_swapped(self.params()):
+            rule, name = self.family.rule(groups[0]), self.optimizer.__class__.__name__
+            needs_wholes = isinstance(rule, Layerwise) or rule.needs_matrices
+            self.swap.check_step(name, needs_wholes, _skips(groups))
+
+    def _prepared(
+        self,
+        plan: StepPlan,
+        step: Step,
+        groups: Sequence[Group],
+        hypers: Sequence[Hyper],
+        by_device: controls.ByDevice,
+    ) -> Callable[[], Callable[[int], None]]:
+        """Changes no weight. Returns the way to count the step and get its update of a bucket."""
+        # Every rank has the same groups, so all take a census or none does, whatever they own.
+        rule, skipped = self.family.rule(groups[0]), self.skipped if _skips(groups) else None
+        if (needs_norms := isinstance(rule, Layerwise)) or skipped is not None:
+            measured = [muon.MEASURING] * len(hypers) if rule.needs_matrices else hypers
+            by_device = controls.with_census(by_device, plan, step, measured, needs_norms, skipped)
+        states = self.optimizer.state
+        start = muon.prepare(step, states, groups) if rule.needs_matrices else step.start
+        return functools.partial(start, hypers, by_device)
 
     def _codec(self, param: Tensor, group: Group, rule: Rule) -> Codec:
         is_small = param.size().numel() < group["min_8bit_size"]
         if is_small or param in self.fp32_params or not rule.slots:
             return FP32
         return codec_named(group["codec"])
+
+
+def _skips(groups: Sequence[Group]) -> bool:
+    return any(group["skip_nonfinite"] for group in groups)
+
+
+def _comparable(hypers: Sequence[Hyper]) -> object:
+    """Reading a learning rate on a GPU would wait for it, so its version stands in."""
+    return [(lr if not isinstance(lr, Tensor) else _mark_of(lr), *others) for lr, *others in hypers]
+
+
+def _mark_of(lr: Tensor) -> float:
+    return float(lr) if lr.is_cpu else _torch_private.version(lr)
 
 
 def _hyper(group: Group, rule: Rule) -> Hyper:

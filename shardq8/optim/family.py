@@ -12,6 +12,7 @@ OPTION_NAMES = (
     "stochastic_rounding",
     "master_weights",
     "skip_nonfinite",
+    "offload",
 )
 """The options that our classes add to torch's."""
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from shardq8 import _torch_private
 from shardq8._plain import plain_settings
 from shardq8.optim.core import core_of
+from shardq8.placement.layout import Layout
 from shardq8.state import fitting, param_state, schema
 
 _is_checkpointing = ContextVar("is_checkpointing", default=False)
@@ -53,7 +54,8 @@ def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
                 if not param_state.others_in(spec.rule, held):
                     continue
                 held = fitting.usable(spec, held)  # an entry needs moments
-            state[spec.position] = schema.write_entry(spec, held, as_shares, core.is_blank)
+            entry = schema.write_entry(spec, held, as_shares, core.is_blank)
+            state[spec.position] = {k: _own_part(v, core.layout) for k, v in entry.items()}
     positions = {spec.param: spec.position for spec in specs}
     groups = [
         plain_settings(group, optimizer.defaults)  # a scheduler may have left numpy's numbers
@@ -64,3 +66,11 @@ def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
     if skipped := int(core.skipped):
         header["skipped_steps"] = skipped
     return {"state": state, "param_groups": groups, schema.HEADER: header}
+
+
+def _own_part(value: Any, layout: Layout) -> Any:
+    """A checkpoint holds one copy of the state, so ranks that hold the same share divide it."""
+    if not isinstance(value, schema.Share) or layout.replicas == 1:
+        return value
+    start, stop = (len(value.values) * (layout.replica + end) // layout.replicas for end in (0, 1))
+    return schema.Share(value.values[start:stop], value.start + start, value.total)

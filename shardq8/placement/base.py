@@ -48,6 +48,10 @@ class Placement:
         """Shaped like `local`, or flat and for `start` to `stop` alone."""
         return _torch_private.with_memory(grad) if is_plain(grad) else grad
 
+    def grad_for_norm(self, param: Tensor, grad: Tensor, order: float) -> Tensor:
+        """`local_grad`, or any tensor that has the same norm."""
+        return self.local_grad(param, grad)
+
     def check(self, param: Tensor, label: str) -> None:
         """Raises if the parameter cannot be stepped or loaded here."""
 

@@ -33,7 +33,7 @@ class Transfer(NamedTuple):
 
 class Lanes:
     def __init__(self, sizes: Sequence[int], block: int, ranks: int) -> None:
-        self.sizes, self.ranks = sizes, ranks
+        self.sizes, self.block, self.ranks = sizes, block, ranks
         padded = (_round_up(size, block) for size in sizes)
         *self.offsets, total = itertools.accumulate(padded, initial=0)
         self.width = _round_up(total, block * ranks) // ranks
@@ -44,10 +44,10 @@ class Lanes:
         stop = min((rank + 1) * self.width - self.offsets[member], self.sizes[member])
         return (start, stop) if start < stop else (0, 0)
 
-    def transfers(self, most_elements: int) -> list[Transfer]:
+    def transfers(self, most_elements: int, multiple: int = 1) -> list[Transfer]:
         """Cuts the bucket so that one huge parameter needs no huge buffer."""
-        count = -(-self.width * self.ranks // most_elements)
-        edges = sorted({self.width * index // count for index in range(count + 1)}) if count else []
+        count, units = -(-self.width * self.ranks // most_elements), self.width // multiple
+        edges = sorted({units * at // count * multiple for at in range(count + 1)}) if count else []
         return [
             Transfer(right - left, list(self._patches(left, right)))
             for left, right in itertools.pairwise(edges)
@@ -77,7 +77,7 @@ class OneLane(Lanes):
     def run(self, member: int, rank: int) -> tuple[int, int]:
         return super().run(member, 0) if self.owner in (rank, None) else (0, 0)
 
-    def transfers(self, most_elements: int) -> list[Transfer]:
+    def transfers(self, most_elements: int, multiple: int = 1) -> list[Transfer]:
         return [
             Transfer(columns, [patch._replace(rank=self.owner or 0) for patch in patches])
             for columns, patches in super().transfers(max(self.width, 1))

@@ -14,6 +14,9 @@ class Layout:
     """
 
     ranks = 1
+    """That hold one copy of the state between them."""
+    replica, replicas = 0, 1
+    """Which copy this process has a part of, and how many there are."""
 
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         """Given all of an optimizer's parameters, finds places for the new ones.
@@ -29,6 +32,13 @@ class Layout:
 
     def require_ready(self) -> None:
         """Raises if no step can be taken now."""
+
+    def require_unstepped_gradients(self) -> None:
+        """Raises if gradients are gone before anyone could clip them."""
+
+    def is_stepped(self, param: Tensor) -> bool:
+        """Whether the backward pass has left `step` nothing to do for it."""
+        return False
 
     def step(self, buckets: Iterable[int], update: Callable[[int], None]) -> None:
         """Updates each bucket once, and makes every process see its new weights."""

@@ -17,7 +17,7 @@ from shardq8.state.spec import ParamSpec
 
 def restored(spec: ParamSpec, saved: Saved, others: Mapping[str, Any]) -> ParamState:
     """This process's part of what was saved, in the parameter's codec."""
-    run = spec.placement.start, spec.placement.stop, spec.param.device
+    run = spec.placement.start, spec.placement.stop, spec.state_device
     stored = saved.restore(spec.codec, *run)
     if spec.corrected:
         stored[CORRECTION.name] = saved.corrections(*run)
@@ -25,8 +25,8 @@ def restored(spec: ParamSpec, saved: Saved, others: Mapping[str, Any]) -> ParamS
 
 
 def usable(spec: ParamSpec, held: Mapping[str, Any]) -> ParamState:
-    """The state for a step: created, moved to the parameter's device or re-encoded, as need be."""
-    start, stop, device = spec.placement.start, spec.placement.stop, spec.param.device
+    """The state for a step: created, moved to its device or re-encoded, as need be."""
+    start, stop, device = spec.placement.start, spec.placement.stop, spec.state_device
     count = spec.placement.local(spec.param).numel()
     if start < stop and any(edge % spec.codec.block and edge < count for edge in (start, stop)):
         raise RuntimeError(f"{spec.label} was not sharded for the {spec.codec.name} codec.")
@@ -68,7 +68,7 @@ def _with_assigned(
     spec: ParamSpec, codec: Codec | None, stored: dict[str, Any], assigned: dict[str, Tensor]
 ) -> ParamState:
     """DeepSpeed's universal loader assigns all of the moments, and users any of them."""
-    rule, device = spec.rule, spec.param.device
+    rule, device = spec.rule, spec.state_device
     count = spec.placement.stop - spec.placement.start
     if all(slot.signed for slot in rule.slots):  # torch counts no steps for these
         stored.setdefault("step", torch.ones((), dtype=torch.int64, device=device))
@@ -91,11 +91,11 @@ def _with_assigned(
 def _state(spec: ParamSpec, codec: Codec, stored: Mapping[str, Any]) -> ParamState:
     # Not by this rank's run: what users may do must not depend on the rank.
     shape = spec.param.shape if spec.placement.owners is ALONE else None
-    return ParamState(stored, spec.rule, codec, shape)
+    return ParamState(stored, spec.rule, codec, shape, spec.offloaded_from)
 
 
 def _moments(spec: ParamSpec, held: Mapping[str, Any]) -> dict[str, Tensor]:
-    rule, codec, device, stored = spec.rule, spec.codec, spec.param.device, stored_in(held)
+    rule, codec, device, stored = spec.rule, spec.codec, spec.state_device, stored_in(held)
     start, stop = spec.placement.start, spec.placement.stop
     if is_unstarted(rule, stored):
         step = torch.zeros((), dtype=torch.int64, device=device)
@@ -105,8 +105,8 @@ def _moments(spec: ParamSpec, held: Mapping[str, Any]) -> dict[str, Tensor]:
         saved = Saved(rule, found, stored, int(stored["step"]), first=start)
         return saved.restore(codec, start, stop, device)
     stored.pop(CORRECTION.name, None)
-    names = "step", *(field.name for field in codec.fields(rule))
-    return stored | {name: stored[name].to(device).contiguous() for name in names}
+    moved = {field.name: stored[field.name].to(device).contiguous() for field in codec.fields(rule)}
+    return stored | moved | {"step": stored["step"].to(spec.param.device)}
 
 
 def _require_sound(spec: ParamSpec, codec: Codec | None, stored: Mapping[str, Any]) -> Codec:

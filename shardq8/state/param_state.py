@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardq8.codecs import CODECS, CORRECTION, FP32, Codec
 from shardq8.rules import Rule
-from shardq8.state import guards
+from shardq8.state import guards, offload
 
 # Turning off momentum or amsgrad keeps their state, as in torch.
 _MAY_REST = ("momentum_buffer", "max_exp_avg_sq")
@@ -22,11 +22,19 @@ class ParamState(dict[str, Any]):
     """
 
     def __init__(
-        self, stored: Mapping[str, Any], rule: Rule, codec: Codec, shape: torch.Size | None
+        self,
+        stored: Mapping[str, Any],
+        rule: Rule,
+        codec: Codec,
+        shape: torch.Size | None,
+        offloaded_from: torch.device | None = None,
     ) -> None:
         """`shape` is the parameter's, if all of its state is here."""
-        super().__init__(stored_in(stored))
         self.rule, self.codec, self._shape = rule, codec, shape
+        self.offloaded_from = offloaded_from
+        super().__init__(
+            {key: self._placed(key, value) for key, value in stored_in(stored).items()}
+        )
 
     def become(self, other: "ParamState") -> None:
         """In place, since a user may hold this dict."""
@@ -46,7 +54,7 @@ class ParamState(dict[str, Any]):
         key, value = guards.unguarded(key), guards.unguarded(value)
         if self._is_fp32_moment(key, value) and value.shape == self._shape:
             value = value.view(-1) if value.is_contiguous() else value
-        super().__setitem__(key, value)
+        super().__setitem__(key, self._placed(key, value))
 
     def __delitem__(self, key: str) -> None:
         self._require_stored(key)
@@ -86,6 +94,15 @@ class ParamState(dict[str, Any]):
     def __reduce__(self) -> Any:
         return dict, (stored_in(self),)
 
+    def _placed(self, key: str, value: Any) -> Any:
+        """Lightning assigns every tensor anew, on the GPU, where there may be no room."""
+        if self.offloaded_from is None or type(value) is not Tensor:
+            return value
+        if key == "step":
+            return value.to(self.offloaded_from)
+        is_ours = key in (CORRECTION.name, *(field.name for field in self.codec.fields(self.rule)))
+        return offload.pinned(value, self.offloaded_from) if is_ours else value
+
     def _is_encoded(self, key: object) -> bool:
         """Whether it is torch's name for state that is here under other names."""
         if guards.unguarded(key) not in self.rule.torch_names or super().__contains__(key):
@@ -101,6 +118,8 @@ class ParamState(dict[str, Any]):
         return self.codec == FP32 and key in self.rule.torch_names and type(value) is Tensor
 
     def _shown(self, key: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_cpu:
+            offload.wait_for(self.offloaded_from)
         if self._is_fp32_moment(key, value) and value.dim() == 1:
             if self._shape is None:
                 return value.as_subclass(guards.OwnPart)
@@ -113,7 +132,14 @@ class ParamState(dict[str, Any]):
 
 
 def stored_in(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A plain dict, also where a user has copied ours with its guards."""
+    """A plain dict that the host may read, also where a user has copied ours with its guards."""
+    if isinstance(state, ParamState):
+        offload.wait_for(state.offloaded_from)
+    return for_kernels(state)
+
+
+def for_kernels(state: Mapping[str, Any]) -> dict[str, Any]:
+    """As `stored_in`, without waiting for the kernels that are writing offloaded state."""
     items = dict.items(state) if isinstance(state, ParamState) else state.items()
     return {guards.unguarded(key): guards.unguarded(value) for key, value in items}
 

@@ -26,11 +26,22 @@ class ParamSpec:
     """Whether the state holds what its 16-bit weights lack."""
     stochastic: bool
     backend: str
+    offload: bool
     placement: Placement
 
     @property
     def label(self) -> str:
         return label(self.name, self.position, self.param.size())
+
+    @property
+    def offloaded_from(self) -> torch.device | None:
+        """The GPU that steps this parameter, if its state is on the host."""
+        return self.param.device if self.offload and self.param.is_cuda else None
+
+    @property
+    def state_device(self) -> torch.device:
+        """Of all but the step count, which stays with the parameter."""
+        return torch.device("cpu") if self.offloaded_from else self.param.device
 
     def variant(self, grad: torch.dtype) -> Variant:
         """Of the kernel that writes the weights. For Muon it only adds a finished update."""

@@ -19,7 +19,7 @@ def check_options(group: Mapping[str, Any]) -> None:
     size = group["min_8bit_size"]
     if isinstance(size, bool) or not isinstance(size, int) or size < 0:
         raise ValueError(f"min_8bit_size must be an integer of at least 0, not {size!r}.")
-    for name in ("stochastic_rounding", "master_weights", "skip_nonfinite"):
+    for name in ("stochastic_rounding", "master_weights", "skip_nonfinite", "offload"):
         if not isinstance(group[name], bool):
             raise ValueError(f"{name} must be True or False, not {group[name]!r}.")
     if group.get("differentiable"):

@@ -33,7 +33,10 @@ class SkipCount:
 
 
 def scalars(
-    step: Step, clip: Tensor | None, loss_scale: Tensor | None, found_inf: Tensor | None
+    step: Step,
+    clip: Tensor | None = None,
+    loss_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
 ) -> ByDevice:
     return {
         device: Controls(

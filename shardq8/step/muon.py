@@ -12,7 +12,7 @@ from shardq8 import _torch_private, backends
 from shardq8.backends.work import Controls, Hyper, Kernel, Segment, Variant
 from shardq8.placement import dtensor, matrices
 from shardq8.placement.lanes import fill_buckets
-from shardq8.state.param_state import stored_in
+from shardq8.state.param_state import for_kernels
 from shardq8.state.spec import ParamSpec
 from shardq8.step.plan import States, Step
 
@@ -47,7 +47,7 @@ def prepare(
         if len(group["ns_coefficients"]) != 3:
             raise ValueError("Coefficients must be a tuple of exactly 3 values")
     found = [
-        _matrix(spec, grad, stored_in(states[spec.param]), groups[spec.group])
+        _matrix(spec, grad, for_kernels(states[spec.param]), groups[spec.group])
         for spec, grad in zip(step.specs, step.grads, strict=True)
     ]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardq8 import backends
 from shardq8.backends.work import Controls, Hyper, Kernel, Segment, Start
 from shardq8.placement.base import Owners
-from shardq8.state import fitting, param_state
+from shardq8.state import fitting, offload, param_state
 from shardq8.state.param_state import ParamState
 from shardq8.state.spec import ParamSpec
 from shardq8.step import checks
@@ -84,6 +84,8 @@ class StepPlan:
         self._bindings: dict[ParamSpec, _Binding] = {}
         self._batches: list[_Batch] = []
         self._record = Record([], [], [], [], {})
+        self._parts: dict[object, tuple[list[int], StepPlan]] = {}
+        self._offloading: set[torch.device | None] = {None}
 
     @functools.cached_property
     def by_owners(self) -> dict[Owners, list[ParamSpec]]:
@@ -91,6 +93,17 @@ class StepPlan:
         for spec in self.specs:
             grouped[spec.placement.owners].append(spec)
         return grouped
+
+    def part(self, key: object, params: Sequence[Tensor]) -> "StepPlan":
+        """For some of the parameters. Under one key, it lasts while they stay the same."""
+        identities = list(map(id, params))
+        if key not in self._parts or self._parts[key][0] != identities:
+            chosen = set(identities)
+            self._parts[key] = (
+                identities,
+                StepPlan([s for s in self.specs if id(s.param) in chosen]),
+            )
+        return self._parts[key][1]
 
     def live_buckets(self) -> Iterator[int]:
         """Frozen ones stay home. Whether a gradient exists is no guide: ranks could disagree."""
@@ -134,6 +147,10 @@ class StepPlan:
         if fresh:
             check()
             checks.check_disjoint(specs)
+            for gpu in {spec.offloaded_from for spec in fresh} - self._offloading:
+                assert gpu is not None
+                self._offloading.add(gpu)
+                offload.wait_before_freeing(self, gpu)
             for spec, (weight, grad, segment, kernel, state) in fresh.items():
                 param_state.keep(states, spec.param, state)
                 marks = signature(weight, grad, states[spec.param])
@@ -162,4 +179,4 @@ def _bind(
     checks.check_tensors(spec, weight, grad)
     state, variant = fitting.usable(spec, held), spec.variant(grad.dtype)
     kernel = backends.kernel_for(spec.backend, variant, weight.device)
-    return spec.segment(weight, param_state.stored_in(state), variant), kernel, state
+    return spec.segment(weight, param_state.for_kernels(state), variant), kernel, state

@@ -23,7 +23,9 @@ def grad_norm(specs: Sequence[ParamSpec], order: float) -> Tensor:
         raise ValueError(f"norm_type must be positive for sharded gradients, not {order}.")
     held: dict[Owners, list[Tensor]] = defaultdict(list)
     for spec, grad in grads:
-        held[spec.placement.grad_owners].append(spec.placement.local_grad(spec.param, grad))
+        held[spec.placement.grad_owners].append(
+            spec.placement.grad_for_norm(spec.param, grad, order)
+        )
     if not held:
         held[asked[0].placement.grad_owners].append(torch.zeros(1, device=asked[0].param.device))
     parts = [_norm(local, owners, order) for owners, local in held.items()]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardq8 import _rowmajor
-from shardq8.backends import quantizer
+from shardq8.backends import packets, quantizer
 from shardq8.backends.cuda import nvrtc, runtime
 from shardq8.backends.cuda.driver import Module
 from shardq8.backends.table import Table
@@ -89,6 +89,23 @@ def load_quantizer(dtype: torch.dtype, device: torch.device) -> quantizer.Quanti
             stream = runtime.current_stream(device)
             with module.current():
                 module.launch_with_struct(function, blocks, THREADS, stream, task.words())
+
+    return run
+
+
+def coder_defines(dtype: torch.dtype) -> list[str]:
+    return [*packets.defines(dtype, CHUNK), f"-DSQ_THREADS={THREADS}"]
+
+
+def load_coder(dtype: torch.dtype, device: torch.device) -> packets.Coder:
+    module = _module("cuda/packets.cu", coder_defines(dtype), device)
+    function = module.function("shardq8_packets")
+
+    def run(task: packets.Task) -> None:
+        stream = runtime.current_stream(device)
+        with module.current():
+            for chunks, words in task.calls(CHUNK):
+                module.launch_with_struct(function, chunks, THREADS, stream, words)
 
     return run
 

@@ -1,5 +1,6 @@
 """What the Trainer's strategy and Fabric's have in common."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
-from shardq8._plain import plain, plain_settings
+from shardq8._plain import plain_settings
 from shardq8.checkpoint import layouts, reading, single
 from shardq8.checkpoint.storage import PathLike
 from shardq8.comm.group import Group
-from shardq8.distributed import api
+from shardq8.distributed import api, backward_step
+from shardq8.distributed.settings import Settings
 from shardq8.integrations.lightning import registry, save_request
 from shardq8.integrations.lightning.private import StrategyInternals
 from shardq8.optim.base import Optimizer8bit
@@ -34,6 +36,11 @@ class CommonStrategy(StrategyInternals):
         stochastic_rounding: bool | None = None,
         master_weights: bool | None = None,
         skip_nonfinite: bool | None = None,
+        offload: bool | None = None,
+        step_in_backward: bool = False,
+        clip_value: float | None = None,
+        compress: bool = False,
+        shard_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         """Data-parallel training with sharded 8-bit optimizer state.
@@ -45,26 +52,33 @@ class CommonStrategy(StrategyInternals):
                 dynamic codec embeddings do too, unless this is None.
             checkpoint_layout: "single" for one file, or "sharded" for a file per rank.
             gradient_as_bucket_view: DDP's option. Without it stage 1 holds each gradient twice.
-            min_8bit_size: This and the next four are the optimizers' options of the same names.
+            min_8bit_size: This and the next five are the optimizers' options of the same names.
                 None leaves each optimizer its own.
+            step_in_backward: At stage 2, steps each bucket during backward, and frees its
+                gradients.
+            clip_value: With `step_in_backward`, limits each element of the gradients to this size.
+            compress: At stage 2, sends gradients and updates in 8 bits.
+            shard_size: Shards within groups of so many consecutive ranks. By default, over all.
             kwargs: Passed to DDPStrategy.
         """
         if hasattr(sys, "ps1") or sys.flags.interactive:
             kwargs.setdefault("start_method", "fork")  # a notebook cannot be run again as a script
-        stage, kwargs = plain(stage), plain_settings(kwargs, ("bucket_cap_mb_list", "device_ids"))
+        settings = Settings(stage, step_in_backward, clip_value, compress, shard_size)
+        kwargs = plain_settings(kwargs, ("bucket_cap_mb_list", "device_ids"))
         super().__init__(gradient_as_bucket_view=gradient_as_bucket_view, **kwargs)
-        api.check_stage(stage, self._ddp_options)
+        settings.check_ddp_options(self._ddp_options)
         layouts.check_layout(checkpoint_layout)
-        if stage == 2 and self._has_comm_hook:
+        if settings.stage == 2 and self._has_comm_hook:
             raise ValueError("Stage 2 does not use DDP, so it takes no comm hook. Use stage=1.")
         if self._averages_models:
             raise ValueError(
                 "Model averaging lets the ranks' weights differ, which sharded state cannot "
                 "follow. Use DDPStrategy with shardq8.AdamW8bit."
             )
-        self.stage, self.checkpoint_layout = stage, checkpoint_layout
+        self.stage, self.checkpoint_layout = settings.stage, checkpoint_layout
+        self._settings = settings
         given = codec, min_8bit_size, backend, stochastic_rounding, master_weights, skip_nonfinite
-        self._options = checked_options(given)
+        self._options = checked_options((*given, offload))
         self.codec = self._options.get("codec")
         self.fp32_state = None if fp32_state is None else as_selectors(fp32_state)
 
@@ -80,7 +94,13 @@ class CommonStrategy(StrategyInternals):
         options = dict(self._ddp_options)
         if self.root_device.type != "cpu":
             options["device_ids"] = [self.root_device.index]
-        return api.wrap(module, self.stage, self._group, options)
+        scaler = getattr(self._precision_in_use, "scaler", None)
+        if self._settings.step_in_backward and scaler is not None and scaler.is_enabled():
+            raise ValueError(backward_step.NO_LOSS_SCALING)
+        return api.wrap(module, self._chosen_settings(), self._group, options)
+
+    def _chosen_settings(self) -> Settings:
+        return dataclasses.replace(self._settings, stage=self.stage)
 
     def _attach(self, wrapper: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         guard = self.fp32_state is not None

@@ -55,6 +55,10 @@ class StrategyInternals(_Strategy):
         return self._ddp_kwargs
 
     @property
+    def _precision_in_use(self) -> Any:
+        return getattr(self, "precision_plugin", None) or self.precision  # type: ignore[attr-defined]
+
+    @property
     def _has_comm_hook(self) -> bool:
         hooks = ("_ddp_comm_hook", "_ddp_comm_wrapper", "_ddp_comm_state")
         return any(getattr(self, hook, None) is not None for hook in hooks)

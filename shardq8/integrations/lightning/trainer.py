@@ -1,5 +1,6 @@
 """The Trainer's strategy, under any of Lightning's import names."""
 
+import dataclasses
 import os
 import sys
 import warnings
@@ -11,7 +12,8 @@ from torch.optim import Optimizer
 
 from shardq8.checkpoint import layouts, restoring, sealed
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.distributed import api
+from shardq8.distributed import api, backward_step
+from shardq8.distributed.settings import Settings
 from shardq8.distributed.wrappers import LocalModel
 from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning import bookmark, private, resuming, save_request
@@ -85,8 +87,22 @@ class TrainerStrategy(CommonStrategy):
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         """Stage 2 reduces every micro-batch, or accumulating would hold whole gradients."""
-        with super().block_backward_sync() if self.stage == 1 else nullcontext():
+        stepper = api.stepper_of(self.model)
+        at_stage_2 = stepper.accumulating() if stepper else nullcontext()
+        with super().block_backward_sync() if self.stage == 1 else at_stage_2:
             yield
+
+    def _chosen_settings(self) -> Settings:
+        settings, bound = super()._chosen_settings(), self._trainer.gradient_clip_val
+        if not (settings.step_in_backward and bound and bound > 0):
+            return settings
+        if self._trainer.gradient_clip_algorithm != "value":
+            raise ValueError(backward_step.NO_CLIPPING_BY_NORM)
+        if settings.clip_value not in (None, bound):
+            raise ValueError(
+                f"clip_value={settings.clip_value} and gradient_clip_val={bound} differ. Pass one."
+            )
+        return dataclasses.replace(settings, clip_value=bound)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         BACKGROUND.poll()

@@ -20,7 +20,7 @@ import pytest
 import torch
 
 from shardq8 import backends
-from shardq8.backends import compiler, cuda, selfcheck
+from shardq8.backends import compiler, cuda, packets, selfcheck
 from shardq8.backends.cuda import libraries, nvrtc, runtime
 from tests.kernels import native, nvidia
 
@@ -125,13 +125,15 @@ def stand_in_for_the_driver(hollow):
     vars(nvrtc).update(_AS_NVRTC)
     if hollow:
         double.double_hollow()
-        nvrtc.build, selfcheck.check = lambda *_: b"nothing", lambda *_: None
+        nvrtc.build = lambda *_: b"nothing"
+        selfcheck.check = packets.check = lambda *_: None
     return EmulatedGpu(double)
 
 
 def _forget_kernels():
     backends.kernel_for.cache_clear()
     backends.quantizer_for.cache_clear()
+    backends.coder_for.cache_clear()
 
 
 @functools.cache

@@ -5,6 +5,8 @@
 
 #ifdef SQ_RULE
 #include "cuda/kernel.cu"
+#elif defined(SQ_ROWS)
+#include "cuda/packets.cu"
 #else
 #include "cuda/quantize.cu"
 #endif
@@ -45,6 +47,8 @@ EXPORT_KERNEL(shardq8_prepare)
 EXPORT_KERNEL(shardq8_measure)
 EXPORT_KERNEL(shardq8_step)
 EXPORT_KERNEL(shardq8_deliver)
+#elif defined(SQ_ROWS)
+EXPORT_KERNEL(shardq8_packets)
 #else
 EXPORT_KERNEL(shardq8_quantize)
 #endif
