@@ -90,10 +90,11 @@ def _phases(name: str, contender: str, **options: Any) -> dict[str, Callable[[],
     elif contender != "FSDP2":
         model, _ = shardq8.shard(model, optimizer, stage=int(contender[-1]), **options)
     inputs, outputs = torch.empty((), device="cuda", requires_grad=True), []
+    clip = optimizer.grad_norm if options.get("step_in_backward") else None  # which cannot clip
     return {
         "forward": lambda: outputs.append(model(inputs)),
         "backward": lambda: outputs.pop().backward(inputs.detach()),
-        "clip": lambda: nn.utils.clip_grad_norm_(params, 1.0),  # as Lightning calls it
+        "clip": clip or (lambda: nn.utils.clip_grad_norm_(params, 1.0)),  # as Lightning calls it
         "step": optimizer.step,
         "zero": lambda: (optimizer.zero_grad(), setattr(inputs, "grad", None)),
     }

@@ -147,6 +147,8 @@ class StepPlan:
         if fresh:
             check()
             checks.check_disjoint(specs)
+            for gpu in self._offloading:  # the old bindings may be all that holds some state
+                offload.wait_for(gpu)
             for gpu in {spec.offloaded_from for spec in fresh} - self._offloading:
                 assert gpu is not None
                 self._offloading.add(gpu)

@@ -47,3 +47,18 @@ def test_a_small_model_overlaps_and_its_launches_do_not_grow_with_the_ranks():
 def test_bucket_cap_mb_bounds_every_collective():
     scattered = costs("gpt2", 8, bucket_cap_mb=10)["stage 2"].scattered
     assert 9 * MIB < max(scattered) <= 12.5 * MIB
+
+
+@pytest.mark.parametrize("model", ["llama-7b", "resnet50"])
+def test_compression_at_most_doubles_each_count(model):
+    plain, compressed = costs(model, 8)["stage 2"], costs(model, 8, compress=True)["stage 2"]
+    assert compressed.collectives <= 2 * plain.collectives
+    assert compressed.tables <= 2 * plain.tables
+    assert sum(compressed.launches.values()) <= 2 * sum(plain.launches.values())
+    assert compressed.waits == 0
+
+
+def test_stepping_in_backward_never_waits():
+    cost = costs("llama-7b", 8, step_in_backward=True, offload=True)["stage 2"]
+    assert cost.waits == cost.launches["step"] == 0
+    assert cost.collectives <= 140

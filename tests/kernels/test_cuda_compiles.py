@@ -46,6 +46,16 @@ def test_the_quantizer_compiles():
 
 
 @both_versions
+def test_the_compression_kernel_compiles_with_wide_loads_and_no_local_memory(major):
+    for dtype in (torch.float32, torch.bfloat16) if major == 13 else (torch.float16,):
+        defines = cuda.coder_defines(dtype)
+        assert nvrtc.build(defines, "sm_75", "cuda/packets.cu").startswith(ELF)
+        ptx = nvrtc.build(defines, "compute_90", "cuda/packets.cu").decode()
+        assert re.search(r"ld\.(global\.)?v4\.[ub]32", ptx)
+        assert ".local" not in ptx
+
+
+@both_versions
 def test_a_card_newer_than_nvrtc_gets_ptx():
     newest = max(nvrtc.architectures())
     target = nvrtc.target_for(newest + 10)
