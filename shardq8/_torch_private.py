@@ -177,6 +177,19 @@ def remove_ddp_hooks(model: DistributedDataParallel) -> None:
     model._remove_autograd_hooks()
 
 
+def keep_fsdp_informed_of_moves(module: nn.Module, root: Any) -> None:
+    """FSDP2 holds views of the shards, and renews them only when its own unit is moved or cast."""
+    apply = module._apply
+
+    def apply_and_renew(*args: Any, **kwargs: Any) -> nn.Module:
+        root.reshard()
+        apply(*args, **kwargs)
+        root._apply(lambda tensor: tensor, recurse=False)
+        return module
+
+    module._apply = apply_and_renew  # type: ignore[method-assign]
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

@@ -24,6 +24,15 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
 
     _saving = False
 
+    def module_init_context(self, empty_init: bool | None = None) -> Any:
+        if self.stage == 3:
+            return self._off_the_device(empty_init)
+        return super().module_init_context(empty_init)
+
+    def module_to_device(self, module: nn.Module) -> None:
+        if self.stage != 3:  # which moves one block at a time
+            super().module_to_device(module)
+
     def setup_module(self, module: nn.Module) -> Any:
         private.FabricSyncControl().install(self)
         wrapper = self._wrap(module)

@@ -16,7 +16,7 @@ METHODS = {"clip_grad_norm_", "grad_norm", "skipped_steps"}
 PASSED_ON = (
     "min_8bit_size=None, backend=None, stochastic_rounding=None, master_weights=None, "
     "skip_nonfinite=None, offload=None, step_in_backward=False, clip_value=None, compress=False, "
-    "shard_size=None"
+    "shard_size=None, blocks=None"
 )
 STRATEGY = (
     "stage=1, codec=None, fp32_state=(), checkpoint_layout='single', *, "

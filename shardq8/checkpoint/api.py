@@ -13,6 +13,7 @@ from shardq8.distributed.wrappers import unwrapped
 from shardq8.errors import CheckpointError
 from shardq8.optim.core import require_finished_steps
 from shardq8.optim.wrapping import with_inner
+from shardq8.placement import dtensor
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -63,7 +64,8 @@ def load(
     """
     optimizers, spread_over = _listed(model, optimizer)
     group = spread_over or _all_ranks(model)
-    content, location, *_ = reading.read(path, group, weights_only)
+    is_whole = not any(map(dtensor.is_stage_3, model.parameters()))
+    content, location, *_ = reading.read(path, group, weights_only, whole_weights=is_whole)
     with group.together(), sealed.blaming(location):
         rest = dict(content) if isinstance(content, Mapping) else {}
         weights = _take(rest, restoring.WEIGHT_KEYS, required=True)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shardq8 import _torch_private
 from shardq8._plain import plain_settings
-from shardq8.checkpoint import folders, lines, sharded_write, single, tree
+from shardq8.checkpoint import folders, lines, row_weights, sharded_write, single, tree
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.storage import Location, PathLike
 from shardq8.comm import side_group
@@ -20,7 +20,7 @@ from shardq8.distributed.api import group_of
 from shardq8.optim import saving
 from shardq8.optim.base import Optimizer8bit
 from shardq8.placement import dtensor
-from shardq8.state.schema import Share
+from shardq8.state.source import Share
 
 
 def check_layout(layout: object, background: bool = False) -> None:
@@ -89,11 +89,20 @@ def write(
             BACKGROUND.wait()
         check_layout(layout, background)
         target = Location.of(path).destination()
-        if tree.find(content, dtensor.is_dtensor):
-            raise TypeError("This model is sharded by FSDP2. Use torch.distributed.checkpoint.")
+        dtensors = tree.find(content, dtensor.is_dtensor).values()
+        if not all(map(dtensor.is_stage_3, dtensors)):
+            raise TypeError(
+                "This model is sharded by FSDP2. Use torch.distributed.checkpoint, or let "
+                "shardq8.shard do the sharding with stage=3."
+            )
     # Rank 0 decides, since a path with a time in it differs from rank to rank.
-    inner_path, layout, background = group.rank_zeros((target.path, layout, background))
+    has_rows = bool(dtensors or tree.find(content, row_weights.is_part_of_codec))
+    inner_path, layout, background, has_rows = group.rank_zeros(
+        (target.path, layout, background, has_rows)
+    )
     target = Location(target.fs, inner_path)
+    if has_rows:
+        content = row_weights.as_shares(content, group)
 
     if layout == "single":
         single.save(content, group, functools.partial(single.write_file, target))

@@ -134,7 +134,7 @@ class HeldState:
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """Optimizer state, of which a rank reads the range that it comes to own."""
+    """Optimizer state or a sharded weight, of which a rank reads the range that it comes to own."""
 
     state: HeldState
     key: str
@@ -153,6 +153,9 @@ class StoredTensor:
         if len(parts) > 1:
             return torch.cat(parts)
         return parts[0] if parts else torch.empty(0, dtype=self.dtype, device="cpu")
+
+    def whole(self) -> Tensor:
+        return self.read(0, self.numel()).view(self.stored.shape)
 
     def _parts(self, start: int, stop: int) -> Iterator[memoryview]:
         placed, size = self.state.line.by_key.get(self.key, []), self.stored.itemsize
@@ -202,7 +205,7 @@ def materialise(content: Any) -> Any:
     """A collective of the ranks that read `content`. Puts whole tensors in place of stored ones."""
 
     def work() -> Any:
-        return tree.replace(content, _is_stored, lambda _, each: each.read(0, each.numel()))
+        return tree.replace(content, _is_stored, lambda _, each: each.whole())
 
     states = _states_in(content)
     return with_state_at_hand(content, states[0].group, work) if states else content

@@ -44,11 +44,13 @@ def read(
     weights_only: bool | None = True,
     progress: Progress = lambda *_: None,
     keep: bool = True,
+    whole_weights: bool = True,
 ) -> Loaded:
     """A collective. The content may be mapped from a file: keep only what `detach` returns.
 
     `weights_only` is torch.load's. Without `keep`, the tensors of a sharded checkpoint are checked
-    and described, but not held in memory.
+    and described, but not held in memory. Without `whole_weights`, a rank reads a part of the
+    weights as it does of the state.
     """
     with group.together():
         BACKGROUND.wait()
@@ -58,7 +60,16 @@ def read(
     for _ in range(ATTEMPTS):
         try:
             with ExitStack() as files:
-                return _attempt(location, follows, group, files, weights_only, progress, keep)
+                return _attempt(
+                    location,
+                    follows,
+                    group,
+                    files,
+                    weights_only,
+                    progress,
+                    keep,
+                    keep and whole_weights,
+                )
         except (OSError, CheckpointError):
             with group.together():
                 earlier, stamp = stamp, _stamp(location) if group.rank == 0 else None
@@ -85,6 +96,7 @@ def _attempt(
     weights_only: bool | None,
     progress: Progress,
     keep: bool,
+    whole_weights: bool,
 ) -> Loaded:
     with group.together():
         location = location.resolved()  # a save may move a link while we read
@@ -101,7 +113,7 @@ def _attempt(
         file = opened.rank_zeros(file, group, files)
         readers = group.size if shared else 1
         content, contents = sharded_read.read(
-            location, file, group, readers, weights_only, keep, progress
+            location, file, group, readers, weights_only, keep, whole_weights, progress
         )
         return Loaded(content, location, contents, contents.size)
 

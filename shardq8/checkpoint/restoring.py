@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from shardq8 import _torch_private
-from shardq8.checkpoint import lines, sealed, weight_names
+from shardq8.checkpoint import lines, row_weights, sealed, weight_names
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim import loading
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.wrapping import with_inner
+from shardq8.placement import dtensor
 from shardq8.state import schema
 
 # Ours come first. The others are what plain training loops tend to use.
@@ -31,7 +32,8 @@ class Undo:
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         named = (*self._module.named_parameters(), *self._module.named_buffers())
-        return ((name, t) for name, t in named if not nn.parameter.is_lazy(t) and not t.is_meta)
+        real = ((name, t) for name, t in named if not nn.parameter.is_lazy(t) and not t.is_meta)
+        return ((name, dtensor.local(tensor)) for name, tensor in real)
 
     @torch.no_grad()
     def apply(self) -> None:
@@ -66,7 +68,7 @@ def _matched(module: nn.Module, weights: object) -> tuple[Mapping[str, Any], boo
     if not isinstance(weights, Mapping):
         raise CheckpointError("it holds no model's state dict")
     live = module.state_dict()
-    weights = weight_names.renamed(weights, live)
+    weights = row_weights.own_parts(live, weight_names.renamed(weights, live))
     return weights, _fits(live, weights)
 
 
@@ -74,7 +76,7 @@ def _fits(live: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
     """If not, the module's own hooks may yet make them."""
     return live.keys() == weights.keys() and all(
         isinstance(ours, Tensor)
-        and isinstance(weights[name], Tensor)
+        and isinstance(weights[name], Tensor | row_weights.Rows)
         and not nn.parameter.is_lazy(ours)
         and ours.shape == weights[name].shape
         for name, ours in live.items()
@@ -82,6 +84,8 @@ def _fits(live: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
 
 
 def load_weights(module: nn.Module, weights: Any, strict: bool) -> None:
+    if any(isinstance(each, row_weights.Rows) for each in weights.values()):
+        weights = row_weights.put_in(module.state_dict(), weights)
     try:
         module.load_state_dict(weights, strict=strict)
     except RuntimeError as error:
@@ -142,14 +146,14 @@ def restore(
     with group.together(), sealed.blaming(source):
         states = [_after_hooks(optimizer, state) for optimizer, state in optimizers]
 
-    def stage() -> list[loading.Staged]:
+    def stage() -> tuple[list[loading.Staged], list[tuple[nn.Module, Any, bool]]]:
         with sealed.blaming(source):
-            return [loading.stage(o, s) for (o, _), s in zip(optimizers, states, strict=True)]
+            staged = [loading.stage(o, s) for (o, _), s in zip(optimizers, states, strict=True)]
+            return staged, [(module, *_matched(module, weights)) for module, weights in models]
 
-    staged = lines.with_state_at_hand(states, group, stage)
+    staged, matched = lines.with_state_at_hand([states, list(models)], group, stage)
     undos: list[Undo | _OptimizerUndo] = []
     with undoing(undos), group.together(), sealed.blaming(source):
-        matched = [(module, *_matched(module, weights)) for module, weights in models]
         # A copy is the price of trying what may not fit, so the usual load makes none.
         doubtful = not all(fits for *_, fits in matched)
         if doubtful:

@@ -59,15 +59,16 @@ def read(
     readers: int,
     weights_only: bool | None,
     keep: bool,
+    whole_weights: bool,
     progress: Progress,
 ) -> tuple[Any, Manifest]:
-    """The first `readers` ranks read. State comes as StoredTensors, and without `keep` weights."""
+    """The first `readers` ranks read. All but `whole_weights` come as StoredTensors."""
     with ExitStack() as files:
         with group.together():
             with sealed.blaming(folder / folders.MANIFEST):
                 manifest_file.seek(0)
                 contents = manifest.parse(manifest_file.read())
-                weights, state = _lines(contents, readers, keep)
+                weights, state = _lines(contents, readers, whole_weights)
                 whole = lines.allocate(weights.edges[-1])
                 # Cached, since a piece is asked for a part at a time.
                 reread = functools.lru_cache(8)(functools.partial(_reread, folder, contents))
@@ -90,7 +91,7 @@ def read(
         @functools.cache  # tied weights share a key
         def tensor(key: str) -> Any:
             stored = contents.tensors[key]
-            if stored.kind == "state" or not keep:
+            if stored.kind == "state" or not whole_weights:
                 return lines.StoredTensor(held, key, stored)
             placed = weights.by_key.get(key)
             own = (
@@ -118,13 +119,13 @@ def _is_marker(node: object) -> bool:
     return type(node) is dict and manifest.MARKER in node
 
 
-def _lines(contents: Manifest, readers: int, keep: bool) -> tuple[Line, Line]:
+def _lines(contents: Manifest, readers: int, whole_weights: bool) -> tuple[Line, Line]:
     """With as many readers as there were writers, each gets the file of its own number."""
     weights: list[Any] = []
     state: list[Any] = []
     for key, stored in contents.tensors.items():
-        line, itemsize = weights if stored.kind == "weight" and keep else state, stored.itemsize
-        line += [(key, piece, itemsize) for piece in stored.pieces]
+        line = weights if stored.kind == "weight" and whole_weights else state
+        line += [(key, piece, stored.itemsize) for piece in stored.pieces]
     state.sort(key=lambda each: (each[1].file, each[1].offset))
     return Line(weights, readers, False), Line(state, readers, len(contents.files) == readers)
 

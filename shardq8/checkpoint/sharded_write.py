@@ -29,7 +29,7 @@ from shardq8.checkpoint import (
 from shardq8.checkpoint.manifest import File, Manifest, Piece, Stored
 from shardq8.checkpoint.storage import Location
 from shardq8.comm.group import Group
-from shardq8.state.schema import Share
+from shardq8.state.source import Share
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
     tensors: dict[str, Stored] = {}
     weights: dict[int, str] = {}
     states: dict[tree.Path, str] = {}
+    shares: dict[int, str] = {}
 
     def describe(path: tree.Path, values: Tensor, shape: list[int], kind: str) -> str:
         key = "/".join(map(str, path))
@@ -92,8 +93,10 @@ def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
 
     def mark(path: tree.Path, node: Share | Tensor) -> dict[str, str]:
         if isinstance(node, Share):
-            states[path] = describe(path, node.values, [node.total], "state")
-            return {manifest.MARKER: states[path]}
+            if id(node) not in shares:
+                shape, kind = list(node.shape or [node.total]), "weight" if node.shape else "state"
+                states[path] = shares[id(node)] = describe(path, node.values, shape, kind)
+            return {manifest.MARKER: shares[id(node)]}
         number = numbers[_identity(node)]
         if number not in weights:  # tied weights are stored once
             weights[number] = describe(path, node, list(node.shape), "weight")

@@ -8,7 +8,7 @@ import torch
 from shardq8.checkpoint import leftovers, sealed, tree
 from shardq8.checkpoint.storage import Location
 from shardq8.comm.group import Group
-from shardq8.state.schema import Share
+from shardq8.state.source import Share
 
 
 def is_share(node: object) -> bool:
@@ -35,7 +35,10 @@ def gather(content: Any, group: Group) -> Any:
     runs = group.collect({path: (s.start, s.values.numel()) for path, s in shares.items()})
     whole = {}
     with group.together():
+        firsts = {id(share): path for path, share in reversed(shares.items())}  # of tied weights
         for path, share in shares.items() if group.rank == 0 else ():
+            if firsts[id(share)] != path:
+                continue
             require_covered(path, share.total, (held.get(path, (0, 0)) for held in runs))
             whole[path] = torch.empty(share.total, dtype=share.values.dtype, device="cpu")
             whole[path][share.start : share.start + share.values.numel()] = share.values
@@ -49,7 +52,11 @@ def gather(content: Any, group: Group) -> Any:
         return None
     targets = [[whole[p].narrow(0, *held[p]) for p in wanted if p in held] for held in runs[1:]]
     group.gather([], [[], *targets], most_bytes)
-    return tree.replace(content, is_share, lambda path, _: whole[path])
+
+    def joined(_: tree.Path, share: Share) -> torch.Tensor:
+        return whole[firsts[id(share)]].view(share.shape or share.total)
+
+    return tree.replace(content, is_share, joined)
 
 
 def save(content: Any, group: Group, write: Callable[[Any], None]) -> None:

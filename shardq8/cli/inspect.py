@@ -66,7 +66,7 @@ def _optimizer(path: tree.Path, state_dict: Mapping[str, Any]) -> dict[str, Any]
     entries = [entry for entry in state_dict["state"].values() if entry]
     codecs: dict[str, dict[str, int]] = {}
     for entry in entries:
-        sums = codecs.setdefault(str(entry.get("codec", "foreign")), {})
+        sums = codecs.setdefault(str(entry.get("codec", "foreign")).partition(" {")[0], {})
         tensors = [values for values in entry.values() if isinstance(values, Tensor)]
         count = math.prod(entry["shape"]) if header else max(map(Tensor.numel, tensors), default=0)
         for key, number in (("tensors", 1), ("parameters", count), ("bytes", _bytes(entry))):

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -15,20 +14,23 @@ from shardq8 import _torch_private
 from shardq8._plain import plain_settings
 from shardq8.comm import group as collectives
 from shardq8.comm import hybrid, side_group
-from shardq8.distributed import agreement, attaching, buckets
+from shardq8.distributed import agreement, attaching, buckets, meta
 from shardq8.distributed.across import HybridAllReduce
 from shardq8.distributed.backward_step import BackwardStepper
+from shardq8.distributed.blocks import inner_first
 from shardq8.distributed.bucket_views import BucketViewGuard
+from shardq8.distributed.fsdp_layout import FsdpLayout, checked_blocks
 from shardq8.distributed.gradient_layout import GradientLayout
 from shardq8.distributed.layout import LaneLayout
+from shardq8.distributed.model_layout import ModelLayout
 from shardq8.distributed.settings import Settings
-from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
+from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model, Stage3Model
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector, as_selectors, checked_options
 from shardq8.optim.core import core_of
 from shardq8.placement import dtensor
 
-_layouts: weakref.WeakKeyDictionary[nn.Module, LaneLayout] = weakref.WeakKeyDictionary()
+_layouts: weakref.WeakKeyDictionary[nn.Module, ModelLayout] = weakref.WeakKeyDictionary()
 """By wrapper. An attribute would stop users from copying or pickling a stage 1 model."""
 
 
@@ -50,6 +52,7 @@ def shard(
     clip_value: float | None = None,
     compress: bool = False,
     shard_size: int | None = None,
+    blocks: Selector | Iterable[Selector] | None = None,
     **ddp_options: Any,
 ) -> tuple[Any, Any]:
     """Makes a model data-parallel, and shards its optimizer's state. Call it on every rank.
@@ -58,7 +61,7 @@ def shard(
         model: A module on this rank's device, not wrapped in DistributedDataParallel.
         optimizer: One optimizer or a list of them. Each is converted in place, or left as it is
             with a warning if shardq8 has no counterpart of it.
-        stage: 1 shards the state, and 2 the gradients too.
+        stage: 1 shards the state, 2 the gradients too, and 3 the weights as well.
         process_group: The ranks that train together. By default, all of them.
         codec: With the six arguments after `fp32_state`, overrides that option of the optimizers.
         fp32_state: Module types and name patterns whose parameters keep fp32 state.
@@ -66,6 +69,8 @@ def shard(
         clip_value: With `step_in_backward`, limits each element of the gradients to this size.
         compress: At stage 2, sends gradients and updates in 8 bits.
         shard_size: Shards within groups of so many consecutive ranks. By default, over all.
+        blocks: At stage 3, module types and name patterns that are gathered one at a time. By
+            default, the model's repeated layers.
         ddp_options: Passed to DistributedDataParallel.
 
     Returns:
@@ -75,11 +80,19 @@ def shard(
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     given = codec, min_8bit_size, backend, stochastic_rounding, master_weights, skip_nonfinite
     options = checked_options((*given, offload))
-    settings = Settings(stage, step_in_backward, clip_value, compress, shard_size)
+    settings = Settings(stage, step_in_backward, clip_value, compress, shard_size, blocks)
+    ddp_options, selectors = plain_settings(ddp_options, ddp_options), as_selectors(fp32_state)
     group = collectives.Group(process_group, home=collectives.device_of(model))
-    wrapper = wrap(model, settings, group, plain_settings(ddp_options, ddp_options))
+    if settings.stage == 3:
+        device = _stage_3_device(model, group, ddp_options.get("device_ids"))
+        group = collectives.Group(process_group, home=device)
+        with group.together():
+            _check_module(model, settings.stage)
+            if not FsdpLayout.of(model):
+                attaching.check_for_stage_3(model, optimizers, selectors)
+    wrapper = wrap(model, settings, group, ddp_options)
     try:
-        attach(wrapper, optimizers, options, as_selectors(fp32_state))
+        attach(wrapper, optimizers, options, selectors)
     except Exception:
         release(wrapper)
         raise
@@ -92,35 +105,87 @@ def wrap(
 ) -> nn.Module:
     with group.together():
         settings.check_ddp_options(options)
-        _check_module(module)
-        inputs_to = _input_device(module, options.get("device_ids"))
-    agreement.require_same(agreement.model_facts(module, {**asdict(settings), **options}), group)
+        _check_module(module, settings.stage)
+        if settings.stage == 3:
+            device = _stage_3_device(module, group, options.get("device_ids"))
+            blocks = [] if FsdpLayout.of(module) else _checked_blocks(module, settings, group)
+        else:
+            inputs_to = _input_device(module, options.get("device_ids"))
+    facts = agreement.model_facts(module, {**vars(settings), **options})
+    agreement.require_same(facts, group)
     groups = hybrid.split(group, settings.shard_size)
     for earlier in [wrapper for wrapper, its in _layouts.items() if its.module is module]:
         release(earlier)
-
-    megabytes = options.get("bucket_cap_mb")
-    bucket_bytes = int(megabytes * 2**20) if megabytes else buckets.default_bytes(module, group)
-    wrapper: nn.Module
-    if settings.stage == 2:
-        layout: LaneLayout = GradientLayout(module, groups, bucket_bytes, settings)
-        assert isinstance(layout, GradientLayout)
-        each_pass = options.get("forward_sync_buffers") is not False
-        wrapper = Stage2Model(layout, inputs_to, agreement.shares_buffers(options), each_pass)
-    elif group.size == 1:
-        layout, wrapper = LaneLayout(module, groups, bucket_bytes), LocalModel(module, inputs_to)
+    if settings.stage == 3:
+        layout, wrapper = _at_stage_3(module, groups, device, blocks, options)
     else:
-        layout = LaneLayout(module, groups, bucket_bytes)
-        # Without the bucket views DDP would hold every gradient twice.
-        options = {"gradient_as_bucket_view": True, **options, "process_group": group.handle}
-        is_hybrid = 1 < groups.shards.size < group.size
-        wrapper = Stage1Model(
-            module, HybridAllReduce(groups).hook if is_hybrid else None, **options
-        )
-        if options["gradient_as_bucket_view"]:
-            layout.view_guard = BucketViewGuard(module.parameters())
+        layout, wrapper = _in_lanes(module, groups, settings, inputs_to, options)
     _layouts[wrapper] = layout
     return wrapper
+
+
+def _in_lanes(
+    module: nn.Module,
+    groups: hybrid.Groups,
+    settings: Settings,
+    inputs_to: torch.device | None,
+    options: Mapping[str, Any],
+) -> tuple[ModelLayout, nn.Module]:
+    megabytes, world = options.get("bucket_cap_mb"), groups.world
+    bucket_bytes = int(megabytes * 2**20) if megabytes else buckets.default_bytes(module, world)
+    if settings.stage == 2:
+        second = GradientLayout(module, groups, bucket_bytes, settings)
+        each_pass = options.get("forward_sync_buffers") is not False
+        return second, Stage2Model(second, inputs_to, agreement.shares_buffers(options), each_pass)
+    first = LaneLayout(module, groups, bucket_bytes)
+    if world.size == 1:
+        return first, LocalModel(module, inputs_to)
+    # Without the bucket views DDP would hold every gradient twice.
+    options = {"gradient_as_bucket_view": True, **options, "process_group": world.handle}
+    hook = HybridAllReduce(groups).hook if 1 < groups.shards.size < world.size else None
+    wrapper = Stage1Model(module, hook, **options)
+    if options["gradient_as_bucket_view"]:
+        first.view_guard = BucketViewGuard(module.parameters())
+    return first, wrapper
+
+
+def _at_stage_3(
+    module: nn.Module,
+    groups: hybrid.Groups,
+    device: torch.device,
+    blocks: Sequence[nn.Module],
+    options: Mapping[str, Any],
+) -> tuple[ModelLayout, nn.Module]:
+    if groups.world.size == 1:  # there is nothing to divide
+        meta.materialise(inner_first(module), meta.initialisers(module), device)
+        inputs_to = None if device.type == "cpu" else device
+        return _in_lanes(module.to(device), groups, Settings(), inputs_to, options)
+    shares = agreement.shares_buffers(options)
+    layout = FsdpLayout.of(module) or FsdpLayout(module, groups, device, blocks, shares)
+    module.to(device)  # what is neither a parameter nor a buffer, such as a metric's state
+    return layout, Stage3Model(layout, shares and options.get("forward_sync_buffers") is not False)
+
+
+def _checked_blocks(
+    module: nn.Module, settings: Settings, group: collectives.Group
+) -> list[nn.Module]:
+    if settings.shard_size == 1 and group.size > 1:
+        raise ValueError("With shard_size=1 stage 3 would shard nothing. Use stage=1.")
+    return checked_blocks(module, settings.blocks)
+
+
+def _stage_3_device(module: nn.Module, group: collectives.Group, device_ids: Any) -> torch.device:
+    """The model need not be on it yet, since it may not fit there whole."""
+    if not device_ids:
+        return collectives.device_of(module) or group.device
+    if len(device_ids) != 1:
+        raise ValueError(f"device_ids={device_ids!r} must name this rank's one device.")
+    named = torch.device(device_ids[0]) if isinstance(device_ids[0], str) else device_ids[0]
+    if isinstance(named, int):
+        return torch.device("cuda", named)
+    if named.index is None and named.type != "cpu":
+        return torch.device(named.type, torch.accelerator.current_device_index())
+    return named
 
 
 def stepper_of(wrapper: nn.Module | None) -> BackwardStepper | None:
@@ -128,7 +193,7 @@ def stepper_of(wrapper: nn.Module | None) -> BackwardStepper | None:
     return layout.stepper if isinstance(layout, GradientLayout) else None
 
 
-def _check_module(module: object) -> None:
+def _check_module(module: object, stage: int) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"shardq8 shards a torch.nn.Module, not a {type(module).__name__}.")
     if isinstance(_torch_private.uncompiled(module), DistributedDataParallel | LocalModel):
@@ -136,11 +201,19 @@ def _check_module(module: object) -> None:
             "This model is already data-parallel. Pass the plain module, with all of its "
             "optimizers in a list."
         )
-    if any(map(dtensor.is_dtensor, module.parameters())):
+    if FsdpLayout.of(module):
+        if stage != 3:
+            raise ValueError(
+                "This model is sharded at stage 3, which cannot be undone. Save a checkpoint, and "
+                "load it into a new model."
+            )
+    elif any(map(dtensor.is_dtensor, module.parameters())):
         raise TypeError(
             "This model is sharded already, as by FSDP2. Use a shardq8 optimizer by itself, "
             "without shardq8.shard or ShardQ8Strategy."
         )
+    if stage != 3 and any(param.is_meta for param in module.parameters()):
+        raise ValueError("This model is on the meta device. Give it memory, or use stage=3.")
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ValueError("This model has lazy modules. Run one forward pass before sharding it.")
 
@@ -186,8 +259,9 @@ def release(wrapper: nn.Module) -> None:
 def wrapper_of(optimizer: Optimizer) -> nn.Module:
     """The wrapped model that holds the optimizer's first parameter."""
     first = next(param for group in optimizer.param_groups for param in group["params"])
-    for wrapper in _layouts:
-        if any(param is first for param in wrapper.parameters()):
+    for wrapper, layout in _layouts.items():
+        is_replaced = isinstance(layout, FsdpLayout) and layout.has_replaced(first)
+        if is_replaced or any(param is first for param in wrapper.parameters()):
             return wrapper
     raise ValueError("Set up the model before its optimizer.")
 
@@ -199,11 +273,13 @@ def group_of(*holders: object) -> collectives.Group | None:
         if isinstance(holder, Optimizer):
             holder = next(iter(attaching.sharded_in(holder)), holder)
         if isinstance(holder, Optimizer8bit) and isinstance(
-            its := core_of(holder).layout, LaneLayout
+            its := core_of(holder).layout, ModelLayout
         ):
             return its.group
         if isinstance(holder, DistributedDataParallel):
             return collectives.Group(holder.process_group, home=collectives.device_of(holder))
         if isinstance(holder, nn.Module) and holder in _layouts:
             return _layouts[holder].group
+        if isinstance(holder, nn.Module) and (sharded := FsdpLayout.of(holder)):
+            return sharded.group
     return None

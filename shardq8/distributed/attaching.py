@@ -9,31 +9,29 @@ from torch.optim import Optimizer
 from shardq8 import _torch_private
 from shardq8.distributed import agreement, unconverted
 from shardq8.distributed.announcement import announce
-from shardq8.distributed.layout import LaneLayout
+from shardq8.distributed.model_layout import ModelLayout
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector, convert_with, select
-from shardq8.optim.core import Core, core_of
+from shardq8.optim.core import core_of
 from shardq8.optim.wrapping import with_inner
-from shardq8.state import casts, fitting
-from shardq8.state.param_state import codec_of, is_unstarted, others_in, stored_in
-from shardq8.state.source import Saved
+from shardq8.state import casts
 
 
 def sharded_in(optimizer: object) -> list[Optimizer]:
     """It, or what it wraps, if that has been attached to a model."""
     ours = [each for each in with_inner(optimizer) if isinstance(each, Optimizer8bit)]
     by_core = {core_of(each): each for each in ours}
-    return [each for core, each in by_core.items() if isinstance(core.layout, LaneLayout)]
+    return [each for core, each in by_core.items() if isinstance(core.layout, ModelLayout)]
 
 
-def is_attached(layout: LaneLayout, optimizer: Optimizer) -> bool:
+def is_attached(layout: ModelLayout, optimizer: Optimizer) -> bool:
     if any(each in layout.unconverted for each in with_inner(optimizer)):
         return True
     return any(core_of(each).layout is layout for each in sharded_in(optimizer))
 
 
 def attach(
-    layout: LaneLayout,
+    layout: ModelLayout,
     optimizers: Sequence[Optimizer],
     options: Mapping[str, Any],
     fp32_state: Sequence[Selector],
@@ -49,12 +47,15 @@ def attach(
     with layout.group.together():
         fp32_params = _select_all(module, fp32_state)
         for each in optimizers:
-            if not (with_inner(each) and hasattr(each, "param_groups")):
-                raise TypeError(f"shardq8 needs an optimizer, not a {type(each).__name__}.")
-        reasons = {each: unconverted.reason(each, layout) for each in optimizers}
+            _require_optimizer(each)
+            layout.prepare(each)
+        members = layout.synchronised() if layout.group.size > 1 else None
+        reasons = {each: unconverted.reason(each, module, members) for each in optimizers}
+        if layout.stage == 3:
+            _require_converted(reasons)
         to_shard = [each for each, why in reasons.items() if why is None]
         for each in to_shard:
-            layout.require_members(each)
+            layout.require_members(unconverted.params_of(each))
         for each in to_shard:
             # One that was sharded before, as by an earlier `fit`, is converted already.
             if not (isinstance(each, Optimizer8bit) and core_of(each).layout.ranks > 1):
@@ -64,7 +65,7 @@ def attach(
     facts = (fact for each in optimizers for fact in agreement.optimizer_facts(each, layout.module))
     agreement.require_same(facts, layout.group)
     for core in sorted(map(core_of, to_shard), key=lambda core: core.layout.ranks == 1):
-        _keep_own_part(core, layout)
+        layout.adopt(core)
     for each, why in reasons.items():
         if why is not None:
             layout.leave_whole(each)
@@ -73,7 +74,34 @@ def attach(
     announce(given, optimizers, layout.description, layout.group)
 
 
-def _undo_loading_by_position(optimizer: Optimizer, layout: LaneLayout) -> None:
+def check_for_stage_3(
+    module: nn.Module, optimizers: Sequence[Optimizer], fp32_state: Sequence[Selector]
+) -> None:
+    """A model that FSDP2 has sharded cannot be made whole again, so these are refused first."""
+    _select_all(module, fp32_state)
+    for each in optimizers:
+        _require_optimizer(each)
+        if isinstance(each, Optimizer8bit):
+            core_of(each).require_whole("A change to stage 3")
+    members = dict.fromkeys(module.parameters())
+    _require_converted({each: unconverted.reason(each, module, members) for each in optimizers})
+
+
+def _require_optimizer(optimizer: object) -> None:
+    if not (with_inner(optimizer) and hasattr(optimizer, "param_groups")):
+        raise TypeError(f"shardq8 needs an optimizer, not a {type(optimizer).__name__}.")
+
+
+def _require_converted(reasons: Mapping[Optimizer, str | None]) -> None:
+    for optimizer, why in reasons.items():
+        if why is not None:
+            raise ValueError(
+                f"Stage 3 cannot run this {type(optimizer).__name__}, which would need whole "
+                f"weights. {why} Use stage=2, where it runs as under DDP."
+            )
+
+
+def _undo_loading_by_position(optimizer: Optimizer, layout: ModelLayout) -> None:
     """torch's loader goes by position, and leaves the saved names, which show any other order."""
     names = layout.synchronised()
     was_loaded = any(map(casts.went_through_torch, optimizer.state.values()))
@@ -96,15 +124,3 @@ def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]
             )
         chosen |= found
     return chosen
-
-
-def _keep_own_part(core: Core, layout: LaneLayout) -> None:
-    earlier, states = core.layout, core.optimizer.state
-    if isinstance(earlier, LaneLayout) and earlier.ranks > 1:
-        layout.inherit(earlier)
-    layout.cores[core] = None
-    core.use(layout)
-    for spec in core.plan().specs:
-        if earlier.ranks == 1 and not is_unstarted(spec.rule, held := states.get(spec.param, {})):
-            whole = Saved(spec.rule, codec_of(spec.rule, held), stored_in(held), int(held["step"]))
-            states[spec.param] = fitting.restored(spec, whole, others_in(spec.rule, held))

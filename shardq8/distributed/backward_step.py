@@ -47,7 +47,7 @@ class BackwardStepper:
         self.is_accumulating = False
         self.held: set[Bucket] = set()
         """Those that wait for the end of the pass, on every rank."""
-        self._uses = UseWatcher()
+        self.uses = UseWatcher()
         self._needed_late: set[int] = set()
 
     @contextlib.contextmanager
@@ -59,17 +59,14 @@ class BackwardStepper:
         finally:
             self.is_accumulating = before
 
-    def watching(self, is_needed: bool) -> contextlib.AbstractContextManager[object]:
-        return self._uses if is_needed else contextlib.nullcontext()
-
     def seems_unused(self, param: Tensor) -> bool:
         """In the backward pass that is beginning."""
-        return not (self._uses.has_hidden_use(param) or _torch_private.will_get_gradient(param))
+        return not (self.uses.has_hidden_use(param) or _torch_private.will_get_gradient(param))
 
     def note_uses(self, named: Iterable[tuple[str | None, Tensor]]) -> None:
         """When a backward pass begins, whose forward passes are then all over."""
-        if self._uses.has_seen_any:
-            late = {id(p): name for name, p in named if self._uses.may_be_needed_late(p)}
+        if self.uses.has_seen_any:
+            late = {id(p): name for name, p in named if self.uses.may_be_needed_late(p)}
             if self.world.rank == 0 and late.keys() - self._needed_late:
                 log.info(
                     f"shardq8 steps {len(late)} parameters, such as "
@@ -77,7 +74,7 @@ class BackwardStepper:
                     "since they are used more than once and not always with a gradient."
                 )
             self._needed_late.update(late)
-            self._uses.clear()
+            self.uses.clear()
 
     def agree_on_held(self, buckets: Sequence[Bucket], unawaited: set[Bucket]) -> None:
         """A collective that waits for the device. `unawaited` ones may get a gradient late."""

@@ -8,6 +8,8 @@ from shardq8.comm.group import Group
 from shardq8.distributed.wire import copy_each
 from shardq8.placement.lanes import fill_buckets
 
+BROADCAST_BYTES = 1 << 24
+
 
 @torch.no_grad()
 def broadcast_tensors(tensors: Iterable[Tensor], group: Group, bucket_bytes: int) -> None:

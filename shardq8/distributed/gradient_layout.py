@@ -15,7 +15,8 @@ from shardq8.comm.hybrid import Groups
 from shardq8.distributed import backward_step
 from shardq8.distributed.backward_step import BackwardStepper
 from shardq8.distributed.buckets import Bucket
-from shardq8.distributed.layout import LaneLayout, require_outside_backward
+from shardq8.distributed.layout import LaneLayout
+from shardq8.distributed.model_layout import require_outside_backward
 from shardq8.distributed.reducer import Reducer
 from shardq8.distributed.settings import Settings
 from shardq8.distributed.sharded_grad import ShardedGrad, spent_error, unreduced_error

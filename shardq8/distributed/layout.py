@@ -1,29 +1,29 @@
 """Stage 1: each rank steps its own blocks, and the weights are all-gathered."""
 
 import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from shardq8 import _torch_private
 from shardq8.codecs import CODECS, FP32, Codec
 from shardq8.comm.group import Group
 from shardq8.comm.hybrid import Groups
 from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.buckets import Bucket
 from shardq8.distributed.compressed_wire import StepCount
+from shardq8.distributed.model_layout import ModelLayout
 from shardq8.distributed.pipeline import Job, Pipeline
 from shardq8.optim.base import MIN_8BIT_SIZE
 from shardq8.optim.core import Core
 from shardq8.placement import dtensor, matrices
 from shardq8.placement.base import Owners, Placement
 from shardq8.placement.lanes import Lanes, OneLane, fill_buckets
-from shardq8.placement.layout import Layout
+from shardq8.state import fitting
+from shardq8.state.param_state import codec_of, is_unstarted, others_in, stored_in
+from shardq8.state.source import Saved
 
 # Cutting where every codec can lets a codec change, and two optimizers share a parameter.
 _BLOCK = max(codec.block for codec in CODECS.values())
@@ -38,15 +38,13 @@ class _AllRanks(Owners):
         return tensor
 
 
-class LaneLayout(Layout):
+class LaneLayout(ModelLayout):
     """The buckets of one model, shared by its optimizers. A parameter never changes owners."""
 
     stage = 1
 
     def __init__(self, module: nn.Module, groups: Groups, bucket_bytes: int) -> None:
-        self.module, self.group, self.shards = module, groups.world, groups.shards
-        self.ranks = groups.shards.size
-        self.replica, self.replicas = groups.replicas.rank, groups.replicas.size
+        super().__init__(module, groups)
         self._step_count: StepCount | None = None
         """Given, buckets travel compressed."""
         self.buckets: list[Bucket] = []
@@ -55,18 +53,11 @@ class LaneLayout(Layout):
         self._spare: set[Tensor] = set()
         """Those that have a place although no optimizer steps them."""
         self._loads = [0] * self.ranks
-        self.unconverted: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        self.cores: weakref.WeakKeyDictionary[Core, None] = weakref.WeakKeyDictionary()
         self.view_guard: BucketViewGuard | None = None
         self._bucket_bytes, self._owners = bucket_bytes, _AllRanks(self.shards)
-        self._names = self.synchronised()
-
-    @property
-    def description(self) -> str:
-        return f"stage {self.stage}" + f", in groups of {self.ranks}" * (self.replicas > 1)
 
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
-        self._require_members(codecs)
+        self.require_members(codecs)
         for kind, places in self._places.items():
             cores = [core for core in self.cores if core.needs_matrices == kind]
             for param, (bucket, member) in list(places.items()):
@@ -80,23 +71,18 @@ class LaneLayout(Layout):
         self._spare = {p for p in self._spare if p in self._names and p not in codecs}
         self._place(codecs, undivided)
 
-    def check(self, optimizer: Optimizer) -> None:
-        """Refuses, or warns of, what this layout cannot do for a converted optimizer."""
+    def adopt(self, core: Core) -> None:
+        earlier, states = core.layout, core.optimizer.state
+        if isinstance(earlier, LaneLayout) and earlier.ranks > 1:
+            self._inherit(earlier)
+        super().adopt(core)
+        for spec in core.plan().specs:
+            rule, held = spec.rule, states.get(spec.param, {})
+            if earlier.ranks == 1 and not is_unstarted(rule, held):
+                whole = Saved(rule, codec_of(rule, held), stored_in(held), int(held["step"]))
+                states[spec.param] = fitting.restored(spec, whole, others_in(rule, held))
 
-    def leave_whole(self, optimizer: Optimizer) -> None:
-        """For one that is not ours, and needs whole gradients."""
-        self.unconverted[optimizer] = None
-
-    def synchronised(self) -> dict[Tensor, str]:
-        """The parameters whose gradients are reduced, with their names."""
-        ignored = _torch_private.names_ignored_by_ddp(self.module)
-        named = _torch_private.uncompiled(self.module).named_parameters()
-        return {param: name for name, param in named if name not in ignored}
-
-    def require_members(self, optimizer: Optimizer) -> None:
-        self._require_members(p for group in optimizer.param_groups for p in group["params"])
-
-    def inherit(self, earlier: "LaneLayout") -> None:
+    def _inherit(self, earlier: "LaneLayout") -> None:
         """Takes over the buckets by which an optimizer's state is already cut."""
         common = zip(self.buckets, earlier.buckets, strict=False)
         if earlier.ranks != self.ranks or any(a.lanes is not b.lanes for a, b in common):
@@ -119,13 +105,6 @@ class LaneLayout(Layout):
         run = bucket.lanes.run(member, self.shards.rank)
         return Placement(*run, owners=self._owners, bucket=bucket.number)
 
-    def name(self, param: Tensor) -> str | None:
-        return self._names.get(param)
-
-    def require_ready(self) -> None:
-        if self.group.size > 1:
-            require_outside_backward()
-
     def step(self, buckets: Iterable[int], update: Callable[[int], None]) -> None:
         if self.ranks == 1:
             update(0)
@@ -141,19 +120,8 @@ class LaneLayout(Layout):
         pipeline.drain()
 
     def stop(self) -> None:
-        """Takes our hooks off the module."""
         if self.view_guard:
             self.view_guard.stop()
-
-    def _require_members(self, params: Iterable[Tensor]) -> None:
-        self._names = self.synchronised()
-        for index, param in enumerate(params):
-            if param not in self._names and self.group.size > 1:
-                raise ValueError(
-                    f"The optimizer's parameter {index} (shape {list(param.shape)}) is not among "
-                    "those that the model synchronises, so its gradient would differ from rank to "
-                    "rank. Register it in the model."
-                )
 
     def _require_no_state(self, param: Tensor, cores: Iterable[Core]) -> None:
         if self.ranks > 1 and any(core.optimizer.state.get(param) for core in cores):
@@ -206,12 +174,3 @@ class LaneLayout(Layout):
     def _remove(self, param: Tensor, undivided: bool) -> None:
         bucket, member = self._places[undivided].pop(param)
         bucket.remove(member)
-
-
-def require_outside_backward() -> None:
-    if _torch_private.in_backward():
-        raise RuntimeError(
-            "optimizer.step() was called during the backward pass, as from a gradient hook, where "
-            "gradients have not been reduced over the ranks yet. Call it after backward(). To step "
-            "sooner, pass stage=2 and step_in_backward=True."
-        )

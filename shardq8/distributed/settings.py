@@ -9,18 +9,17 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from shardq8._plain import plain
+from shardq8.optim.convert import as_selectors
 
-# Stage 2 always finds unused parameters, and has no use for the hints.
-_STAGE_2_OPTIONS = {
+_STAGE_3_OPTIONS = {
     "broadcast_buffers",
-    "bucket_cap_mb",
     "device_ids",
-    "find_unused_parameters",
     "forward_sync_buffers",
     "gradient_as_bucket_view",
     "output_device",
-    "static_graph",
 }
+# Stage 2 always finds unused parameters, and has no use for the hints.
+_STAGE_2_OPTIONS = {*_STAGE_3_OPTIONS, "bucket_cap_mb", "find_unused_parameters", "static_graph"}
 
 
 @dataclass(frozen=True)
@@ -30,14 +29,18 @@ class Settings:
     clip_value: float | None = None
     compress: bool = False
     shard_size: int | None = None
+    blocks: Any = None
+    """Module types and name patterns, as a tuple once it is checked."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, plain(getattr(self, field.name)))
-        if type(self.stage) is not int or self.stage not in (1, 2):
-            raise ValueError(
-                f"stage must be 1 or 2, not {self.stage!r}. To shard weights too, use FSDP2."
-            )
+        if type(self.stage) is not int or self.stage not in (1, 2, 3):
+            raise ValueError(f"stage must be 1, 2 or 3, not {self.stage!r}.")
+        if self.blocks is not None:
+            object.__setattr__(self, "blocks", as_selectors(self.blocks, "blocks"))
+            if self.stage != 3:
+                raise ValueError(f"blocks needs stage=3, and this is stage {self.stage}.")
         for name in ("step_in_backward", "compress"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}.")
@@ -66,6 +69,10 @@ class Settings:
                 continue
             if self.stage == 2 and name not in _STAGE_2_OPTIONS:
                 raise ValueError(f"Stage 2 does not use DDP and has no {name!r}. Use stage=1.")
+            if self.stage == 3 and name not in _STAGE_3_OPTIONS:
+                raise ValueError(
+                    f"Stage 3 uses FSDP2 and has no {name!r}. Leave it out, or use a lower stage."
+                )
             if name in ("process_group", "device_mesh"):
                 raise ValueError(
                     f"{name} cannot be set here. Use shardq8.shard(process_group=...)."

@@ -1,26 +1,30 @@
 """Optimizers that we cannot quantize. They run as under DDP, with their state on every rank."""
 
 import warnings
+from collections.abc import Container
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8._text import format_bytes, printable
 from shardq8.backends.work import NATIVE_DTYPES, is_plain
-from shardq8.distributed.layout import LaneLayout
+from shardq8.distributed.model_layout import ModelLayout
 from shardq8.distributed.sparse import sparse_parameters
 from shardq8.errors import NoCounterpartError
 from shardq8.optim import counterparts
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.wrapping import with_inner
+from shardq8.placement.dtensor import is_stage_3
 
 
 def params_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def reason(optimizer: Optimizer, layout: LaneLayout) -> str | None:
-    """Why it stays as it is, or None if it is to be sharded."""
+def reason(
+    optimizer: Optimizer, module: nn.Module, members: Container[Tensor] | None
+) -> str | None:
+    """Why it stays as it is, or None. With several ranks, `members` are the synchronised ones."""
     if isinstance(optimizer, Optimizer8bit):
         return None
     try:
@@ -29,10 +33,11 @@ def reason(optimizer: Optimizer, layout: LaneLayout) -> str | None:
         return str(error)
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "differentiable=True cannot work with quantized state."
-    names, sparse = layout.synchronised(), set(sparse_parameters(layout.module))
+    names = {param: name for name, param in module.named_parameters()}
+    sparse = set(sparse_parameters(module))
     for param in params_of(optimizer):
         label = f"Parameter {names.get(param)!r}"
-        if param not in names and layout.group.size > 1:
+        if members is not None and param not in members:
             return (
                 f"Its parameter of shape {list(param.shape)} is not among those that the model "
                 "synchronises, so it will differ from rank to rank."
@@ -41,12 +46,13 @@ def reason(optimizer: Optimizer, layout: LaneLayout) -> str | None:
             return f"{label} has sparse gradients."
         if param.requires_grad and param.dtype not in NATIVE_DTYPES:
             return f"{label} is {param.dtype}."
-        if param.requires_grad and not is_plain(param) and not nn.parameter.is_lazy(param):
+        gets_memory = nn.parameter.is_lazy(param) or param.is_meta
+        if param.requires_grad and not (is_plain(param) or gets_memory or is_stage_3(param)):
             return f"{label} is a {type(param).__name__} with layout {param.layout}."
     return None
 
 
-def warn(optimizer: Optimizer, why: str, layout: LaneLayout) -> None:
+def warn(optimizer: Optimizer, why: str, layout: ModelLayout) -> None:
     count = sum(param.numel() for param in params_of(optimizer) if param.requires_grad)
     held = "state and its gradients" if layout.stage == 2 else "state"
     lines = [

@@ -1,7 +1,7 @@
 """The modules that `shard` returns. Each has `.module` and `no_sync()`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -12,10 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from shardq8 import _torch_private
 from shardq8.comm.group import device_of
 from shardq8.distributed.backward_step import NO_LOSS_SCALING
-from shardq8.distributed.broadcast import broadcast_tensors
+from shardq8.distributed.broadcast import BROADCAST_BYTES, broadcast_tensors
+from shardq8.distributed.fsdp_layout import FsdpLayout
 from shardq8.distributed.gradient_layout import GradientLayout
+from shardq8.distributed.model_layout import ModelLayout
+from shardq8.distributed.uses import UseWatcher
 
-_BROADCAST_BYTES = 1 << 24
 _HOOKS = ("_default_hook", "_registered_hook")  # a copy of DDP has none
 
 
@@ -121,9 +123,26 @@ def _accumulators(module: nn.Module) -> dict[object, torch.Size]:
         return {get_gradient_edge(param).node: param.shape for param in params}
 
 
-class Stage2Model(LocalModel):
-    """Does for stage 2 what DDP does besides reducing: it keeps weights and buffers in step."""
+class _WithoutDdp(LocalModel):
+    """Does what DDP does for buffers: each pass starts with those of rank 0."""
 
+    def __init__(self, layout: ModelLayout, inputs_to: torch.device | None, shares: bool) -> None:
+        super().__init__(layout.module, inputs_to)
+        self._group, self._shares_buffers = layout.group, shares
+        self._buffers_may_differ = False
+
+    def _share_buffers(self, will_reduce: bool) -> None:
+        if self._shares_buffers and self._buffers_may_differ:
+            self._broadcast(self.module.named_buffers())
+        self._buffers_may_differ = torch.is_grad_enabled() and will_reduce
+
+    def _broadcast(self, named: Iterator[tuple[str, torch.Tensor]]) -> None:
+        ignored = _torch_private.names_ignored_by_ddp(self.module)
+        tensors = (tensor for name, tensor in named if name not in ignored)
+        broadcast_tensors(tensors, self._group, BROADCAST_BYTES)
+
+
+class Stage2Model(_WithoutDdp):
     def __init__(
         self,
         layout: GradientLayout,
@@ -131,42 +150,29 @@ class Stage2Model(LocalModel):
         share_buffers: bool,
         each_pass: bool,
     ) -> None:
-        super().__init__(layout.module, inputs_to)
-        self._layout, self._broadcast_buffers = layout, share_buffers and each_pass
-        self._buffers_may_differ = False
+        super().__init__(layout, inputs_to, share_buffers and each_pass)
+        self._layout = layout
         self._broadcast(self.module.named_parameters())
         self._broadcast(self.module.named_buffers() if share_buffers else iter(()))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._before_forward()
-        if self._layout.stepper and torch.is_grad_enabled():
-            return self._watched_forward(*args, **kwargs)
-        return super().forward(*args, **kwargs)
-
-    def _watched_forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watcher():
+        if (watcher := self._before_forward()) is None:
+            return super().forward(*args, **kwargs)
+        with watcher:
             return super().forward(*args, **kwargs)
 
     @_torch_private.eager
-    def _watcher(self) -> AbstractContextManager[object]:
-        stepper, kind = self._layout.stepper, (device_of(self.module) or torch.device("cpu")).type
-        assert stepper is not None
+    def _before_forward(self) -> UseWatcher | None:
+        self._share_buffers(self._layout.reducer.enabled)
+        if not torch.is_grad_enabled():
+            return None
+        self._layout.before_forward()
+        if self._layout.stepper is None:
+            return None
+        kind = (device_of(self.module) or torch.device("cpu")).type
         if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
             raise RuntimeError(NO_LOSS_SCALING)
-        return stepper.watching(self._layout.reducer.has_unobserved)
-
-    @_torch_private.eager
-    def _before_forward(self) -> None:
-        if self._broadcast_buffers and self._buffers_may_differ:
-            self._broadcast(self.module.named_buffers())
-        self._buffers_may_differ = torch.is_grad_enabled() and self._layout.reducer.enabled
-        if torch.is_grad_enabled():
-            self._layout.before_forward()
-
-    def _broadcast(self, named: Iterator[tuple[str, torch.Tensor]]) -> None:
-        ignored = _torch_private.names_ignored_by_ddp(self.module)
-        tensors = (tensor for name, tensor in named if name not in ignored)
-        broadcast_tensors(tensors, self._layout.group, _BROADCAST_BYTES)
+        return self._layout.stepper.uses if self._layout.reducer.has_unobserved else None
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -180,6 +186,31 @@ class Stage2Model(LocalModel):
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("A stage 2 model cannot be copied or pickled. Use its .module.")
+
+
+class Stage3Model(_WithoutDdp):
+    def __init__(self, layout: FsdpLayout, shares_buffers: bool) -> None:
+        super().__init__(layout, None, shares_buffers)  # FSDP2 moves the inputs
+        self._layout, self._reduces = layout, True
+
+    @_torch_private.eager
+    def _before_forward(self) -> None:
+        self._share_buffers(self._reduces)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_forward()
+        return self._layout.run(self.module, *args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside keep whole local gradients: fewer bytes sent, more held."""
+        before, self._reduces = self._reduces, False
+        self._layout.root.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self._reduces = before
+            self._layout.root.set_requires_gradient_sync(before)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

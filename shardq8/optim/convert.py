@@ -105,23 +105,30 @@ def _plain_state_dict(optimizer: Optimizer) -> dict[str, Any]:
     return {"state": {id(p): state for p, state in optimizer.state.items()}, "param_groups": groups}
 
 
-def as_selectors(selectors: Selector | Iterable[Selector]) -> tuple[Selector, ...]:
+def as_selectors(
+    selectors: Selector | Iterable[Selector], option: str = "fp32_state"
+) -> tuple[Selector, ...]:
     selectors = plain(selectors)
     chosen = tuple(selectors) if isinstance(selectors, list | tuple | set) else (selectors,)
     for one in chosen:
         if not (isinstance(one, str) or (isinstance(one, type) and issubclass(one, nn.Module))):
-            raise TypeError(f"fp32_state takes module types and name patterns, not {one!r}.")
+            raise TypeError(f"{option} takes module types and name patterns, not {one!r}.")
     return chosen
 
 
 def select(model: nn.Module, selector: Selector) -> set[Tensor]:
     """The parameters of modules of a type, or those whose own or module's name fits a pattern."""
+    named = model.named_parameters(remove_duplicate=False)
+    inside = (param for each in select_modules(model, selector) for param in each.parameters())
+    return {*inside, *(param for name, param in named if _fits(selector, name, param))}
 
-    def fits(name: str, owner: object) -> bool:
-        if isinstance(selector, str):
-            return name == selector or fnmatch.fnmatchcase(name, selector)
-        return isinstance(owner, selector)
 
-    modules = [m for name, m in model.named_modules(remove_duplicate=False) if fits(name, m)]
-    named = {p for name, p in model.named_parameters(remove_duplicate=False) if fits(name, p)}
-    return {*named, *(param for module in modules for param in module.parameters())}
+def select_modules(model: nn.Module, selector: Selector) -> list[nn.Module]:
+    named = model.named_modules(remove_duplicate=False)
+    return [module for name, module in named if _fits(selector, name, module)]
+
+
+def _fits(selector: Selector, name: str, owner: object) -> bool:
+    if isinstance(selector, str):
+        return name == selector or fnmatch.fnmatchcase(name, selector)
+    return isinstance(owner, selector)

@@ -12,6 +12,7 @@ from shardq8._plain import plain_settings
 from shardq8.optim.core import core_of
 from shardq8.placement.layout import Layout
 from shardq8.state import fitting, param_state, schema
+from shardq8.state.source import Share
 
 _is_checkpointing = ContextVar("is_checkpointing", default=False)
 
@@ -69,8 +70,4 @@ def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
 
 
 def _own_part(value: Any, layout: Layout) -> Any:
-    """A checkpoint holds one copy of the state, so ranks that hold the same share divide it."""
-    if not isinstance(value, schema.Share) or layout.replicas == 1:
-        return value
-    start, stop = (len(value.values) * (layout.replica + end) // layout.replicas for end in (0, 1))
-    return schema.Share(value.values[start:stop], value.start + start, value.total)
+    return value.divided(layout.replica, layout.replicas) if isinstance(value, Share) else value

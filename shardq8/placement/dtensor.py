@@ -14,10 +14,29 @@ from shardq8 import _torch_private
 from shardq8.placement.base import Owners, Placement
 from shardq8.placement.grid import Box
 
+OUR_MESH = ("shardq8_replicas", "shardq8_shards")
+"""The dimensions of stage 3's mesh. With one group of ranks it has only the second."""
+
 
 def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # it is slow to import
     return module is not None and isinstance(value, module.DTensor)
+
+
+def is_stage_3(value: Any) -> bool:
+    """Whether it is one that we had FSDP2 cut into rows."""
+    return is_dtensor(value) and OUR_MESH[1] in (value.device_mesh.mesh_dim_names or ())
+
+
+def replica_of(rows: Any) -> tuple[int, int]:
+    """At stage 3: which of the ranks that hold the same rows this is, and how many they are."""
+    mesh = rows.device_mesh
+    return (mesh.get_local_rank(0), mesh.size(0)) if mesh.ndim > 1 else (0, 1)
+
+
+def row_cuts(rows: Any) -> list[int]:
+    """At stage 3: the first row of each shard that has any."""
+    return list(range(0, len(rows), max(-(-len(rows) // rows.device_mesh.size(-1)), 1)))
 
 
 def local(tensor: Tensor) -> Tensor:

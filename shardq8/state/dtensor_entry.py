@@ -65,6 +65,14 @@ def narrow(saved: Saved, layout: str, shape: tuple[int, ...], param: Tensor | No
     first, tensors = grid.first_block(box), {}
     for field in fields:
         values = saved.tensors[field.name]
+        if dtensor.is_stage_3(param) and not dtensor.is_dtensor(values):
+            # Its shard is one range of the elements, and nothing else need be read.
+            count = math.prod(box.sizes)
+            start = (box.origin(shape) if count else 0) if field.covers == 1 else first
+            if start is not None and start + field.length(count) <= values.numel():
+                entries = slice(start, start + field.length(count))
+                tensors[field.name] = read(values, entries).view(field.dtype)
+                continue
         if not isinstance(values, Tensor):
             values = read(values, slice(0, values.numel()))
         if field.covers == 1:
@@ -78,7 +86,9 @@ def narrow(saved: Saved, layout: str, shape: tuple[int, ...], param: Tensor | No
     tensors = {name: values.to(device) for name, values in tensors.items()}
     if first is not None or all(field.covers == 1 for field in fields):
         return Saved(saved.rule, saved.codec, tensors, saved.step)
-    return _Recut(saved.rule, None, tensors, saved.step, source=saved.codec, grid=grid, box=box)
+    recut = _Recut(saved.rule, None, tensors, saved.step, source=saved.codec, grid=grid, box=box)
+    recut.exact = param is not None  # a whole has mixed blocks, whichever rank comes to own them
+    return recut
 
 
 def _parse(

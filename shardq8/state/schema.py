@@ -1,7 +1,7 @@
 """A parameter's entry in our state dict, which docs/format.md specifies."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -10,9 +10,9 @@ from shardq8.codecs import CODECS
 from shardq8.errors import CheckpointError
 from shardq8.placement import dtensor
 from shardq8.rules import Rule
-from shardq8.state import casts, dtensor_entry
+from shardq8.state import casts, dtensor_entry, row_entry
 from shardq8.state.param_state import codec_of, others_in, stored_in
-from shardq8.state.source import Deferred, Saved, fields_in
+from shardq8.state.source import Deferred, Saved, Share, fields_in
 from shardq8.state.spec import ParamSpec
 
 FORMAT_VERSION = 1
@@ -27,15 +27,6 @@ BLANK_ADVICE = (
 )
 
 
-@dataclass(frozen=True)
-class Share:
-    """Stands in for a flat tensor of which this process holds `values`, from `start` on."""
-
-    values: Tensor
-    start: int
-    total: int
-
-
 def write_entry(
     spec: ParamSpec, state: Mapping[str, Tensor], as_shares: bool, blank: bool
 ) -> dict[str, Any]:
@@ -44,7 +35,9 @@ def write_entry(
         raise RuntimeError(f"The state of {spec.label} does not fit its param group.")
     state = stored_in(state)
     fields = fields_in(state, codec, spec.rule)
-    if dtensor.is_dtensor(param):
+    if as_shares and dtensor.is_stage_3(param):
+        entry = row_entry.write(param, state, codec, fields)
+    elif dtensor.is_dtensor(param):
         entry = dtensor_entry.write(param, state, codec, fields)
     else:
         entry = {"codec": codec.name, "step": state["step"]}
@@ -52,7 +45,8 @@ def write_entry(
             start, total = field.length(spec.placement.start), field.length(param.numel())
             values = state[field.name]
             entry[field.name] = Share(values, start, total) if as_shares else values
-    entry["codec"] = _BLANK * blank + entry["codec"]
+    if blank:
+        entry["codec"] = _BLANK + entry["codec"]
     if others := others_in(spec.rule, state):
         entry[OTHERS] = others
     return {"name": spec.name, "shape": list(param.shape), **entry}

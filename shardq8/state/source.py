@@ -1,7 +1,7 @@
 """One parameter's state as it was saved, and the way from there to any codec and run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -17,6 +17,22 @@ _CHUNK = 1 << 18
 
 def fields_in(state: Mapping[str, object], codec: Codec, rule: Rule) -> list[Field]:
     return [*codec.fields(rule), *[CORRECTION] * (CORRECTION.name in state)]
+
+
+@dataclass(frozen=True)
+class Share:
+    """Stands in for a flat tensor of which this process holds `values`, from `start` on."""
+
+    values: Tensor
+    start: int
+    total: int
+    shape: tuple[int, ...] | None = None
+    """Only a weight has one."""
+
+    def divided(self, replica: int, replicas: int) -> "Share":
+        """A checkpoint holds one copy, so the ranks that hold the same share each save a part."""
+        start, stop = (len(self.values) * (replica + end) // replicas for end in (0, 1))
+        return replace(self, values=self.values[start:stop], start=self.start + start)
 
 
 @runtime_checkable

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -41,12 +43,13 @@ class CommonStrategy(StrategyInternals):
         clip_value: float | None = None,
         compress: bool = False,
         shard_size: int | None = None,
+        blocks: Iterable[str | type[nn.Module]] | None = None,
         **kwargs: Any,
     ) -> None:
         """Data-parallel training with sharded 8-bit optimizer state.
 
         Args:
-            stage: 1 shards the state, and 2 the gradients too.
+            stage: 1 shards the state, 2 the gradients too, and 3 the weights as well.
             codec: "lattice", "dynamic" or "fp32". None leaves each optimizer its default.
             fp32_state: Module types and name patterns whose parameters keep fp32 state. With the
                 dynamic codec embeddings do too, unless this is None.
@@ -59,17 +62,21 @@ class CommonStrategy(StrategyInternals):
             clip_value: With `step_in_backward`, limits each element of the gradients to this size.
             compress: At stage 2, sends gradients and updates in 8 bits.
             shard_size: Shards within groups of so many consecutive ranks. By default, over all.
+            blocks: At stage 3, module types and name patterns that are gathered one at a time. By
+                default, the model's repeated layers.
             kwargs: Passed to DDPStrategy.
         """
         if hasattr(sys, "ps1") or sys.flags.interactive:
             kwargs.setdefault("start_method", "fork")  # a notebook cannot be run again as a script
-        settings = Settings(stage, step_in_backward, clip_value, compress, shard_size)
+        settings = Settings(stage, step_in_backward, clip_value, compress, shard_size, blocks)
         kwargs = plain_settings(kwargs, ("bucket_cap_mb_list", "device_ids"))
         super().__init__(gradient_as_bucket_view=gradient_as_bucket_view, **kwargs)
         settings.check_ddp_options(self._ddp_options)
         layouts.check_layout(checkpoint_layout)
-        if settings.stage == 2 and self._has_comm_hook:
-            raise ValueError("Stage 2 does not use DDP, so it takes no comm hook. Use stage=1.")
+        if settings.stage > 1 and self._has_comm_hook:
+            raise ValueError(
+                f"Stage {stage} does not use DDP, so it takes no comm hook. Use stage=1."
+            )
         if self._averages_models:
             raise ValueError(
                 "Model averaging lets the ranks' weights differ, which sharded state cannot "
@@ -89,6 +96,13 @@ class CommonStrategy(StrategyInternals):
     @property
     def _group(self) -> Group:
         return Group(alone=self._is_one_process, home=self.root_device)
+
+    @contextmanager
+    def _off_the_device(self, empty_init: bool | None) -> Iterator[None]:
+        """For building a stage 3 model, which may not fit there whole."""
+        place = torch.device("meta") if empty_init else nullcontext()
+        with place, self._precision_in_use.tensor_init_context():
+            yield
 
     def _wrap(self, module: nn.Module) -> Any:
         options = dict(self._ddp_options)
@@ -146,6 +160,7 @@ class CommonStrategy(StrategyInternals):
 
     def _read(self, path: Any, weights_only: bool | None) -> Any:
         if not save_request.has_own_io(self):
-            return reading.read(path, self._group, weights_only).content
+            is_whole = self.stage != 3 or self._is_one_process
+            return reading.read(path, self._group, weights_only, whole_weights=is_whole).content
         with self._group.together():
             return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)

@@ -64,6 +64,10 @@ class StrategyInternals(_Strategy):
         return any(getattr(self, hook, None) is not None for hook in hooks)
 
     @property
+    def _spawns(self) -> bool:
+        return self._start_method != "popen"
+
+    @property
     def _averages_models(self) -> bool:
         return getattr(self, "_model_averaging_period", None) is not None
 

@@ -11,7 +11,7 @@ _PACKAGES = (
     ("pytorch_lightning.strategies", "StrategyRegistry", "shardq8.pytorch_lightning"),
     ("lightning.fabric.strategies", "STRATEGY_REGISTRY", "shardq8.fabric"),
 )
-_STAGES = {"shardq8": 1, "shardq8_stage_2": 2}
+_STAGES = {"shardq8": 1, "shardq8_stage_2": 2, "shardq8_stage_3": 3}
 _ENDINGS = {
     "": {},
     "_find_unused_parameters_true": {"find_unused_parameters": True},

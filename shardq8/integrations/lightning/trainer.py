@@ -1,10 +1,11 @@
 """The Trainer's strategy, under any of Lightning's import names."""
 
 import dataclasses
+import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -13,11 +14,13 @@ from torch.optim import Optimizer
 from shardq8.checkpoint import layouts, restoring, sealed
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.distributed import api, backward_step
+from shardq8.distributed.fsdp_layout import FsdpLayout
 from shardq8.distributed.settings import Settings
 from shardq8.distributed.wrappers import LocalModel
 from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning import bookmark, private, resuming, save_request
 from shardq8.integrations.lightning.common import CommonStrategy
+from shardq8.integrations.lightning.overrides import overridden
 from shardq8.integrations.lightning.preemption import Preemption
 from shardq8.integrations.lightning.roll_call import RollCall
 from shardq8.optim.core import require_finished_steps
@@ -36,6 +39,7 @@ class TrainerStrategy(CommonStrategy):
     _roll_call: RollCall | None = None
     _preemption: Preemption | None = None
     _loading_from = ""
+    _load_once_sharded: Callable[[], None] | None = None
     _saved_optimizers = 0
     _undo: tuple[restoring.Undo, ...] = ()
 
@@ -60,16 +64,38 @@ class TrainerStrategy(CommonStrategy):
         self._preemption = Preemption(trainer, self._group)
         if self._is_one_process:  # as under Lightning's default strategy
             private.keep_users_sampler(trainer)
-        if trainer.state.fn == "fit" or not self._is_one_process:
+        if self.stage == 3 and not self._is_one_process and self._spawns:
+            raise ValueError(
+                "Stage 3 cannot hand sharded weights back to the process that spawned or forked "
+                "the ranks. Run a script with the default start_method, or use stage=2."
+            )
+        if trainer.state.fn == "fit" or not (self._is_one_process or self.stage == 3):
             super().setup(trainer)
             return
-        # DDPStrategy would broadcast the weights, which needs a process group.
+        # DDPStrategy would broadcast the weights, which needs a process group and whole ones.
         assert self.accelerator is not None
         assert self.model is not None
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
+        if self.stage == 3:
+            self.configure_ddp()
         self.setup_precision_plugin()
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+        if self.stage == 3:
+            return self._off_the_device(empty_init)
+        return super().tensor_init_context(empty_init)
+
+    def model_to_device(self) -> None:
+        if self.stage != 3:  # which moves one block at a time
+            super().model_to_device()
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        if load := self._load_once_sharded:
+            self._load_once_sharded = None
+            load()
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -86,10 +112,10 @@ class TrainerStrategy(CommonStrategy):
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Stage 2 reduces every micro-batch, or accumulating would hold whole gradients."""
+        """Stages 2 and 3 reduce every micro-batch, or they would hold whole gradients."""
         stepper = api.stepper_of(self.model)
-        at_stage_2 = stepper.accumulating() if stepper else nullcontext()
-        with super().block_backward_sync() if self.stage == 1 else at_stage_2:
+        reducing = stepper.accumulating() if stepper else nullcontext()
+        with super().block_backward_sync() if self.stage == 1 else reducing:
             yield
 
     def _chosen_settings(self) -> Settings:
@@ -141,7 +167,7 @@ class TrainerStrategy(CommonStrategy):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        self._undo = ()
+        self._undo, self._load_once_sharded = (), None
         if private.raised_while_dumping(exception):
             self._group.report(exception)
 
@@ -161,6 +187,13 @@ class TrainerStrategy(CommonStrategy):
         return layouts.detach(content, but=("state_dict", "optimizer_states"))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        load = functools.partial(self._load_weights, checkpoint, strict)
+        if self.stage == 3 and self.model is self.lightning_module:
+            self._load_once_sharded = load
+        else:
+            load()
+
+    def _load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         module = self.lightning_module
         assert module is not None
         # The optimizers, which may yet refuse the checkpoint, do not exist until later.
@@ -193,4 +226,8 @@ class TrainerStrategy(CommonStrategy):
                 api.release(self.model)
             if isinstance(self.model, LocalModel):
                 self.model = self.lightning_module
-            super().teardown()
+            module = self.lightning_module
+            # FSDP2 computes with its shards only where they are, so they stay there.
+            stays = module is not None and FsdpLayout.of(module)
+            with overridden(module, "cpu", lambda _: module) if stays else nullcontext():
+                super().teardown()
