@@ -1,4 +1,4 @@
-"""Checks each engine's bytes per parameter against a formula, and computes them for large models.
+"""Checks each engine's bytes per parameter against the formula that `shardq8 plan` uses.
 
 The measurement is the growth of peak resident memory in a training step from one model to a larger
 one, so that buckets, libraries and activations cancel. It is that of the fullest rank.
@@ -13,36 +13,42 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import shardq8
 from benchmarks import measure
-from benchmarks.sharding import STATE_BYTES, stack
+from benchmarks.sharding import OURS, stack, torch_in_backward
 from shardq8._text import format_table
+from shardq8.cli.formulas import FORMULAS, STATE_BYTES
 from tests import ranks
 
 WIDTH = 512
 LAYERS = (12, 48)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-# Of a weight's bytes w, its state's bytes s, and the number of ranks n.
-FORMULAS: dict[str, Callable[[int, float, int], float]] = {
-    "stage 1": lambda w, s, n: 2 * w + s / n,
-    "stage 2": lambda w, s, n: w + (w + s) / n,
-    "FSDP2": lambda w, s, n: (2 * w + s) / n,
-    # DeepSpeed's temporary copies were fitted to measurements on 1 and 2 ranks.
-    "ZeRO-1": lambda w, s, n: max(2 * w + (4 + s) / n, w + (12 + s) / n),
-    "ZeRO-2": lambda w, s, n: w + (12 + s) / n,
-    "ZeRO-3": lambda w, s, n: ({4: 12, 2: 14}[w] + s) / n,
-}
+ENGINES = {engine: (engine, "lattice") for engine in FORMULAS}
+"""Each name's formula and codec."""
+ENGINES["stage 2, in backward, lattice4"] = ("stage 2, in backward", "lattice4")
 
 
-def _stepper(engine: str, module: nn.Module) -> Callable[[], object]:
+def formula(name: str, dtype: str, size: int) -> float:
+    engine, codec = ENGINES[name]
+    return FORMULAS[engine](DTYPES[dtype].itemsize, STATE_BYTES[codec], size)
+
+
+def _stepper(name: str, module: nn.Module) -> Callable[[], object]:
+    engine, codec = ENGINES[name]
     dtype = module[0].weight.dtype
     inputs = torch.randn(2, WIDTH, dtype=dtype)
     if engine == "FSDP2":
         mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
         for part in (*module, module):
             fully_shard(part, mesh=mesh)
-    model, optimizer = module, shardq8.AdamW8bit(module.parameters())
+    model, optimizer = module, shardq8.AdamW8bit(module.parameters(), codec=codec)
+    if engine.startswith("DDP"):
+        model = DistributedDataParallel(module, gradient_as_bucket_view=True, bucket_cap_mb=1)
+        if engine == "DDP, in backward":
+            return torch_in_backward(model, inputs)
+        optimizer = torch.optim.AdamW(module.parameters(), fused=True)
     if engine.startswith("ZeRO"):
         from tests.engines.deepspeed_on_cpu import engine_for
 
@@ -60,8 +66,8 @@ def _stepper(engine: str, module: nn.Module) -> Callable[[], object]:
                 model.step()
 
         return step
-    if engine.startswith("stage"):
-        model, optimizer = shardq8.shard(module, optimizer, int(engine[-1]), bucket_cap_mb=1)
+    if engine in OURS:
+        model, optimizer = shardq8.shard(module, optimizer, **OURS[engine], bucket_cap_mb=1)
     return lambda: (model(inputs).sum().backward(), optimizer.step(), optimizer.zero_grad())
 
 
@@ -87,22 +93,10 @@ def bytes_per_parameter(cases: list[tuple[str, str]]) -> list[float]:
     return found
 
 
-def computed(dtype: str) -> str:
-    rows = [["model", "ranks", *FORMULAS]]
-    for billions in (1, 7, 70):
-        for size in (8, 64, 512):
-            cells = []
-            for formula in FORMULAS.values():
-                both = (formula(DTYPES[dtype].itemsize, s, size) for s in (STATE_BYTES, 8))
-                cells.append(" / ".join(f"{each * billions:.3g}" for each in both))
-            rows.append([f"{billions}B", str(size), *cells])
-    return format_table(rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="*", default=[1, 2, 3, 4])
-    parser.add_argument("--engines", nargs="+", choices=FORMULAS, default=list(FORMULAS))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     args = parser.parse_args()
     cases = [(engine, dtype) for dtype in args.dtypes for engine in args.engines]
@@ -110,11 +104,9 @@ def main() -> None:
     for size in args.ranks:
         by_case = zip(*ranks.run(bytes_per_parameter, size, cases, timeout=900), strict=True)
         for (engine, dtype), found in zip(cases, by_case, strict=True):
-            formula = FORMULAS[engine](DTYPES[dtype].itemsize, STATE_BYTES, size)
-            rows.append([engine, dtype, str(size), f"{max(found):.2f}", f"{formula:.2f}"])
+            expected = formula(engine, dtype, size)
+            rows.append([engine, dtype, str(size), f"{max(found):.2f}", f"{expected:.2f}"])
     print(f"{measure.machine()}\n{format_table(rows)}")
-    for dtype in args.dtypes:
-        print(f"\nComputed GB per rank, {dtype} weights, 8-bit / fp32 state\n{computed(dtype)}")
 
 
 if __name__ == "__main__":

@@ -1,28 +1,55 @@
 """Compares a step's traffic, peak memory and time with DDP, ZeRO and DeepSpeed, on gloo."""
 
 import argparse
+import contextlib
 import statistics
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 
 import shardq8
 from benchmarks import measure
 from shardq8._text import format_table
+from shardq8.cli.formulas import FORMULAS, STATE_BYTES
 from tests import ranks
 
 WIDTH = 1024
 BUCKET_BYTES = 25 * 2**20
-STATE_BYTES = 2 + 4 / 128
-CONTENDERS = ("DDP", "ZeroRedundancyOptimizer", "DeepSpeed ZeRO-2", "stage 1", "stage 2")
+OURS = {
+    "stage 1": {"stage": 1},
+    "stage 2": {"stage": 2},
+    "stage 2, in backward": {"stage": 2, "step_in_backward": True},
+}
+CONTENDERS = ("DDP", "DDP, in backward", "ZeroRedundancyOptimizer", "DeepSpeed ZeRO-2", *OURS)
 
 
 def stack(layers: int, width: int = WIDTH) -> nn.Module:
     return nn.Sequential(*[nn.Linear(width, width, bias=False) for _ in range(layers)])
+
+
+class _NoStream(contextlib.nullcontext):
+    def wait_stream(self, other: object) -> None:
+        pass
+
+
+def torch_in_backward(model: DistributedDataParallel, inputs: torch.Tensor) -> Callable[[], None]:
+    """A step with torch's own optimizer-in-backward. Call it before the first forward pass."""
+    _apply_optimizer_in_backward(torch.optim.AdamW, model.parameters(), {"fused": True})
+
+    def step() -> None:
+        # Under DDP it asks for an accelerator's streams, and so fails on a CPU as it stands.
+        with (
+            mock.patch.object(torch, "Stream", _NoStream),
+            mock.patch.object(torch.accelerator, "current_stream", _NoStream),
+        ):
+            model(inputs).sum().backward()
+
+    return step
 
 
 def _stepper(contender: str, module: nn.Module) -> Callable[[], None]:
@@ -34,10 +61,12 @@ def _stepper(contender: str, module: nn.Module) -> Callable[[], None]:
         buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), BUCKET_BYTES // 4)
         engine = engine_for(module, optimizer, {"zero_optimization": {"stage": 2, **buckets}})
         return lambda: (engine.backward(engine(inputs).sum()), engine.step())
-    if contender.startswith("stage"):
-        model, optimizer = shardq8.shard(module, optimizer, stage=int(contender[-1]))
+    if contender in OURS:
+        model, optimizer = shardq8.shard(module, optimizer, **OURS[contender])
     else:
         model = DistributedDataParallel(module, gradient_as_bucket_view=True)
+        if contender == "DDP, in backward":
+            return torch_in_backward(model, inputs)
         if contender != "DDP":
             optimizer = ZeroRedundancyOptimizer(module.parameters(), torch.optim.AdamW, fused=True)
     return lambda: (model(inputs).sum().backward(), optimizer.step(), optimizer.zero_grad())
@@ -80,13 +109,13 @@ def main() -> None:
         ["contender", "ranks", "step ms", "sent B/param", "peak B/param", "formula", "+2 buckets"]
     ]
     for size in args.ranks:
-        formulas = {"stage 1": 8 + STATE_BYTES / size, "stage 2": 4 + (4 + STATE_BYTES) / size}
         for name in args.contenders:
             timed = ranks.run(time_and_traffic, size, name, args.layers, args.steps, timeout=900)
             peak = max(ranks.run(peak_bytes, size, name, args.layers, timeout=900)) / parameters
             sent = statistics.mean(sent for _, sent in timed) / parameters
             bounds = ["", ""]
-            if formula := formulas.get(name):
+            if name in OURS:
+                formula = FORMULAS[name](4, STATE_BYTES["lattice"], size)
                 bounds = [f"{formula:.2f}", f"{formula + 2 * BUCKET_BYTES / parameters:.2f}"]
             step = f"{statistics.median(timed[0][0]) * 1e3:.0f}"
             rows.append([name, size, step, f"{sent:.3f}", f"{peak:.2f}", *bounds])

@@ -1,4 +1,4 @@
-"""What `inspect` and `convert` share."""
+"""What the commands that read a checkpoint share."""
 
 import argparse
 from collections.abc import Mapping
@@ -12,6 +12,10 @@ from shardq8.comm.group import Group
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="a checkpoint of either layout: a path or a URL")
+    add_trust(parser)
+
+
+def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust", action="store_true", help="unpickle any object, which lets the file run code"
     )

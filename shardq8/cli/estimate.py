@@ -1,0 +1,93 @@
+"""The memory that each setting takes for one model, and which setting to choose."""
+
+import bisect
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from shardq8.cli import formulas
+
+HEADROOM = 0.1
+"""The part of the card that a setting must leave to fit, for activations and CUDA's own needs."""
+MOST_RANKS = 1 << 16
+
+
+class Job(NamedTuple):
+    parameters: int
+    weight_bytes: int
+    largest_bytes: int
+    """Of one parameter, whose gradient is whole before it is reduced. 0 if unknown."""
+    ranks: int
+    card: int
+
+
+class Setting(NamedTuple):
+    engine: str
+    codec: str = "lattice"
+    offload: bool = False
+
+    @property
+    def is_lossier(self) -> bool:
+        return self.codec != "lattice"
+
+    @property
+    def name(self) -> str:
+        return self.engine + f", {self.codec}" * self.is_lossier + ", offload" * self.offload
+
+    @property
+    def options(self) -> dict[str, Any] | None:
+        """The keywords of `shard` and of the strategies. None for another engine."""
+        if self.engine not in _OPTIONS:
+            return None
+        codec = {"codec": self.codec} if self.is_lossier else {}
+        return _OPTIONS[self.engine] | codec | ({"offload": True} if self.offload else {})
+
+    def device_bytes(self, job: Job) -> int:
+        state = 0 if self.offload else formulas.STATE_BYTES[self.codec]
+        each = formulas.FORMULAS[self.engine](job.weight_bytes / job.parameters, state, job.ranks)
+        buckets = formulas.buckets_in_flight(self.engine, job.ranks)
+        in_flight = buckets * formulas.bucket_bytes(job.weight_bytes, job.card)
+        return round(each * job.parameters) + in_flight + job.largest_bytes
+
+    def host_bytes(self, job: Job) -> int:
+        state = formulas.STATE_BYTES[self.codec] if self.offload else 0
+        return round(state * job.parameters / job.ranks)
+
+    def fits(self, job: Job) -> bool:
+        return self.device_bytes(job) <= (1 - HEADROOM) * job.card
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "stage 1": {},
+    "stage 2": {"stage": 2},
+    "stage 2, in backward": {"stage": 2, "step_in_backward": True},
+}
+DDP, FSDP2 = Setting("DDP"), Setting("FSDP2")
+# By preference: those with the same bits, of which offload is the slowest, and then the lossier.
+OURS = (
+    Setting("stage 1"),
+    Setting("stage 2"),
+    Setting("stage 2, in backward"),
+    Setting("stage 2", offload=True),
+    Setting("stage 2, in backward", offload=True),
+    Setting("stage 2", "lattice4"),
+    Setting("stage 2, in backward", "lattice4"),
+)
+
+
+def first_that_fits(job: Job, settings: Iterable[Setting] = OURS) -> Setting | None:
+    return next((setting for setting in settings if setting.fits(job)), None)
+
+
+def fewest_ranks(job: Job, setting: Setting) -> int | None:
+    """On which it fits, from the job's own number up."""
+    numbers = range(job.ranks, MOST_RANKS + 1)
+    at = bisect.bisect_left(numbers, True, key=lambda n: setting.fits(job._replace(ranks=n)))
+    return numbers[at] if at < len(numbers) else None
+
+
+def smallest_card(job: Job) -> int:
+    """On which one of our settings fits, in bytes that make whole GiB."""
+    cards = range(1 << 30, 1 << 80, 1 << 30)
+    return cards[
+        bisect.bisect_left(cards, True, key=lambda c: bool(first_that_fits(job._replace(card=c))))
+    ]

@@ -1,0 +1,157 @@
+"""Compute a model's memory per rank under each setting, and name the least lossy that fits."""
+
+import argparse
+import json
+import textwrap
+from collections import Counter
+from typing import Any
+
+from shardq8._text import format_bytes, format_table
+from shardq8.checkpoint.storage import Location
+from shardq8.cli import estimate, formulas, quantities, reading, weights
+from shardq8.cli.estimate import DDP, FSDP2, OURS, Job, Setting
+
+_ITEMSIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
+_TRAINABLE = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+_COSTS = {
+    "step_in_backward": "step_in_backward rules out clipping by the global norm and loss scaling, "
+    "and saves no memory under gradient accumulation.",
+    "offload": "offload is slower, and keeps the state in pinned host memory.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        help="a parameter count like 7B, a safetensors file, a Hugging Face folder or a checkpoint",
+    )
+    parser.add_argument("--memory", required=True, help="of one card, like 24GB or 80GiB")
+    parser.add_argument("--ranks", type=int, default=1, help="how many cards (default: 1)")
+    parser.add_argument(
+        "--dtype",
+        choices=_ITEMSIZES,
+        help="of the weights, so fp32 under autocast (default: the file's, or else fp32)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    reading.add_trust(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    card = quantities.card_bytes(arguments.memory)
+    if not 1 <= arguments.ranks <= estimate.MOST_RANKS:
+        raise ValueError(f"--ranks must be from 1 to {estimate.MOST_RANKS}, not {arguments.ranks}.")
+    counts, largest = _model(arguments)
+    size = sum(count * _ITEMSIZES[dtype] for dtype, count in counts.items())
+    job = Job(counts.total(), size, largest, arguments.ranks, card)
+    dtypes = [dtype for dtype, _ in counts.most_common()]
+    print(json.dumps(_report(job, dtypes), indent=2) if arguments.json else _as_text(job, dtypes))
+    return 0
+
+
+def _model(arguments: argparse.Namespace) -> tuple[Counter[str], int]:
+    """The parameters by dtype, and the bytes of the largest."""
+    if count := quantities.parameter_count(arguments.model):
+        return Counter({arguments.dtype or "fp32": count}), 0
+    location = Location.of(arguments.model)
+    found = [weight for weight in weights.read(location, arguments.trust) if weight.numel]
+    floats = [weight for weight in found if weight.dtype.startswith(("F", "BF"))]
+    # Integers are masks and counters, unless matrices of them outweigh the rest.
+    packed = sum(w.numel for w in found if w.dtype.startswith(("I", "U")) and len(w.shape) > 1)
+    if not floats or packed > sum(weight.numel for weight in floats):
+        cause = "quantized weights, whose shapes may be packed" if packed else "no model's weights"
+        raise ValueError(f"{location} holds {cause}. Pass the number of parameters, like 7B.")
+    counts, largest = Counter[str](), 0
+    for weight in floats:
+        if (dtype := arguments.dtype or _TRAINABLE.get(weight.dtype)) is None:
+            raise ValueError(
+                f"{weight.name!r} in {location} is {weight.dtype}, which shardq8 does not train. "
+                "Pass the --dtype that you will train in."
+            )
+        counts[dtype] += weight.numel
+        largest = max(largest, weight.numel * _ITEMSIZES[dtype])
+    return counts, largest
+
+
+def _line(setting: Setting | None) -> str | None:
+    if setting is None or setting.options is None:
+        return None
+    # JSON quotes a string as the docs do.
+    values = {k: json.dumps(v) if isinstance(v, str) else v for k, v in setting.options.items()}
+    return f"ShardQ8Strategy({', '.join(f'{key}={value}' for key, value in values.items())})"
+
+
+def _report(job: Job, dtypes: list[str]) -> dict[str, Any]:
+    return {
+        "parameters": job.parameters,
+        "dtypes": dtypes,
+        "weight_bytes": job.weight_bytes,
+        "largest_bytes": job.largest_bytes or None,
+        "ranks": job.ranks,
+        "memory_bytes": job.card,
+        "bucket_bytes": formulas.bucket_bytes(job.weight_bytes, job.card),
+        "settings": [
+            {
+                "name": setting.name,
+                "options": setting.options,
+                "device_bytes": setting.device_bytes(job),
+                "host_bytes": setting.host_bytes(job),
+                "left_bytes": job.card - setting.device_bytes(job),
+                "fits": setting.fits(job),
+                "fewest_ranks": estimate.fewest_ranks(job, setting),
+            }
+            for setting in (DDP, *OURS, FSDP2)
+        ],
+        "strategy": _line(estimate.first_that_fits(job)),
+    }
+
+
+def _as_text(job: Job, dtypes: list[str]) -> str:
+    facts = [
+        ("parameters", f"{job.parameters:,} in {' and '.join(dtypes)}"),
+        ("ranks", f"{job.ranks}, with {format_bytes(job.card)} each"),
+    ]
+    rows = [["setting", "on the card", "left for activations", "on the host", "fits"]]
+    for setting in (DDP, *OURS, FSDP2):
+        size, host = setting.device_bytes(job), setting.host_bytes(job)
+        verdict = "yes" if setting.fits(job) else "tight" if size < job.card else "no"
+        sizes = [format_bytes(n) if n > 0 else "-" for n in (size, job.card - size, host)]
+        rows.append([setting.name, *sizes, verdict])
+    bucket = format_bytes(formulas.bucket_bytes(job.weight_bytes, job.card))
+    largest = (
+        f"and the largest parameter's gradient of {format_bytes(job.largest_bytes)}"
+        if job.largest_bytes
+        else "but not the largest parameter's gradient, for which you must pass the model's file"
+    )
+    method = (
+        f"Computed for one rank, with AdamW on every parameter. It counts buckets in flight of "
+        f"{bucket} each, {largest}. FSDP2 also needs the layers that it has gathered. A setting "
+        f"fits if it leaves {estimate.HEADROOM:.0%} of the card."
+    )
+    parts = [format_table(facts, text_columns=2), format_table(rows), textwrap.fill(method, 80)]
+    chosen = estimate.first_that_fits(job)
+    return "\n\n".join([*parts, _advice(job, chosen) if chosen else _ways_out(job)])
+
+
+def _advice(job: Job, chosen: Setting) -> str:
+    lines = ["The least lossy strategy that fits:", f"  {_line(chosen)}"]
+    lines += [
+        textwrap.fill(cost, 80) for key, cost in _COSTS.items() if key in (chosen.options or ())
+    ]
+    on_the_card = estimate.first_that_fits(job, (each for each in OURS if not each.offload))
+    if on_the_card not in (None, chosen):
+        lines += ["Without offload, but with lossier state:", f"  {_line(on_the_card)}"]
+    return "\n".join(lines)
+
+
+def _ways_out(job: Job) -> str:
+    ways = []
+    largest = job.largest_bytes * 2 * job.parameters // job.weight_bytes
+    halved = job._replace(weight_bytes=2 * job.parameters, largest_bytes=largest)
+    if halved != job and (setting := estimate.first_that_fits(halved)):
+        ways.append(f"bf16 weights, with {_line(setting)}")
+    # With offload, more ranks take nothing more off the card, so none of ours is left to try.
+    if ranks := estimate.fewest_ranks(job, FSDP2):
+        where = "these ranks" if ranks == job.ranks else f"{ranks} ranks or more"
+        ways.append(f"FSDP2 with shardq8.AdamW8bit, which shards the weights too, on {where}")
+    ways.append(f"cards of {estimate.smallest_card(job) >> 30} GiB or more")
+    return "\n  ".join(["No strategy fits. Any of these would:", *ways])

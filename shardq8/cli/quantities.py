@@ -1,0 +1,30 @@
+"""Numbers as people write them: 7B parameters, 24GB of memory."""
+
+import re
+from fractions import Fraction
+
+_QUANTITY = re.compile(r"(\d+(?:[_,]\d{3})*(?:\.\d+)?(?:e\+?\d{1,2})?) ?([a-z]*)", re.ASCII)
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_BYTES = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+
+
+def _read(text: str, units: dict[str, int]) -> Fraction | None:
+    found = _QUANTITY.fullmatch(text.strip().lower())
+    if found is None or found[2] not in units:
+        return None
+    return Fraction(found[1].replace(",", "")) * units[found[2]]
+
+
+def parameter_count(text: str) -> int | None:
+    """None if the text is no number, and so may be a path."""
+    count = _read(text, _COUNTS)
+    if count is not None and (count.denominator != 1 or not 0 < count < 2**63):
+        raise ValueError(f"A model cannot have {text} parameters. Write a count like 7B or 350M.")
+    return None if count is None else int(count)
+
+
+def card_bytes(text: str) -> int:
+    size = _read(text, _BYTES)
+    if size is None or not 1 <= size < 2**63:
+        raise ValueError(f"--memory takes a size with its unit, like 24GB or 80GiB, not {text!r}.")
+    return int(size)

@@ -1,0 +1,153 @@
+"""Lists the weights in a model's files, without reading their values."""
+
+import json
+import math
+import zipfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardq8.checkpoint import folders, manifest, sealed, sharded_read, tree
+from shardq8.checkpoint.restoring import WEIGHT_KEYS
+from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint.tensorfile import DTYPE_NAMES
+from shardq8.cli import reading
+from shardq8.errors import CheckpointError
+
+# In the order in which transformers looks for them.
+_HUGGING_FACE = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_TORCH_SIGNATURES = (b"PK", b"\x80\x02")
+_OR_COUNT = "or the number of parameters, like 7B"
+
+
+class Weight(NamedTuple):
+    name: str
+    dtype: str
+    """As safetensors names it."""
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+def read(location: Location, trust: bool) -> list[Weight]:
+    """Tied weights come once. Only the sharded layout tells parameters from buffers."""
+    kind = location.kind()
+    if kind is None:
+        raise FileNotFoundError(
+            f"{location} does not exist. Pass a model's file or folder, {_OR_COUNT}."
+        )
+    if kind == "directory":
+        names = location.names()
+        if folders.MANIFEST in names or any(map(folders.is_data_file, names)):
+            return _in_sharded(location, trust)
+        name = next((name for name in _HUGGING_FACE if name in names), None)
+        if name is None:
+            raise FileNotFoundError(
+                f"{location} holds none of {', '.join((folders.MANIFEST, *_HUGGING_FACE))}. "
+                f"Pass the file of weights or its index, {_OR_COUNT}."
+            )
+        location /= name
+    folders.require_whole(location)
+    files = _indexed(location) if location.name.endswith(".json") else [location]
+    weights = [weight for file in files for weight in _in_file(file, trust)]
+    return _without_tied_head(weights, location.parent / "config.json")
+
+
+def _in_sharded(folder: Location, trust: bool) -> list[Weight]:
+    with ExitStack() as files:
+        file = sharded_read.open_manifest(folder, files)
+        with sealed.blaming(folder / folders.MANIFEST):
+            contents = manifest.parse(file.read())
+    weights = [
+        Weight(key, stored.dtype, tuple(stored.shape))
+        for key, stored in contents.tensors.items()
+        if stored.kind == "weight"
+    ]
+    # `convert` leaves weights in the rest file unless their key is "state_dict".
+    return weights or _in_file(folder / contents.rest.name, trust)
+
+
+def _indexed(index: Location) -> list[Location]:
+    with sealed.blaming(index):
+        try:
+            names = sorted(set(json.loads(index.read())["weight_map"].values()))
+            files = [index.parent / name for name in names]
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+            raise CheckpointError(
+                f"it is no index with a weight_map. Pass the model's folder, {_OR_COUNT}"
+            ) from None
+        for file in files:
+            if not file.is_file():
+                raise CheckpointError(f"{file} is missing. Download it, or pass a count like 7B")
+    return files
+
+
+def _in_file(file: Location, trust: bool) -> list[Weight]:
+    with sealed.blaming(file):
+        start = file.read(0, 9)
+        if start[8:] == b"{":
+            return _in_safetensors(file, int.from_bytes(start[:8], "little"))
+        if start.startswith(_TORCH_SIGNATURES):
+            with file.open() as opened, torch.serialization.skip_data():
+                if start.startswith(b"PK") and not zipfile.is_zipfile(opened):
+                    raise CheckpointError(f"it is truncated. Pass a whole copy, {_OR_COUNT}")
+                return _in_content(sealed.load(opened, not trust, mapped=False))
+        if start == b"version h":
+            raise CheckpointError("it is a Git LFS pointer. Run `git lfs pull`, or pass a count")
+        raise CheckpointError(f"it is no safetensors or torch file. Pass one, {_OR_COUNT}")
+
+
+def _in_safetensors(file: Location, header_bytes: int) -> list[Weight]:
+    try:
+        header = json.loads(file.read(8, 8 + min(header_bytes, manifest.MOST_BYTES)))
+        header.pop("__metadata__", None)
+        weights = [
+            Weight(name, str(at["dtype"]), tuple(at["shape"])) for name, at in header.items()
+        ]
+        are_sizes = all(type(size) is int and size >= 0 for w in weights for size in w.shape)
+        if are_sizes and sum(weight.numel for weight in weights) < 2**63:
+            return weights
+    except (KeyError, RecursionError, TypeError, ValueError):
+        pass
+    raise CheckpointError(f"its header is truncated or damaged. Pass a whole copy, {_OR_COUNT}")
+
+
+def _in_content(content: Any) -> list[Weight]:
+    """Without one of the usual keys, all that is outside optimizers counts, as under Fabric."""
+    content = tree.replace(content, lambda x: isinstance(x, nn.Module), lambda _, x: x.state_dict())
+    if isinstance(content, Mapping):
+        usual = (content[key] for key in WEIGHT_KEYS if isinstance(content.get(key), Mapping))
+        content = next(usual, content)
+    found = tree.find(content, lambda node: isinstance(node, Tensor) or reading.is_optimizer(node))
+    distinct: dict[object, Weight] = {}
+    for path, values in found.items():
+        if isinstance(values, Tensor):
+            dtype = DTYPE_NAMES.get(values.dtype, str(values.dtype))
+            weight = Weight(".".join(map(str, path)), dtype, tuple(values.shape))
+            is_dense = type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided
+            distinct.setdefault(
+                ((is_dense and values.data_ptr()) or id(values), weight.numel), weight
+            )
+    return list(distinct.values())
+
+
+def _without_tied_head(weights: list[Weight], config: Location) -> list[Weight]:
+    """safetensors cannot share memory, so some Hugging Face models store a tied head twice."""
+    head = next((weight for weight in weights if weight.name == "lm_head.weight"), None)
+    others = [weight for weight in weights if weight is not head]
+    if head is None or all(weight.shape != head.shape for weight in others):
+        return weights
+    try:
+        return others if json.loads(config.read())["tie_word_embeddings"] is True else weights
+    except (KeyError, OSError, TypeError, ValueError):
+        return weights
