@@ -41,10 +41,17 @@ def _by_value(limit: float) -> Clip:
     return lambda params, _: nn.utils.clip_grad_value_(params, limit)
 
 
+def _by_each_tensors_norm(params: list[nn.Parameter], _: list[Tensor]) -> None:
+    """Equal shares of the limit, which keep the global norm within it too."""
+    for param in params:
+        nn.utils.clip_grad_norm_(param, MAX_NORM / len(params) ** 0.5)
+
+
 CLIPS: dict[str, Clip] = {
     "none": lambda *_: None,
     "global norm": _by_norm(0),
     "previous norm": _by_norm(1),
+    "each tensor's norm": _by_each_tensors_norm,
     **{f"value {limit}": _by_value(limit) for limit in (1.0, 0.1, 0.01)},
 }
 
