@@ -75,6 +75,7 @@ def test_the_figures_are_those_worked_out_by_hand(plan):
 def test_the_line_is_the_least_lossy_that_fits(plan, text, memory, ranks, options):
     arguments = "7B", "--dtype=bf16", f"--memory={memory}", f"--ranks={ranks}"
     assert plan(*arguments)["strategy"] == f"ShardQ8Strategy({options})"
+    eval(plan(*arguments)["strategy"], {"ShardQ8Strategy": shardq8.ShardQ8Strategy})
     printed = text(*arguments)
     assert f"fits:\n  ShardQ8Strategy({options})\n" in printed
     assert ('codec="lattice4")' in printed) == ("offload" in options)

@@ -16,7 +16,8 @@ _TRAINABLE = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 _COSTS = {
     "step_in_backward": "step_in_backward rules out clipping by the global norm and loss scaling, "
     "and saves no memory under gradient accumulation.",
-    "offload": "offload is slower, and keeps the state in pinned host memory.",
+    "offload": "offload is slower. It pins the state in host memory, where torch's rounding of "
+    "allocations can take up to twice the size shown.",
 }
 
 
