@@ -22,14 +22,13 @@ from shardq8.optim import classes
 
 Factory = Callable[[list[Tensor]], Optimizer]
 
+OURS = ("lattice", "dynamic", "lattice4")
+PEERS = ("bitsandbytes", "torchao", "torchao-4bit")
+COLUMNS = (*OURS, *PEERS)
 # Each with its options, and the peers that have the same rule under the same class name.
 RULES: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
-    "AdamW": ("AdamW8bit", {"weight_decay": 0}, ("bitsandbytes", "torchao")),
-    "AdamW, beta2 0.95": (
-        "AdamW8bit",
-        {"weight_decay": 0, "betas": (0.9, 0.95)},
-        ("bitsandbytes", "torchao"),
-    ),
+    "AdamW": ("AdamW8bit", {"weight_decay": 0}, PEERS),
+    "AdamW, beta2 0.95": ("AdamW8bit", {"weight_decay": 0, "betas": (0.9, 0.95)}, PEERS),
     "SGD": ("SGD8bit", {"momentum": 0.9}, ("bitsandbytes",)),
     "RMSprop": ("RMSprop8bit", {}, ("bitsandbytes",)),
     "RMSprop, centered": ("RMSprop8bit", {"centered": True, "momentum": 0.9}, ()),
@@ -44,7 +43,6 @@ _LISTED = {name for name, *_ in RULES.values()} | {"Adam8bit", "Muon8bit"}
 RULES |= {
     name.removesuffix("8bit"): (name, {}, ()) for name in classes.__all__ if name not in _LISTED
 }
-COLUMNS = ("lattice", "dynamic", "bitsandbytes", "torchao")
 
 
 class Fidelity(NamedTuple):
@@ -106,9 +104,11 @@ def compare(
     others: dict[str, Factory] = {}
     for column in columns:
         if column in peers:
-            theirs = getattr(importlib.import_module(f"{column}.optim"), name)
+            library, _, width = column.partition("-")
+            module = importlib.import_module(f"{library}.optim")
+            theirs = getattr(module, name.replace("8bit", width or "8bit"))
             others[column] = functools.partial(theirs, lr=1.0, **options)
-        elif column in COLUMNS[:2]:
+        elif column in OURS and (column != "lattice4" or name == "AdamW8bit"):
             others[column] = functools.partial(ours, codec=column)
     in_torch = getattr(torch.optim, name.removesuffix("8bit"), None)
     exact = (
@@ -145,13 +145,13 @@ def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: Pat
     }
     figure = Figure(figsize=(11, 4.8), layout="constrained")
     for axes, (title, rows) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for number, (column, marker) in enumerate(zip(COLUMNS, "os^D", strict=True)):
+        for number, (column, marker) in enumerate(zip(COLUMNS, "osv^DX", strict=True)):
             errors = {y: row[column].error for y, row in enumerate(rows.values()) if column in row}
             # Beyond the axis, and NaN, are drawn at its end.
             shown = [100 * error if error < 10 else 1000 for error in errors.values()]
             axes.plot(
                 shown,
-                [y + 0.14 * (number - 1.5) for y in errors],
+                [y + 0.12 * (number - 2.5) for y in errors],
                 marker,
                 label=column,
                 markersize=5,
@@ -164,7 +164,7 @@ def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: Pat
         axes.invert_yaxis()
         axes.grid(alpha=0.3)
     figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False
     )
     figure.savefig(path, dpi=110)
 
@@ -175,6 +175,7 @@ def main() -> None:
         "--steps", type=positive, default=1000, help="each holds 0.5 MB of gradients"
     )
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
     parser.add_argument("--plot", type=writable, help="needs matplotlib, and the rule AdamW")
     arguments = parser.parse_args()
@@ -185,7 +186,7 @@ def main() -> None:
     print(
         "Each cell: error, the median weight's error, largest update, and largest against its own."
     )
-    columns = COLUMNS[:2] if arguments.no_peers else COLUMNS
+    columns = [name for name in arguments.columns if name in OURS or not arguments.no_peers]
     sources = {"language model": streams.language_model, **streams.HOSTILE}
     results = {}
     for rule in arguments.rules:

@@ -22,6 +22,8 @@ STATES = {
     "lattice": "C0--",
     "dynamic": "C1-.",
     "bitsandbytes": "C2:",
+    "lattice4": "C4--",
+    "torchao-4bit": "C5:",
     "nearest": "C3:",
 }
 
@@ -87,6 +89,11 @@ def _optimizer(state: str, task: tasks.Task) -> Optimizer:
         import bitsandbytes
 
         return getattr(bitsandbytes.optim, name)(params, **task.hyper)
+    if state == "torchao-4bit":
+        import torchao.optim
+
+        torch.compiler.set_stance("force_eager")  # it would compile for every shape
+        return torchao.optim.AdamW4bit(params, **task.hyper)
     options = {"stochastic_rounding": False} if state == "nearest" else {"codec": state}
     return getattr(shardq8, name)(params, **task.hyper, **options)
 
@@ -140,7 +147,7 @@ def _plot(results: dict[str, Curves], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=PLANS, default=list(PLANS))
-    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES)[:-1])
+    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES)[:4])
     parser.add_argument("--seeds", type=positive, help="in place of each task's own number")
     parser.add_argument("--steps", type=positive, help="likewise")
     parser.add_argument("--plot", type=writable)
@@ -148,6 +155,8 @@ def main() -> None:
     sweep.add_flags(parser)
     args = parser.parse_args()
     size = tasks.Size.of(args, parser)
+    if "digits" in args.tasks and {"lattice4", "torchao-4bit"} & set(args.states):
+        parser.error("the 4-bit states are for AdamW: give --tasks without digits")
     states = dict.fromkeys(["fp32", *args.states])
     cases = [
         Case(name, state, seed, args.steps or PLANS[name].steps, size)

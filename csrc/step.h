@@ -9,6 +9,7 @@
 #include "codecs/dynamic.h"
 #include "codecs/fp32.h"
 #include "codecs/lattice.h"
+#include "codecs/lattice4.h"
 #include "rounding.h"
 #include "table.h"
 
@@ -25,6 +26,8 @@ using Weight = SQ_WEIGHT;
 using Grad = SQ_GRAD;
 constexpr bool kStochastic = SQ_STOCHASTIC;
 constexpr bool kCorrected = SQ_CORRECTED;
+// The slots that have values of their own. A packed codec keeps all in the first.
+constexpr int kColumns = Codec::kPacked ? 1 : Rule::kSlots;
 
 // Works out the scalars of a segment's next step, and counts that step if it is now taken.
 template <class Rule>
@@ -120,7 +123,7 @@ template <class Block, class Stored>
 SQ_FN void encode_block(const Block& block, Stored& stored, u32 phase) {
   SQ_UNROLL
   for (int slot = 0; slot < Rule::kSlots; ++slot) {
-    stored.choose_scale(block, slot);
+    stored.choose_scale(block, slot, phase);
     SQ_UNROLL_VALUES
     for (int j = 0; j < Block::kValues; ++j) stored.encode(block, slot, j, phase);
     stored.flush(slot);

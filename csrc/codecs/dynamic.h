@@ -64,6 +64,7 @@ struct Dynamic {
   using Value = u8;
   using Scale = float;
   static constexpr bool kScaled = true;
+  static constexpr bool kPacked = false;
   static SQ_FN constexpr Value zero(bool is_signed) { return is_signed ? book::kSignedZero : 0; }
 
   template <class Rule, class Block>
@@ -95,7 +96,7 @@ struct Dynamic {
       }
     }
 
-    SQ_FN void choose_scale(const Block& block, int slot) {
+    SQ_FN void choose_scale(const Block& block, int slot, u32) {
       const float scale = from_bits(block.largest(largest_[slot]));
       inverse_[slot] = divide(1.0f, max(scale, 0x1p-126f));
       block.set_scale(slot, scale);

@@ -8,6 +8,7 @@ struct Fp32 {
   using Value = float;
   using Scale = float;
   static constexpr bool kScaled = false;
+  static constexpr bool kPacked = false;
   static SQ_FN constexpr Value zero(bool) { return 0; }
 
   template <class Rule, class Block>
@@ -28,7 +29,7 @@ struct Fp32 {
       for (int slot = 0; slot < Rule::kSlots; ++slot) values_[slot].set(j, state[slot]);
     }
 
-    SQ_FN void choose_scale(const Block&, int) {}
+    SQ_FN void choose_scale(const Block&, int, u32) {}
     SQ_FN void encode(const Block&, int, int, u32) {}
     SQ_FN void flush(int slot) { values_[slot].flush(); }
 

@@ -14,6 +14,7 @@ struct Lattice {
   using Value = u8;
   using Scale = u16;
   static constexpr bool kScaled = true;
+  static constexpr bool kPacked = false;
   static SQ_FN constexpr Value zero(bool) { return 0; }
 
   static constexpr float kFloor = 0x1p-60f;
@@ -132,7 +133,7 @@ struct Lattice {
       }
     }
 
-    SQ_FN void choose_scale(const Block& block, int slot) {
+    SQ_FN void choose_scale(const Block& block, int slot, u32) {
       const u32 most = block.largest(largest_[slot]);
       if (Rule::is_bounded(slot)) {
         const u32 scale = (max(most, bits(1e-30f)) + 0xFFFFu) >> 16;

@@ -7,7 +7,9 @@
 namespace sq {
 
 struct CpuBlock {
-  static constexpr int kValues = Codec::kBlock / kLanes;
+  static constexpr int kScales = Codec::kPacked ? kLanes : 1;  // see batch.h
+  static constexpr int kSize = kScales * Codec::kBlock;
+  static constexpr int kValues = kSize / kLanes;
   static constexpr int kLag = 2;  // by then its square root is ready
 
   template <class T>
@@ -64,26 +66,26 @@ struct CpuBlock {
     prefetch_after(grads);
     if (kCorrected) prefetch_after(corrections);
     SQ_UNROLL
-    for (int slot = 0; slot < Rule::kSlots; ++slot) prefetch_after(values[slot]);
+    for (int slot = 0; slot < kColumns; ++slot) prefetch_after(values[slot]);
   }
   // The address may lie past the tensor's end, where a prefetch does nothing.
   template <class T>
   static SQ_FN void prefetch_after(const T* block) {
     constexpr u64 kElementsAhead = 1024, kLine = 64;
     SQ_UNROLL
-    for (u64 offset = 0; offset < Codec::kBlock * sizeof(T); offset += kLine)
+    for (u64 offset = 0; offset < kSize * sizeof(T); offset += kLine)
       __builtin_prefetch(reinterpret_cast<void*>(u64(block) + kElementsAhead * sizeof(T) + offset));
   }
 
   SQ_FN void advance() {
-    if (kCorrected) corrections += Codec::kBlock;
-    weights += Codec::kBlock;
-    grads += Codec::kBlock;
-    first += Codec::kBlock;
+    if (kCorrected) corrections += kSize;
+    weights += kSize;
+    grads += kSize;
+    first += kSize;
     SQ_UNROLL
     for (int slot = 0; slot < Rule::kSlots; ++slot) {
-      values[slot] += Codec::kBlock;
-      if (Codec::kScaled) ++scales[slot];
+      if (slot < kColumns) values[slot] += kSize;
+      if (Codec::kScaled) scales[slot] += kScales;
     }
   }
 };

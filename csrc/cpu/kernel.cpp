@@ -1,5 +1,6 @@
 // The CPU kernel's entry point. Threads take chunks from a shared counter, and a block's result
 // never depends on who computes it.
+#include "cpu/batch.h"
 #include "cpu/block.h"
 #include "cpu/threads.h"
 
@@ -7,21 +8,22 @@ namespace sq {
 namespace {
 
 constexpr i64 kChunk = SQ_CHUNK;
-constexpr int kBlock = Codec::kBlock;
+constexpr int kBlock = CpuBlock::kSize;
 static_assert(kChunk % kBlock == 0, "chunks hold whole blocks");
 
 // An update keeps the divider busy, and encoding the other units. A processor does not look far
 // enough ahead to overlap them, so each block is encoded in the midst of the next one's update.
-SQ_FN void step_overlapped(CpuBlock block, i64 blocks, const Prepared<Rule>& prepared) {
-  constexpr int kValues = CpuBlock::kValues, kWait = 3;  // values that pass while scales are chosen
+template <class Block>
+SQ_FN void step_overlapped(Block block, i64 blocks, const Prepared<Rule>& prepared) {
+  constexpr int kValues = Block::kValues, kWait = 3;  // values that pass while scales are chosen
   auto earlier = update_block(block, prepared, [](int) {});
-  for (CpuBlock next = block; --blocks; block = next) {
+  for (Block next = block; --blocks; block = next) {
     const auto encode_some = [&](int j) __attribute__((always_inline)) {
       const int first = max(j - kWait, 0) * kValues / (kValues - kWait);
       const int stop = max(j + 1 - kWait, 0) * kValues / (kValues - kWait);
       SQ_UNROLL
       for (int slot = 0; slot < Rule::kSlots; ++slot) {
-        if (j == 0) earlier.choose_scale(block, slot);
+        if (j == 0) earlier.choose_scale(block, slot, prepared.state_phase);
         SQ_UNROLL
         for (int value = 0; value < kValues; ++value)
           if (first <= value && value < stop)
@@ -38,12 +40,15 @@ SQ_FN void step_overlapped(CpuBlock block, i64 blocks, const Prepared<Rule>& pre
 }
 
 // Tails and strided tensors come here too, and so get the same bits as the rest.
-__attribute__((noinline)) void step_blocks(const CpuBlock& start, i64 blocks,
+template <class Block>
+__attribute__((noinline)) void step_blocks(const Block& start, i64 blocks,
                                            const Prepared<Rule>& shared) {
   // Local copies, which the compiler knows that no store can change.
   const Prepared<Rule> prepared = shared;
-  CpuBlock block = start;
-  if constexpr (CpuBlock::kValues <= 8) {  // with more, two blocks overflow the registers
+  Block block = start;
+  if constexpr (Block::kScales > 1) {
+    step_batches<Codec>(block, blocks, prepared);
+  } else if constexpr (Block::kValues <= 8) {  // with more, two blocks overflow the registers
     if (blocks) step_overlapped(block, blocks, prepared);
   } else {
     for (; blocks > 0; --blocks, block.advance()) {
@@ -112,9 +117,10 @@ CpuBlock block_at(const Segment& segment, i64 begin) {
   block.first = u32(segment.first + begin);
   if (kCorrected) block.corrections = static_cast<i16*>(segment.corrections) + begin;
   for (int slot = 0; slot < Rule::kSlots; ++slot) {
-    block.values[slot] = static_cast<Codec::Value*>(segment.state[slot].values) + begin;
+    const auto& [values, scales] = segment.state[slot];
+    if (slot < kColumns) block.values[slot] = static_cast<Codec::Value*>(values) + begin;
     if (Codec::kScaled)
-      block.scales[slot] = static_cast<Codec::Scale*>(segment.state[slot].scales) + begin / kBlock;
+      block.scales[slot] = static_cast<Codec::Scale*>(scales) + begin / Codec::kBlock;
   }
   return block;
 }
@@ -126,8 +132,10 @@ void run_staged(const Table& table, i64 row, i64 begin, int count, Tally* tally)
   Weight *weight = static_cast<Weight*>(segment.weight), weights[kBlock] = {};
   Grad *grad = static_cast<Grad*>(segment.grad), grads[kBlock] = {};
   Codec::Value values[kMaxSlots][kBlock];
+  Codec::Scale scales[kMaxSlots][CpuBlock::kScales] = {};
   i16 corrections[kBlock] = {};
   const int bytes = count * sizeof(Codec::Value);
+  const int scale_bytes = (count + Codec::kBlock - 1) / Codec::kBlock * sizeof(Codec::Scale);
 
   const CpuBlock real = block_at(segment, begin);
   CpuBlock staged = real;
@@ -138,7 +146,11 @@ void run_staged(const Table& table, i64 row, i64 begin, int count, Tally* tally)
   walk(segment, weight_strides, begin, count, [&](int i, i64 at) { weights[i] = weight[at]; });
   walk(segment, table.strides(segment.grad_strides), begin, count,
        [&](int i, i64 at) { grads[i] = grad[at]; });
-  for (int slot = 0; slot < Rule::kSlots; ++slot) {
+  for (int slot = 0; Codec::kScaled && slot < Rule::kSlots; ++slot) {
+    staged.scales[slot] = scales[slot];
+    __builtin_memcpy(scales[slot], real.scales[slot], scale_bytes);
+  }
+  for (int slot = 0; slot < kColumns; ++slot) {
     staged.values[slot] = values[slot];
     __builtin_memcpy(values[slot], real.values[slot], bytes);
     for (int i = count; i < kBlock; ++i) values[slot][i] = Codec::zero(Rule::is_signed(slot));
@@ -149,7 +161,9 @@ void run_staged(const Table& table, i64 row, i64 begin, int count, Tally* tally)
 
   if (kCorrected) __builtin_memcpy(real.corrections, corrections, count * sizeof(i16));
   walk(segment, weight_strides, begin, count, [&](int i, i64 at) { weight[at] = weights[i]; });
-  for (int slot = 0; slot < Rule::kSlots; ++slot)
+  for (int slot = 0; Codec::kScaled && slot < Rule::kSlots; ++slot)
+    __builtin_memcpy(real.scales[slot], scales[slot], scale_bytes);
+  for (int slot = 0; slot < kColumns; ++slot)
     __builtin_memcpy(real.values[slot], values[slot], bytes);
 }
 

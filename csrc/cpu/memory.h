@@ -53,6 +53,8 @@ SQ_FN I load(const i8* from) {
 
 SQ_FN I load(const i16* from) { return __builtin_convertvector(read<Vector<i16>>(from), I); }
 
+SQ_FN U load(const u16* from) { return __builtin_convertvector(read<Vector<u16>>(from), U); }
+
 SQ_FN F load(const bf16* from) {
   return from_bits(SQ_BY_ISA(
       (U)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA,  // into the upper halves
@@ -70,6 +72,8 @@ SQ_FN F load(const fp16* from) {
 }
 
 SQ_FN void store(float* to, F x) { write(to, x); }
+
+SQ_FN void store(u16* to, U x) { write(to, __builtin_convertvector(x, Vector<u16>)); }
 
 SQ_FN void store(fp16* to, F x) {
   write(to,

@@ -121,6 +121,12 @@ SQ_FN F fma(F a, B times, C plus) {
 SQ_FN U shift_left(U x, u32 count) { return x << count; }
 SQ_FN U shift_right(U x, u32 count) { return x >> count; }
 
+// x, or 0 where `test` is. That must be below 2^31.
+SQ_FN U unless_zero(U test, U x) {
+  return SQ_BY_ISA(test != 0u ? x : U{}, (U)_mm256_sign_epi32((__m256i)x, (__m256i)test),
+                   test != 0u ? x : U{}, test != 0u ? x : U{});
+}
+
 // table[index mod 8]
 SQ_FN F look_up(const float (&table)[8], I index) {
   return SQ_BY_ISA(
@@ -151,6 +157,37 @@ SQ_FN u32 fold(Wide x, Function function) {
       Half halves[2];
     } split{x};
     return fold<kWidth / 2>(function(split.halves[0], split.halves[1]), function);
+  }
+}
+
+// In each group of four lanes: the even lanes of a, then those of b. Or the odd ones.
+template <bool kOdd>
+SQ_FN F alternate_lanes(F a, F b) {
+  return SQ_BY_ISA(_mm512_shuffle_ps(a, b, kOdd ? 0xDD : 0x88),
+                   _mm256_shuffle_ps(a, b, kOdd ? 0xDD : 0x88),
+                   kOdd ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b),
+                   (F{a[kOdd], a[kOdd + 2], b[kOdd], b[kOdd + 2]}));
+}
+
+// The same with whole groups, where a register has several.
+template <bool kOdd>
+SQ_FN F alternate_groups(F a, F b) {
+  return SQ_BY_ISA(_mm512_shuffle_f32x4(a, b, kOdd ? 0xDD : 0x88),
+                   _mm256_permute2f128_ps(a, b, kOdd ? 0x31 : 0x20), kOdd ? b : a, kOdd ? b : a);
+}
+
+// Folds kLanes registers at once: lane i of the result is the fold of `source(i)`.
+template <int kCount = kLanes, class Source, class Function>
+SQ_FN auto fold_each(Source source, Function function, int first = 0) {
+  if constexpr (kCount == 1) {
+    return source(first);
+  } else {
+    using Lanes = decltype(source(0));
+    const F a = (F)fold_each<kCount / 2>(source, function, first);
+    const F b = (F)fold_each<kCount / 2>(source, function, first + kCount / 2);
+    if constexpr (kCount <= 4)
+      return function((Lanes)alternate_lanes<false>(a, b), (Lanes)alternate_lanes<true>(a, b));
+    return function((Lanes)alternate_groups<false>(a, b), (Lanes)alternate_groups<true>(a, b));
   }
 }
 

@@ -1,6 +1,6 @@
 // One block, as a CUDA thread sees it.
 //
-// A warp covers a tile of 256 elements: one block, or two blocks of 128 on 16 lanes each. A lane
+// A warp covers a tile of 256 elements: one block, or several on a team of lanes each. A lane
 // holds 8 elements, in runs of 16 bytes of weights. The lanes' runs lie side by side, so each load
 // instruction of a warp reads whole cache lines.
 #pragma once
@@ -46,6 +46,10 @@ struct alignas(sizeof(T) * kRun < 16 ? sizeof(T) * kRun : 16) Run {
   static SQ_FN constexpr int shift(int i) { return i % kPerWord * sizeof(T) * 8; }
 };
 
+// The value of the lane whose number differs by the bit `gap`.
+SQ_FN U swapped(U x, int gap) { return __shfl_xor_sync(~0u, x, gap); }
+SQ_FN F swapped(F x, int gap) { return from_bits(swapped(bits(x), gap)); }
+
 // What the two kinds of block below have in common.
 struct LaneView {
   static constexpr int kValues = kPerLane;
@@ -59,19 +63,26 @@ struct LaneView {
     return (u32(segment.first + begin) * stride + phase) + u32(spread(j)) * stride;
   }
 
-  SQ_FN u32 largest(U x) const {
+  // The same, for the block's first element.
+  SQ_FN U shared_noise(u32 stride, u32 phase) const {
+    return (u32(segment.first) + u32(begin) / Codec::kBlock * Codec::kBlock) * stride + phase;
+  }
+
+  template <class T>
+  SQ_FN T largest(T x) const {
     SQ_UNROLL
-    for (int gap = kTeam / 2; gap; gap /= 2) x = max(x, __shfl_xor_sync(~0u, x, gap));
+    for (int gap = kTeam / 2; gap; gap /= 2) x = max(x, swapped(x, gap));
     return x;
   }
-  SQ_FN u32 least(U x) const {
+  template <class T>
+  SQ_FN T least(T x) const {
     SQ_UNROLL
-    for (int gap = kTeam / 2; gap; gap /= 2) x = min(x, __shfl_xor_sync(~0u, x, gap));
+    for (int gap = kTeam / 2; gap; gap /= 2) x = min(x, swapped(x, gap));
     return x;
   }
   SQ_FN u32 total(U x) const {
     SQ_UNROLL
-    for (int gap = kTeam / 2; gap; gap /= 2) x += __shfl_xor_sync(~0u, x, gap);
+    for (int gap = kTeam / 2; gap; gap /= 2) x += swapped(x, gap);
     return x;
   }
 
@@ -143,7 +154,7 @@ struct DenseBlock : LaneView {
     u64 addresses = u64(segment.weight) | (kAlignedGrads ? u64(segment.grad) : 0);
     if (kCorrected) addresses |= u64(segment.corrections);
     SQ_UNROLL
-    for (int slot = 0; slot < Rule::kSlots; ++slot) addresses |= u64(segment.state[slot].values);
+    for (int slot = 0; slot < kColumns; ++slot) addresses |= u64(segment.state[slot].values);
     return !segment.weight_strides && !segment.grad_strides && addresses % 16 == 0;
   }
 };

@@ -109,8 +109,8 @@ class Segment:
         self.parameter = parameter  # its place in the census
         addresses = [0] * 6
         for index, slot in enumerate(variant.rule.slots):
-            for part, field in enumerate(variant.codec.slot_fields(slot)):
-                addresses[2 * index + part] = state[field.name].data_ptr()
+            for field in variant.codec.slot_fields(slot):
+                addresses[2 * index + (field.kind == "scales")] = state[field.name].data_ptr()
         addresses.append(state[CORRECTION.name].data_ptr() if variant.corrected else 0)
         # The end of this segment's row in csrc/table.h.
         words = self.origin, self.count, seed, state["step"].data_ptr(), *addresses, parameter

@@ -12,7 +12,7 @@ from shardq8._text import format_table, printable
 from shardq8._version import __version__
 from shardq8.backends import cache
 from shardq8.backends.work import NATIVE_DTYPES, BackendError, Variant
-from shardq8.codecs import CODECS
+from shardq8.codecs import codecs_for
 from shardq8.optim.base import family_of
 from shardq8.optim.classes import BY_RULE_NAME
 
@@ -54,7 +54,7 @@ def _check_device(device: torch.device, rules: list[str]) -> bool:
     for name in rules:
         cls = BY_RULE_NAME[name]
         rule = family_of(cls).rule(cls([torch.zeros(1, 1)]).defaults)
-        for codec in CODECS.values():
+        for codec in codecs_for(rule):
             verdicts = []
             for dtype, dtype_name in NATIVE_DTYPES.items():
                 try:

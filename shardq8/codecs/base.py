@@ -40,10 +40,15 @@ class Codec(ABC):
     """The C++ type in csrc/codecs that does the same."""
     block: ClassVar[int]
     """A run starts at a multiple of this."""
+    only_for: ClassVar[str] = ""
+    """The rules that it suits, in words, unless it suits all."""
+
+    def suits(self, rule: Rule) -> bool:
+        return True
 
     @abstractmethod
     def slot_fields(self, slot: Slot) -> tuple[Field, ...]:
-        """The slot's values, then its scales if it has any."""
+        """The slot's values, unless an earlier slot's hold them too, then any scales."""
 
     @abstractmethod
     def decode(self, rule: Rule, stored: Mapping[str, Tensor]) -> list[Tensor]:

@@ -60,7 +60,7 @@ class Lattice(Codec):
         count = state[0].numel()
         noise = self.blocks(state_noise(first, count, step, state[0].device))
         plain = [
-            self.blocks(values) if slot.signed else _root(self.blocks(values)).clamp(min=FLOOR)
+            self.blocks(values) if slot.signed else exact_root(self.blocks(values)).clamp(min=FLOOR)
             for slot, values in zip(rule.slots, reset_unsound(rule, state), strict=True)
         ]
         stored = {}
@@ -74,7 +74,7 @@ class Lattice(Codec):
         return stored
 
 
-def _root(values: Tensor) -> Tensor:
+def exact_root(values: Tensor) -> Tensor:
     """Correctly rounded. On some processors torch's fp32 root is not, which would change codes."""
     return values.double().sqrt().float() if values.is_cpu else values.sqrt()
 

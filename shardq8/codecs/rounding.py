@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 
-def _noise(first: int, count: int, stride: int, phase: int, device: torch.device) -> Tensor:
+def _noise(
+    first: int, count: int, stride: int, phase: int, device: torch.device, every: int = 1
+) -> Tensor:
     """(index * stride + phase) mod 2^32, as int64."""
     start = (first * stride + phase) & 0xFFFFFFFF
-    return (torch.arange(count, device=device) * stride + start) & 0xFFFFFFFF
+    return (torch.arange(0, count, every, device=device) * stride + start) & 0xFFFFFFFF
 
 
-def state_noise(first: int, count: int, step: int, device: torch.device) -> Tensor:
-    return _noise(first, count, 0xC13FA9A9, step * 0x9E3779B9, device)
+def state_noise(first: int, count: int, step: int, device: torch.device, every: int = 1) -> Tensor:
+    """For `count` elements, or for one in `every` of them."""
+    return _noise(first, count, 0xC13FA9A9, step * 0x9E3779B9, device, every)
 
 
 def weight_noise(first: int, count: int, step: int, seed: int, device: torch.device) -> Tensor:

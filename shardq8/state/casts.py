@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardq8.codecs import CODECS, FP32, Field
+from shardq8.codecs import CODECS, FP32, Field, codecs_for
 from shardq8.errors import CheckpointError
 from shardq8.placement import dtensor
 from shardq8.rules import Rule
@@ -50,7 +50,7 @@ def as_before_torch(
     entry: Mapping[str, Any], rule: Rule, preferred: str, count: int
 ) -> dict[str, Any]:
     """Finds the codec again from the tensors. Refuses an entry of which any bit was lost."""
-    for codec in (FP32, CODECS.get(preferred, FP32), *CODECS.values()):
+    for codec in (FP32, CODECS.get(preferred, FP32), *codecs_for(rule)):
         fields = fields_in(entry, codec, rule)
         tensors = [entry.get(field.name) for field in fields]
         # The state of DTensors is not flat, and its record of the shards went with the strings.

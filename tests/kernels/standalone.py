@@ -61,7 +61,8 @@ def _addresses(work, variant):
         if variant.corrected:
             yield first + _CORRECTION_WORD, segment.state[CORRECTION.name]
         for index, slot in enumerate(variant.rule.slots):
-            for part, field in enumerate(variant.codec.slot_fields(slot)):
+            for field in variant.codec.slot_fields(slot):
+                part = field.kind == "scales"
                 yield first + _STEP_WORD + 1 + 2 * index + part, segment.state[field.name]
 
 
