@@ -15,7 +15,7 @@ from shardq8 import _interrupts, _torch_private
 from shardq8._plain import plain_settings
 from shardq8.backends.cuda import runtime
 from shardq8.backends.work import NATIVE_DTYPES, Hyper
-from shardq8.codecs import FP32, Codec, codec_named
+from shardq8.codecs import FP32, Codec, codec_named, require_suited
 from shardq8.nn import stable_parameters
 from shardq8.optim.family import OPTION_NAMES, Family
 from shardq8.optim.unfinished import Unfinished
@@ -110,6 +110,7 @@ class Core:
         checks.check_options(group)
         rule = self.family.rule(group)
         rule.hyperparameters(group)
+        require_suited(codec_named(group["codec"]), rule, self.family.name)
         for param in group["params"]:
             is_odd = param.requires_grad and param.dtype not in NATIVE_DTYPES
             if is_odd or (rule.needs_matrices and param.dim() != 2):
@@ -162,6 +163,7 @@ class Core:
         found: dict[Tensor, ParamSpec] = {}
         for number, group in enumerate(groups):
             rule = self.family.rule(group)
+            require_suited(codec_named(group["codec"]), rule, self.family.name)
             for param in group["params"]:
                 position += 1
                 is_narrow = param.dtype != torch.float32

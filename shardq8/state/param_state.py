@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardq8.codecs import CODECS, CORRECTION, FP32, Codec
+from shardq8.codecs import CORRECTION, FP32, Codec, codecs_for, lattice4
 from shardq8.rules import Rule
 from shardq8.state import guards, offload
 
@@ -147,7 +147,7 @@ def for_kernels(state: Mapping[str, Any]) -> dict[str, Any]:
 def codec_of(rule: Rule, state: Mapping[str, Any]) -> Codec | None:
     """The one on record. Where other code has rewritten the dict, any that fits its tensors."""
     recorded, stored = [state.codec] if isinstance(state, ParamState) else [], stored_in(state)
-    for codec in (*recorded, *CODECS.values()) if rule.slots else [FP32]:
+    for codec in (*recorded, *codecs_for(rule)) if rule.slots else [FP32]:
         if all(getattr(stored.get(f.name), "dtype", None) == f.dtype for f in codec.fields(rule)):
             return codec
     return None
@@ -156,7 +156,8 @@ def codec_of(rule: Rule, state: Mapping[str, Any]) -> Codec | None:
 def others_in(rule: Rule, state: Mapping[str, Any]) -> dict[str, Any]:
     """What other code keeps there, as Lookahead keeps its slow weights."""
     moments = [*_MAY_REST, *rule.torch_names, *(slot.name for slot in rule.slots)]
-    ours = {"step", CORRECTION.name, *(name + end for name in moments for end in _SUFFIXES)}
+    ours = {"step", CORRECTION.name, lattice4.CODES}
+    ours |= {name + end for name in moments for end in _SUFFIXES}
     return {key: value for key, value in stored_in(state).items() if key not in ours}
 
 
