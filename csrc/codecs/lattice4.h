@@ -19,6 +19,8 @@ struct Lattice4 {
   static constexpr float kFloor = 0x1p-60f;
   static constexpr u32 kIndexStride = 0xC13FA9A9u;
   static constexpr u32 kFinest = 18, kCoarsest = 24;
+  static constexpr u32 kLeastUnit = (127u - 24) << 7;  // as bfloat16
+  static constexpr float kSteps = 15 + 0x1p-10f, kMargin = 1 + 0x1p-12f;
 
   // A weight's new state, as it is to be rounded.
   struct Kept {
@@ -52,7 +54,7 @@ struct Lattice4 {
 
     static SQ_FN Decoder from(U ratio_header, U root_header) {
       const U below = ratio_header & 15u;
-      const F unit = from_bits(ratio_header >> 4 << 19);
+      const F unit = from_bits(((ratio_header >> 4) + kLeastUnit) << 16);
       return {below << 4, unit * (1.0f / 16), -(to_float(as_signed(below)) * unit),
               root_header >> 3 << kFinest, (root_header & 7u) + kFinest};
     }
@@ -86,17 +88,19 @@ struct Lattice4 {
     SQ_FN I level(F ratio) const { return truncate(fma(ratio, inverse, dither)); }
 
     SQ_FN U cover_ratios(const Range& range, U noise) {
-      const F least = min(range.least_ratio, splat(0.0f)), most = max(range.most_ratio, splat(0.0f));
-      const U unit = (bits(max((most - least) * 0.0667f, splat(1e-30f))) >> 19) + 1u;
-      inverse = divide(splat(1.0f), from_bits(unit << 19));
+      const F least = min(range.least_ratio, splat(0.0f));
+      const F most = max(range.most_ratio, splat(0x1p-30f)), peak = max(most, -least);
+      const F steps = to_float(truncate(divide(peak, most - least) * kSteps));
+      const U unit = max((bits(divide(peak, steps) * kMargin) >> 16) + 1u, splat(kLeastUnit));
+      inverse = divide(splat(1.0f), from_bits(unit << 16));
       dither = from_bits(noise >> 16 << 3 | bits(16.0f));
-      return unit << 4 | as_unsigned(16 - level(least));
+      return min(unit - kLeastUnit, splat(4095u)) << 4 | as_unsigned(16 - level(least));
     }
 
     SQ_FN U cover_roots(const Range& range, U noise) {
       const U most = max(range.most_point, splat(bits(0x1p-63f)));
       const U least = min(range.least_point, most - 1u) + 1u;
-      const auto noise_at = [&](U count) { return noise & ((splat(1u) << count) - 1u); };
+      const auto noise_at = [&](U count) { return noise >> (32u - count); };
       // The span is 8 to 16 steps of this grid, so the finest that fits is this or the next.
       const U exponent = bits(to_float(as_signed(most - least))) >> 23;
       const U fine = max(exponent, splat(130u + kFinest)) - 130u;

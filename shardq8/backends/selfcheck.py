@@ -56,8 +56,9 @@ def _step(kernel: Kernel, segment: Segment, grad: Tensor, hyper: Hyper) -> None:
 def _compare(ours: Segment, theirs: Segment, variant: Variant) -> None:
     rule, codec = variant.rule, variant.codec
     our_state = {name: values.cpu() for name, values in ours.state.items()}
-    # A value at the edge between two codes may round either way.
-    state_limit = 1e-5 if codec.name == "fp32" else 5e-3
+    # A value at the edge between two codes may round either way. In 4 bits, a block whose scale
+    # does so costs about 0.02, and a wrong dither 0.2.
+    state_limit = {"fp32": 1e-5, "lattice4": 5e-2}.get(codec.name, 5e-3)
     weight_limit = max(1e-6, torch.finfo(variant.weight).eps / 10)
 
     _require_close("step counts", our_state["step"], theirs.state["step"], 0)

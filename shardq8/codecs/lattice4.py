@@ -11,8 +11,9 @@ from shardq8.rules.adam import Adam
 
 CODES = "moments_codes"
 _FINEST, _COARSEST = 18, 24
-# A little over 1/15, so that no rounding error can make a block's ratios span 17 levels.
-_PER_LEVEL = 0.0667
+_LEAST_UNIT = (127 - 24) << 7  # as bfloat16
+# A little over 15 and 1, so that rounding errors can neither waste a level nor need a 17th.
+_STEPS, _MARGIN = 15 + 2.0**-10, 1 + 2.0**-12
 
 
 class Lattice4(Codec):
@@ -61,17 +62,20 @@ class Lattice4(Codec):
 
 def _decode_ratios(codes: Tensor, headers: Tensor) -> Tensor:
     below = headers & 15
-    return (((codes + below) & 15) - below) * from_bits(headers >> 4 << 19)
+    return (((codes + below) & 15) - below) * from_bits((headers >> 4) + _LEAST_UNIT << 16)
 
 
 def _encode_ratios(ratios: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Multiples of a unit, modulo 16. The header says how many of the levels are negative."""
     least = ratios.amin(dim=1, keepdim=True).clamp(max=0)
-    most = ratios.amax(dim=1, keepdim=True).clamp(min=0)
-    unit = (bits(((most - least) * _PER_LEVEL).clamp(min=1e-30)) >> 19) + 1
-    inverse, dither = 1 / from_bits(unit << 19), 16 + (noise >> 16) / 65536
-    levels = (ratios * inverse + dither).int()
-    return levels & 15, unit << 4 | 16 - (least * inverse + dither).int()
+    most = ratios.amax(dim=1, keepdim=True).clamp(min=2.0**-30)
+    # The peak gets a level of its own, or dither would carry it past the bound of Adam's updates.
+    peak = torch.maximum(most, -least)
+    steps = (peak / (most - least) * _STEPS).floor()
+    unit = ((bits(peak / steps * _MARGIN) >> 16) + 1).clamp(min=_LEAST_UNIT)
+    inverse, dither = 1 / from_bits(unit << 16), 16 + (noise >> 16) / 65536
+    below = 16 - (least * inverse + dither).int()
+    return (ratios * inverse + dither).int() & 15, (unit - _LEAST_UNIT).clamp(max=4095) << 4 | below
 
 
 def _decode_roots(codes: Tensor, headers: Tensor) -> Tensor:
@@ -80,17 +84,17 @@ def _decode_roots(codes: Tensor, headers: Tensor) -> Tensor:
 
 
 def _encode_roots(roots: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    points, noise = bits(roots), (noise & (1 << _COARSEST) - 1).int()
+    points = bits(roots)
     most = points.amax(dim=1, keepdim=True).clamp(min=(127 - 63) << 23)
     least = points.where(points != 0, most).amin(dim=1, keepdim=True)
 
-    # Each coarser grid takes one more bit of the noise, so choosing by the result adds no bias.
     def rounded(values: Tensor, shift: Tensor) -> Tensor:
-        return values + (noise & (1 << shift) - 1) >> shift
+        return (values + (noise >> 32 - shift).int()) >> shift
 
+    # The finest grid that holds the block; failing that, the coarsest, whose bottom raises it.
     shifts = torch.arange(_FINEST, _COARSEST, dtype=torch.int32, device=roots.device)
     too_fine = rounded(most, shifts) - rounded(least, shifts) > 14
     shift = _FINEST + too_fine.sum(dim=1, keepdim=True, dtype=torch.int32)
     base = rounded(most, shift) - 15
     codes = (rounded(points, shift) - base).clamp(min=1).where(points != 0, 0)
-    return codes, base << shift - _FINEST + 3 | shift - _FINEST
+    return codes, base << (shift - _FINEST + 3) | (shift - _FINEST)
