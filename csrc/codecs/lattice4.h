@@ -40,10 +40,11 @@ struct Lattice4 {
     F least_ratio, most_ratio;
     U least_point, most_point;  // the first is less 1, which wraps zero out of the minimum's way
 
-    static SQ_FN Range of(Kept kept) { return {kept.ratio, kept.ratio, kept.point - 1u, kept.point}; }
-    SQ_FN Range with(const Range& other) const {
-      return {min(least_ratio, other.least_ratio), max(most_ratio, other.most_ratio),
-              min(least_point, other.least_point), max(most_point, other.most_point)};
+    SQ_FN void add(Kept kept, bool is_first) {
+      least_ratio = is_first ? kept.ratio : min(least_ratio, kept.ratio);
+      most_ratio = is_first ? kept.ratio : max(most_ratio, kept.ratio);
+      least_point = is_first ? kept.point - 1u : min(least_point, kept.point - 1u);
+      most_point = is_first ? kept.point : max(most_point, kept.point);
     }
   };
 
@@ -81,7 +82,8 @@ struct Lattice4 {
 
     SQ_FN I encode(Kept kept) const {
       const I code = max(as_signed(kept.point + offset) >> as_signed(shift), splat(1));
-      return (level(kept.ratio) << 4 & 0xF0) | as_signed(unless_zero(kept.point, as_unsigned(code)));
+      return (level(kept.ratio) << 4 & 0xF0) |
+             as_signed(unless_zero(kept.point, as_unsigned(code)));
     }
 
     // It is 16 too high, so that truncation rounds down.
@@ -125,7 +127,7 @@ struct Lattice4 {
 
     SQ_FN void keep(int j, const F* state) {
       kept_[j] = Kept::of<Rule>(state);
-      range_ = j ? range_.with(Range::of(kept_[j])) : Range::of(kept_[j]);
+      range_.add(kept_[j], j == 0);
     }
 
     SQ_FN void choose_scale(const Block& block, int slot, u32 phase) {

@@ -12,13 +12,18 @@ struct ByBlock {
   static constexpr int kFields = sizeof(Fields) / sizeof(U);
   u32 words[kFields][kLanes];
 
-  SQ_FN void set(const Fields& fields) { write(words, fields); }
+  SQ_FN void set(const Fields& fields) {
+    SQ_UNROLL
+    for (int field = 0; field < kFields; ++field)
+      write(words[field], reinterpret_cast<const U*>(&fields)[field]);
+  }
   // One block's fields, in all lanes.
   SQ_FN Fields operator[](int block) const {
-    U spread[kFields];
+    Fields fields;
     SQ_UNROLL
-    for (int field = 0; field < kFields; ++field) spread[field] = splat(words[field][block]);
-    return read<Fields>(spread);
+    for (int field = 0; field < kFields; ++field)
+      reinterpret_cast<U*>(&fields)[field] = splat(words[field][block]);
+    return fields;
   }
 };
 
@@ -31,7 +36,7 @@ class Batch {
   static constexpr int kPerBlock = Format::kBlock / kLanes;
 
  public:
-  // Whole blocks, and whole stores of codes.
+  // Registers in one turn of a loop: whole blocks, and whole stores of codes.
   static constexpr int kPerTurn = kPerBlock < 4 ? 4 : kPerBlock;
 
   SQ_FN void open(const CpuBlock& batch) {
@@ -40,24 +45,25 @@ class Batch {
 
   SQ_FN void update(const CpuBlock& batch, unsigned turn, const Prepared<Rule>& prepared) {
     Weights<CpuBlock> weights(batch);
-    SQ_UNROLL
-    for (int part = 0; part < kPerTurn / kPerBlock; ++part) {
-    const int block = turn * (kPerTurn / kPerBlock) + part;
-    const Decoder decoder = decoders_[block];
     Range range;
     SQ_UNROLL
-    for (int i = 0; i < kPerBlock; ++i) {
-      const int j = block * kPerBlock + i;
+    for (int i = 0; i < kPerTurn; ++i) {
+      const int j = turn * kPerTurn + i;
       F state[kMaxSlots];
-      decoder.decode(load(batch.values[0] + j * kLanes), state);
+      decoders_[block_of(turn, i)].decode(load(batch.values[0] + j * kLanes), state);
       const F grad = load(batch.grads + j * kLanes) * prepared.grad_factor;
       const F updated = Rule::update(weights.get(j), grad, state, prepared.scalars);
       weights.set(j, updated, batch.noise(j, kWeightIndexStride, prepared.weight_phase));
-      const Kept kept = Kept::template of<Rule>(state);
-      kept_[j] = kept;
-      range = i ? range.with(Range::of(kept)) : Range::of(kept);
-    }
-    ranges_[block] = range;
+
+      // Structs are stored a field at a time, since GCC would copy them in halves of registers.
+      const auto [ratio, point] = Kept::template of<Rule>(state);
+      ratios_[j] = ratio, points_[j] = point;
+      range.add({ratio, point}, i % kPerBlock == 0);
+      if (i % kPerBlock == kPerBlock - 1) {
+        Range& whole = ranges_[block_of(turn, i)];
+        whole.least_ratio = range.least_ratio, whole.most_ratio = range.most_ratio;
+        whole.least_point = range.least_point, whole.most_point = range.most_point;
+      }
     }
   }
 
@@ -81,12 +87,17 @@ class Batch {
     SQ_UNROLL
     for (int i = 0; i < kPerTurn; ++i) {
       const int j = turn * kPerTurn + i;
-      codes.set(j, encoders_[turn * (kPerTurn / kPerBlock) + i / kPerBlock].encode(kept_[j]));
+      codes.set(j, encoders_[block_of(turn, i)].encode({ratios_[j], points_[j]}));
     }
   }
 
  private:
-  Kept kept_[CpuBlock::kValues];
+  static SQ_FN int block_of(unsigned turn, int i) {
+    return turn * (kPerTurn / kPerBlock) + i / kPerBlock;
+  }
+
+  F ratios_[CpuBlock::kValues];
+  U points_[CpuBlock::kValues];
   Range ranges_[kLanes];
   ByBlock<Decoder> decoders_;
   ByBlock<Encoder> encoders_;

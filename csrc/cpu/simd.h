@@ -163,10 +163,9 @@ SQ_FN u32 fold(Wide x, Function function) {
 // In each group of four lanes: the even lanes of a, then those of b. Or the odd ones.
 template <bool kOdd>
 SQ_FN F alternate_lanes(F a, F b) {
-  return SQ_BY_ISA(_mm512_shuffle_ps(a, b, kOdd ? 0xDD : 0x88),
-                   _mm256_shuffle_ps(a, b, kOdd ? 0xDD : 0x88),
-                   kOdd ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b),
-                   (F{a[kOdd], a[kOdd + 2], b[kOdd], b[kOdd + 2]}));
+  return SQ_BY_ISA(
+      _mm512_shuffle_ps(a, b, kOdd ? 0xDD : 0x88), _mm256_shuffle_ps(a, b, kOdd ? 0xDD : 0x88),
+      kOdd ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b), (F{a[kOdd], a[kOdd + 2], b[kOdd], b[kOdd + 2]}));
 }
 
 // The same with whole groups, where a register has several.

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardq8.codecs import CODECS, FP32
 from shardq8.codecs.dynamic import code_book
 from shardq8.errors import CheckpointError
-from shardq8.interop import bitsandbytes
+from shardq8.interop import bitsandbytes, torchao
 from shardq8.rules import Rule, Slot
 from shardq8.rules.ademamix import Ademamix
 from shardq8.state import schema
@@ -32,7 +32,8 @@ class _Quantized(NamedTuple):
 
     def is_dynamic(self, slot: Slot) -> bool:
         # The libraries build the same table in another order of rounding.
-        same_book = torch.allclose(self.book.cpu(), code_book(slot.signed), rtol=1e-6, atol=0)
+        ours, theirs = code_book(slot.signed), self.book.cpu()
+        same_book = len(theirs) == len(ours) and torch.allclose(theirs, ours, rtol=1e-6, atol=0)
         return same_book and self.block == CODECS["dynamic"].block
 
     def decode(self, start: int, stop: int) -> Tensor:
@@ -95,6 +96,8 @@ def _named_slots(entry: Mapping[str, Any], rule: Rule) -> list[Tensor | _Quantiz
             raise _another_rule(name, entry)
         if type(values).__name__ == "OptimState8bit":
             slots.append(_quantized(*(vars(values).get(key) for key in ("codes", "scale", "qmap"))))
+        elif type(values).__name__ in torchao.UNPACKERS:
+            slots.append(_Quantized(*torchao.unpacked(values)))
         elif type(values) is Tensor and values.is_floating_point():
             slots.append(values)
         else:

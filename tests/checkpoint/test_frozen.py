@@ -88,6 +88,34 @@ def test_the_frozen_state_of_more_rules_takes_the_step_it_took_then(version):
         torch.testing.assert_close(model.module[rule], expected[rule], rtol=0, atol=atol)
 
 
+def _lattice4():
+    module = nn.ParameterDict({"fp32": torch.randn(3, 100), "bf16": torch.randn(300).bfloat16()})
+    options = {"lr": 0.01, "min_8bit_size": 0, "backend": "reference", "master_weights": True}
+    optimizer = shardq8.AdamW8bit(module.parameters(), codec="lattice4", **options)
+    return shardq8.shard(module, [optimizer])
+
+
+def _freeze_lattice4(folder):
+    model, optimizers = _lattice4()
+    for step in (1, 2, 3):
+        _step(model, optimizers, step)
+    before = copy.deepcopy([model, optimizers])
+    for step in (4, 5):  # the second shows how the first was encoded
+        _step(model, optimizers, step)
+    shardq8.save(folder / "lattice4", *before, extra=model.module.state_dict())
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_frozen_lattice4_state_takes_the_steps_it_took_then(version):
+    model, optimizers = _lattice4()
+    expected = shardq8.load(FROZEN / version / "lattice4", model, optimizers)
+    (saved,) = torch.load(FROZEN / version / "lattice4")["optimizer_states"]
+    assert_identical(without_names(optimizers[0].state_dict()), without_names(saved))
+    for step in (4, 5):
+        _step(model, optimizers, step)
+    torch.testing.assert_close(model.module.state_dict(), expected)
+
+
 class Small(Plain):
     def __init__(self):
         super().__init__()
@@ -137,3 +165,4 @@ if __name__ == "__main__":
     results = ranks.run(test_frozen._freeze, 2, FROZEN / VERSIONS[-1])
     torch.save(results[0], FROZEN / VERSIONS[-1] / "expected.pt")
     _freeze_more_rules(FROZEN / VERSIONS[-1])
+    _freeze_lattice4(FROZEN / VERSIONS[-1])

@@ -29,7 +29,7 @@ class RuleCase(NamedTuple):
     oracle: type[torch.optim.Optimizer]
     """An optimizer that does the same, and keeps its state under the rule's `torch_names`."""
     options: dict
-    codecs: tuple[str, ...] = tuple(CODECS)
+    codecs: tuple[str, ...] = ("lattice", "dynamic", "fp32")
     """Variations on a rule leave out codecs that would show nothing new."""
 
 
@@ -38,7 +38,7 @@ _DECOUPLED = {**_DECAY, "decoupled_weight_decay": True}
 _LATTICE, _FP32 = ("lattice", "fp32"), ("fp32",)
 # A new class is one more line here, under its family's name. All other tests then find it.
 RULES = {
-    "adamw": RuleCase(Adam(), optim.AdamW, _DECAY),
+    "adamw": RuleCase(Adam(), optim.AdamW, _DECAY, tuple(CODECS)),
     "adam": RuleCase(Adam(), optim.Adam, {**_DECAY, "maximize": True}),
     "amsgrad": RuleCase(Adam(True), optim.Adam, {"amsgrad": True, "betas": (0.8, 0.9)}),
     "nadam": RuleCase(Nadam(), optim.NAdam, {**_DECAY, "momentum_decay": 0.3}, _LATTICE),
@@ -110,7 +110,11 @@ EACH_DTYPE = [
     *CORRECTED,
     Case("adamw", "lattice", float32, bfloat16, stochastic=True),
 ]
-ALL = [*EACH_RULE_AND_CODEC, *EACH_DTYPE]
+LATTICE4 = [
+    Case("adamw", "lattice4"),
+    Case("adamw", "lattice4", bfloat16, bfloat16, stochastic=True),
+]
+ALL = [*EACH_RULE_AND_CODEC, *EACH_DTYPE, LATTICE4[1]]
 
 
 def over(cases):

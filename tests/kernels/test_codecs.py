@@ -29,14 +29,15 @@ def test_encoding_fills_the_declared_fields_and_comes_back_close(case, size):
     assert {name: (field.dtype, field.shape) for name, field in stored.items()} == {
         name: (field.dtype, field.shape) for name, field in zeros.items()
     }
+    limit = 0.5 if codec.name == "lattice4" else 0.05  # its roots are up to a factor of 2 apart
     for before, after in zip(state, codec.decode(rule, stored), strict=True):
-        assert (after - before).norm() <= 0.05 * before.norm()
+        assert (after - before).norm() <= limit * before.norm()
 
 
 @over(EACH_CODEC)
 def test_bytes_per_weight(case):
     state = case.variant.codec.zeros(case.variant.rule, 2**12, CPU)
-    expected = 8 if case.codec_name == "fp32" else 2.03125
+    expected = {"fp32": 8, "lattice4": 1.125}.get(case.codec_name, 2.03125)
     assert sum(field.nbytes for field in state.values()) / 2**12 == expected
 
 

@@ -9,7 +9,7 @@ from shardq8.backends import cuda
 from shardq8.backends.cuda import nvrtc
 from shardq8.backends.work import BackendError
 from tests.kernels import machine_code, nvidia
-from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, over
+from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, LATTICE4, over
 
 ELF = b"\x7fELF"
 both_versions = pytest.mark.parametrize("major", [12, 13], indirect=True)
@@ -79,7 +79,7 @@ def test_a_compile_error_carries_the_log():
         nvrtc.build(defines, "sm_90")
 
 
-@over([ADAMW, EACH_DTYPE[0]])
+@over([ADAMW, EACH_DTYPE[0], *LATTICE4])
 def test_the_machine_code_is_lean(case):
     figures = machine_code.measure(case.variant)
     assert 20 < figures.instructions_per_element <= 90

@@ -116,7 +116,10 @@ REFUSED = {
     "l2 decay": (lambda: torch.optim.Adam(parameters(), weight_decay=0.1), "L2 weight decay"),
     "lion": (lambda: bnb.optim.Lion8bit(parameters()), "another rule"),
     "ademamix": (lambda: bnb.optim.AdEMAMix8bit(parameters()), "another rule"),
-    "4-bit": (lambda: torchao_optim.AdamW4bit(parameters()), "OptimState4bit"),
+    "4-bit shapes": (
+        lambda: torchao_optim.AdamW4bit(parameters([(128, 64), (67, 71), (30,)])),
+        "shape",
+    ),
     **{
         f"{name}'s shapes": (lambda cls=cls: cls(parameters([(128, 64), (67, 71), (30,)])), "shape")
         for name, cls in WRITERS.items()

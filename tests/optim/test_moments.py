@@ -23,7 +23,7 @@ from tests.optim.common import (
     train,
 )
 
-each_codec = pytest.mark.parametrize("codec", ["lattice", "dynamic", "fp32"])
+each_codec = pytest.mark.parametrize("codec", ["lattice", "dynamic", "fp32", "lattice4"])
 
 
 def reset_rows(optimizer, params):

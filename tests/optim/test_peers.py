@@ -57,7 +57,7 @@ def test_torchao(rule, form):
 
     with torch.compiler.set_stance("force_eager"):
         assert_converts(make, f"{rule}8bit")
-        if form == "8bit":
+        if form == "8bit":  # test_lattice4.py has the others' quantized state
             assert_converts(lambda params: cls(params, lr=0.1), f"{rule}8bit")
 
 

@@ -18,7 +18,7 @@ from tests.optim.common import (
     train,
 )
 
-CODECS = ["lattice", "dynamic", "fp32"]
+CODECS = ["lattice", "dynamic", "fp32", "lattice4"]
 
 
 @pytest.mark.parametrize("codec", CODECS)
