@@ -11,13 +11,11 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shardq8
 from benchmarks import measure
-from benchmarks.sharding import OURS, stack, torch_in_backward
+from benchmarks.sharding import OURS, fully_sharded, stack, torch_in_backward
 from shardq8._text import format_table
 from shardq8.cli.formulas import FORMULAS, STATE_BYTES
 from tests import ranks
@@ -40,9 +38,7 @@ def _stepper(name: str, module: nn.Module) -> Callable[[], object]:
     dtype = module[0].weight.dtype
     inputs = torch.randn(2, WIDTH, dtype=dtype)
     if engine == "FSDP2":
-        mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
-        for part in (*module, module):
-            fully_shard(part, mesh=mesh)
+        fully_sharded(module)
     model, optimizer = module, shardq8.AdamW8bit(module.parameters(), codec=codec)
     if engine.startswith("DDP"):
         model = DistributedDataParallel(module, gradient_as_bucket_view=True, bucket_cap_mb=1)
@@ -67,7 +63,8 @@ def _stepper(name: str, module: nn.Module) -> Callable[[], object]:
 
         return step
     if engine in OURS:
-        model, optimizer = shardq8.shard(module, optimizer, **OURS[engine], bucket_cap_mb=1)
+        buckets = {} if engine == "stage 3" else {"bucket_cap_mb": 1}
+        model, optimizer = shardq8.shard(module, optimizer, **OURS[engine], **buckets)
     return lambda: (model(inputs).sum().backward(), optimizer.step(), optimizer.zero_grad())
 
 

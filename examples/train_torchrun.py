@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, default=Path("runs/torchrun/last.ckpt"))
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--save-every", type=int, default=10)
-    parser.add_argument("--stage", type=int, default=1, choices=(1, 2))
+    parser.add_argument("--stage", type=int, default=1, choices=(1, 2, 3))
     parser.add_argument("--crash-at", type=int, help="kill a rank at this step, once")
     args = parser.parse_args()
     device = connect()

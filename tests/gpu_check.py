@@ -27,7 +27,7 @@ class Step(NamedTuple):
     name: str
     command: tuple
     seconds: int
-    """Its time limit. On a GPU the limits add up to less than 8 minutes."""
+    """Its time limit. On a GPU the limits add up to less than 10 minutes."""
     lacking: str | None = None
 
 
@@ -40,7 +40,9 @@ def _steps(gpus, scratch, brief):
     device, slack = ("cuda", 1) if gpus else ("cpu", 4)
     contract = [f"tests/kernels/test_contract_{part}.py" for part in ("layouts", "overflow")]
     if not brief:
-        contract += [f"tests/kernels/test_contract_{part}.py" for part in ("values", "controls")]
+        contract += [
+            f"tests/kernels/test_contract_{part}.py" for part in ("values", "controls", "packets")
+        ]
     layouts = (*PYTEST, contract[0], "-k", device)
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(
         "/usr/local/cuda/bin/compute-sanitizer"
@@ -58,6 +60,11 @@ def _steps(gpus, scratch, brief):
     ranks = "nccl" if gpus else "strict"
     sharded = [f"tests/distributed/test_{part}.py" for part in ("gradients", "same_bits")]
     sharded.append("tests/checkpoint/test_resharding.py")
+    if not brief:
+        sharded += [
+            f"tests/distributed/test_{part}.py" for part in ("compress", "step_in_backward")
+        ]
+        sharded.append("tests/engines/test_stage_3.py")
     demo = ("examples/demo.py", "--runs", scratch, "--steps-per-epoch=50")
     if brief:
         demo = (
@@ -72,15 +79,17 @@ def _steps(gpus, scratch, brief):
     peers = () if brief else ("bitsandbytes", "flashoptim")
     speed = ("-m", "benchmarks.speed", "--peers", *peers, "--models", *models)
     streams = ("tests/optim/test_cuda_graphs.py", "tests/test_side_streams.py")
+    offload = (*PYTEST, "tests/gpus/test_offload.py")
     return [
         Step("self-checks", (sys.executable, "-m", "shardq8", "check"), 30 * slack),
         Step("contract suite", (*PYTEST, *contract, "-k", device), 100 * slack, no_pytest),
         Step("compute-sanitizer", sanitized, 80, no_gpu or no_pytest or no_sanitizer),
+        Step("offload", offload, 40, no_gpu or no_pytest or _missing("safetensors")),
         Step("side streams and graph capture", (*PYTEST, *streams), 30 * slack, no_pytest),
         Step(
             "NCCL" if gpus else "collectives under NCCL's rules",
             (*PYTEST, *sharded, "-k", ranks + (" and clipping" if brief else "")),
-            110 * slack,
+            170 * slack,
             no_pytest or _missing("safetensors"),
         ),
         Step("demo", (sys.executable, *demo), 70 * slack, _missing("lightning")),

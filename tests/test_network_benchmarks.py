@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks import cluster, namespaces, nodes, sockets, traffic
+from benchmarks import cluster, namespaces, sockets, traffic
 from tests import ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
@@ -44,17 +44,26 @@ def _send_known_sizes():
             elif dist.get_rank() == receiver:
                 dist.recv(torch.zeros(size, dtype=torch.uint8), sender)
 
-    return sockets.bytes_sent(work), nodes.table(["stage 2"], "fp32", 2, 256)
+    return sockets.bytes_sent(work)
 
 
 def test_bytes_are_counted_by_sender_and_receiver():
-    sent, table = ranks.run(_send_known_sizes, 4)[0]
+    sent = ranks.run(_send_known_sizes, 4)[0]
     expected = torch.zeros(4, 4, dtype=torch.int64)
     expected[0, 1], expected[3, 0] = 100_000, 300_000
     torch.testing.assert_close(sent, expected, rtol=0, atol=2000)
     assert sockets.crossing(sent, [0, 0, 1, 1]) == pytest.approx(300_000, rel=0.02)
-    # Two of a ring's four links cross, and each carries 2 * 3/4 of the gradient.
-    assert float(_row(table, "DDP")[0]) == pytest.approx(12, rel=0.02)
+
+
+def test_between_two_torchrun_agents_shard_size_sends_only_a_part_of_the_gradient(benchmark):
+    # Two of a ring's four links cross, and each carries 2 * 3/4 of a gradient of 4 bytes. In a
+    # group, each of four ranks sends its half of the gradient across, and no weights.
+    expected = {"DDP": 12, "stage 1, shard_size=2": 8, "stage 2, shard_size=2": 8}
+    expected["compress, shard_size=2"] = 4 * 1.0625 / 2
+    options = ("--dtypes=fp32", "--layers=2", "--width=512", "--contenders", *expected)
+    table = benchmark("nodes", *options)
+    found = {name: float(_row(table, name)[0]) for name in expected}
+    assert found == pytest.approx(expected, rel=0.03)
 
 
 def test_traffic_is_given_over_ddps(benchmark):

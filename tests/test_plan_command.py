@@ -4,7 +4,6 @@ import fractions
 import json
 import re
 import sys
-import types
 
 import pytest
 import safetensors.torch
@@ -15,8 +14,6 @@ import shardq8
 from benchmarks import measure, spikes
 from shardq8.cli import formulas, main
 from shardq8.codecs import CODECS
-from shardq8.comm.group import Group
-from shardq8.distributed import buckets
 from tests import programs
 
 FROZEN = programs.ROOT / "tests/checkpoint/frozen/v1"
@@ -57,7 +54,9 @@ def test_the_figures_are_those_worked_out_by_hand(plan):
         "stage 2, in backward, offload": (weights + 4 * bucket, state / 4),
         "stage 2, lattice4": (weights + gradients / 4 + 9e9 / 4 + 4 * bucket, 0),
         "stage 2, in backward, lattice4": (weights + 9e9 / 4 + 4 * bucket, 0),
-        "FSDP2": ((weights + gradients + state) / 4, 0),
+        "stage 3": ((weights + gradients + state) / 4 + weights / 8, 0),
+        "stage 3, offload": ((weights + gradients) / 4 + weights / 8, state / 4),
+        "stage 3, lattice4": ((weights + gradients + 9e9) / 4 + weights / 8, 0),
     }
     assert all(each["left_bytes"] + each["device_bytes"] == 2**35 for each in report["settings"])
 
@@ -69,6 +68,7 @@ def test_the_figures_are_those_worked_out_by_hand(plan):
         ("24GB", 8, "stage=2"),
         ("40GB", 1, "stage=2, step_in_backward=True"),
         ("22GB", 4, "stage=2, step_in_backward=True"),
+        ("16GB", 4, "stage=3"),
         ("26GB", 1, "stage=2, step_in_backward=True, offload=True"),
     ],
 )
@@ -88,7 +88,8 @@ def test_if_nothing_fits_each_way_out_works_and_is_the_smallest(plan, text):
     assert f"bf16 weights, with {plan('7B', '--dtype=bf16')['strategy']}" in printed
     ranks, card = map(int, re.search(r"(\d+) ranks or more\n.* (\d+) GiB", printed).groups())
     for less, fits in ((0, True), (1, False)):
-        assert plan("7B", f"--ranks={ranks - less}")["settings"][-1]["fits"] == fits
+        settings = plan("7B", f"--ranks={ranks - less}")["settings"]
+        assert next(each["fits"] for each in settings if each["name"] == "stage 3") == fits
         assert bool(plan("7B", f"--memory={card - less}GiB")["strategy"]) == fits
 
 
@@ -100,15 +101,6 @@ def test_the_size_of_state_is_that_of_a_real_optimizer(codec):
     optimizer.step()
     size = shardq8.state_size(optimizer)
     assert (size.bytes - size.steps) / 8192 == formulas.STATE_BYTES[codec]
-
-
-@pytest.mark.parametrize("count", [10**3, 10**7, 10**8, 10**9, 10**10])
-def test_the_bucket_is_the_one_that_training_uses(plan, monkeypatch, count):
-    card = types.SimpleNamespace(total_memory=24 * 10**9)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    monkeypatch.setattr(buckets, "device_of", lambda _: torch.device("cuda"))
-    module = nn.Linear(count, 1, bias=False, device="meta")
-    assert plan(count)["bucket_bytes"] == buckets.default_bytes(module, Group(alone=True))
 
 
 def _tied_model():
@@ -239,7 +231,7 @@ def test_bad_files_are_named(text, tmp_path, name, content, message):
 
 
 def test_the_example_in_the_manual_is_what_it_prints(capsys):
-    page = (programs.ROOT / "docs/engines.md").read_text()
+    page = (programs.ROOT / "docs/memory.md").read_text()
     command, printed = re.search(r"\$ shardq8 (plan .*?)\n(.*?)```", page, re.DOTALL).groups()
     assert main(command.split()) == 0
     assert capsys.readouterr().out == printed

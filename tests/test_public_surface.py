@@ -2,16 +2,48 @@
 
 import importlib
 import inspect
+import pydoc
 import re
 
 import pytest
+import torch
 
+import shardq8
 from tests import programs
 
 OPTIONS = (
-    "params, *args, codec=None, min_8bit_size=4096, backend='auto', stochastic_rounding=True, "
-    "master_weights=False, skip_nonfinite=False, offload=False, **kwargs"
+    "codec=None, min_8bit_size=4096, backend='auto', stochastic_rounding=True, "
+    "master_weights=False, skip_nonfinite=False, offload=False"
 )
+_ADAM = "lr=0.001, betas=(0.9, 0.999), eps=1e-08"
+_FLAGS = "maximize=False, capturable=False, foreach=None, fused=None"
+_TORCHS = "maximize=False, capturable=False, differentiable=False"
+RULES = {
+    "AdEMAMix": "lr=0.001, betas=(0.9, 0.999, 0.9999), alpha=5.0, t_alpha=None, t_beta3=None, "
+    f"eps=1e-08, weight_decay=0.01, *, {_FLAGS}",
+    "Adagrad": "lr=0.01, lr_decay=0, weight_decay=0, initial_accumulator_value=0, eps=1e-10, "
+    "foreach=None, *, maximize=False, differentiable=False, fused=None, capturable=False",
+    "Adam": f"{_ADAM}, weight_decay=0, amsgrad=False, *, foreach=None, {_TORCHS}, fused=None, "
+    "decoupled_weight_decay=False",
+    "AdamW": f"{_ADAM}, weight_decay=0.01, amsgrad=False, *, maximize=False, foreach=None, "
+    "capturable=False, differentiable=False, fused=None",
+    "Adamax": "lr=0.002, betas=(0.9, 0.999), eps=1e-08, weight_decay=0, foreach=None, *, "
+    "maximize=False, differentiable=False, capturable=False",
+    "LAMB": f"{_ADAM}, weight_decay=0.0, *, trust_coefficient=1.0, trust_clip=False, {_FLAGS}",
+    "LARS": "lr=0.001, momentum=0.9, dampening=0.0, weight_decay=0.0, nesterov=False, *, "
+    f"trust_coefficient=0.02, trust_clip=False, {_FLAGS}",
+    "Lion": f"lr=0.0001, betas=(0.9, 0.99), weight_decay=0.0, *, {_FLAGS}",
+    "Muon": "lr=0.001, weight_decay=0.1, momentum=0.95, nesterov=True, "
+    "ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-07, ns_steps=5, adjust_lr_fn=None, *, "
+    "capturable=False, maximize=False",
+    "NAdam": "lr=0.002, betas=(0.9, 0.999), eps=1e-08, weight_decay=0, momentum_decay=0.004, "
+    f"decoupled_weight_decay=False, *, foreach=None, {_TORCHS}",
+    "RAdam": f"{_ADAM}, weight_decay=0, decoupled_weight_decay=False, *, foreach=None, {_TORCHS}",
+    "RMSprop": "lr=0.01, alpha=0.99, eps=1e-08, weight_decay=0, momentum=0, centered=False, "
+    "capturable=False, foreach=None, maximize=False, differentiable=False, *",
+    "SGD": "lr=0.001, momentum=0, dampening=0, weight_decay=0, nesterov=False, *, maximize=False, "
+    "foreach=None, differentiable=False, fused=None, capturable=False",
+}
 METHODS = {"clip_grad_norm_", "grad_norm", "skipped_steps"}
 PASSED_ON = (
     "min_8bit_size=None, backend=None, stochastic_rounding=None, master_weights=None, "
@@ -29,14 +61,11 @@ CALLBACKS = {
 _TABLE_OF_CLASSES = re.search(
     r"## Classes\n\n(.*?)\n\n", (programs.ROOT / "docs/optimizers.md").read_text(), re.DOTALL
 )[1]
-# A later class is promised by its row in the manual.
-RULES = {"Adam", "AdamW", "SGD", "RMSprop", "Lion", "AdEMAMix", "LAMB", "LARS"}
-RULES.update(re.findall(r"`(\w+)8bit`", _TABLE_OF_CLASSES))
 # Each name's arguments and, for a class, the attributes that it adds to other libraries' bases.
 SURFACE = {
     "shardq8": {
-        **{f"{rule}8bit": (OPTIONS, METHODS) for rule in RULES},
-        "Adagrad8bit": (OPTIONS, METHODS | {"share_memory"}),
+        **{f"{rule}8bit": (f"params, {own}, {OPTIONS}", METHODS) for rule, own in RULES.items()},
+        "Adagrad8bit": (f"params, {RULES['Adagrad']}, {OPTIONS}", METHODS | {"share_memory"}),
         "CheckpointError": (None, set()),
         "ShardQ8Strategy": (STRATEGY, {"strategy_name"}),
         "StableEmbedding": ("num_embeddings, embedding_dim, *args, **kwargs", set()),
@@ -91,6 +120,16 @@ def test_the_surface_is_what_was_promised(name):
     values = {each: getattr(module, each) for each in module.__all__}
     found = {each: (_arguments(value), _added_attributes(value)) for each, value in values.items()}
     assert found == SURFACE[name]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_help_shows_the_arguments_and_defaults_that_an_optimizer_takes(rule):
+    cls, params = getattr(shardq8, f"{rule}8bit"), [torch.zeros(2, 2)]
+    shown = inspect.signature(cls).bind(params)
+    shown.apply_defaults()
+    assert cls(*shown.args, **shown.kwargs).defaults == cls(params).defaults
+    page = pydoc.render_doc(cls, renderer=pydoc.plaintext)
+    assert all(name in page.partition("__init__")[0] for name in shown.arguments)
 
 
 def test_the_api_page_names_all_of_it():

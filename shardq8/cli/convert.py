@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         and output.resolved() == Location.of(arguments.path).resolved()
     ):
         raise ValueError("The weights alone would replace the checkpoint. Choose another output.")
-    content, location, *_ = reading.read(arguments, show_progress=True, keep=True)
+    content, location, *_ = reading.read(arguments, show_progress=None, keep=True)
     with sealed.blaming(location):
         if arguments.to == "safetensors":
             _write_weights(content, output)
@@ -56,7 +56,7 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
         "sharded": _shared,
     }
     ours = [state for state in reading.optimizers(content).values() if schema.HEADER in state]
-    with tqdm(desc="writing", total=len(ours) + 1, unit="part") as bar:
+    with tqdm(desc="writing", total=len(ours) + 1, unit="part", disable=None) as bar:
 
         def convert(_: tree.Path, state: Mapping[str, Any]) -> Any:
             if schema.HEADER not in state:
@@ -97,7 +97,7 @@ def _write_weights(content: Any, output: Location) -> None:
         ):
             raise CheckpointError(f"safetensors cannot hold {name!r}. Use --to single")
     total = sum(values.nbytes for values in weights.values())
-    with tqdm(desc="writing", total=total, unit="B", unit_scale=True) as bar:
+    with tqdm(desc="writing", total=total, unit="B", unit_scale=True, disable=None) as bar:
 
         def counted(values: Tensor) -> Tensor:
             bar.update(values.nbytes)

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from shardq8.cli import formulas
+from shardq8.distributed.buckets import bytes_on_gpu
 
 HEADROOM = 0.1
 """The part of the card that a setting must leave to fit, for activations and CUDA's own needs."""
 MOST_RANKS = 1 << 16
+GATHERED = 1 / 8
+"""The weights and gradients that stage 3 holds whole: four blocks' worth, in a model of 32."""
 
 
 class Job(NamedTuple):
@@ -18,6 +21,10 @@ class Job(NamedTuple):
     """Of one parameter, whose gradient is whole before it is reduced. 0 if unknown."""
     ranks: int
     card: int
+
+    @property
+    def bucket_bytes(self) -> int:
+        return bytes_on_gpu(self.weight_bytes, self.card)
 
 
 class Setting(NamedTuple):
@@ -44,8 +51,9 @@ class Setting(NamedTuple):
     def device_bytes(self, job: Job) -> int:
         state = 0 if self.offload else formulas.STATE_BYTES[self.codec]
         each = formulas.FORMULAS[self.engine](job.weight_bytes / job.parameters, state, job.ranks)
-        buckets = formulas.buckets_in_flight(self.engine, job.ranks)
-        in_flight = buckets * formulas.bucket_bytes(job.weight_bytes, job.card)
+        in_flight = formulas.buckets_in_flight(self.engine, job.ranks) * job.bucket_bytes
+        if self.engine == "stage 3" and job.ranks > 1:
+            in_flight += round(GATHERED * job.weight_bytes)
         return round(each * job.parameters) + in_flight + job.largest_bytes
 
     def host_bytes(self, job: Job) -> int:
@@ -60,17 +68,21 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "stage 1": {},
     "stage 2": {"stage": 2},
     "stage 2, in backward": {"stage": 2, "step_in_backward": True},
+    "stage 3": {"stage": 3},
 }
-DDP, FSDP2 = Setting("DDP"), Setting("FSDP2")
+DDP, STAGE_3 = Setting("DDP"), Setting("stage 3")
 # By preference: those with the same bits, of which offload is the slowest, and then the lossier.
 OURS = (
     Setting("stage 1"),
     Setting("stage 2"),
     Setting("stage 2, in backward"),
+    STAGE_3,
     Setting("stage 2", offload=True),
     Setting("stage 2, in backward", offload=True),
+    Setting("stage 3", offload=True),
     Setting("stage 2", "lattice4"),
     Setting("stage 2, in backward", "lattice4"),
+    Setting("stage 3", "lattice4"),
 )
 
 

@@ -14,6 +14,7 @@ FORMULAS: dict[str, Callable[[float, float, int], float]] = {
     "stage 1": lambda w, s, n: 2 * w + s / n,
     "stage 2": lambda w, s, n: w + (w + s) / n,
     "stage 2, in backward": lambda w, s, n: w + s / n,
+    "stage 3": lambda w, s, n: (2 * w + s) / n,
     "FSDP2": lambda w, s, n: (2 * w + s) / n,
     # DeepSpeed's temporary copies were fitted to measurements on 1 and 2 ranks.
     "ZeRO-1": lambda w, s, n: max(2 * w + (4 + s) / n, w + (12 + s) / n),
@@ -27,8 +28,3 @@ def buckets_in_flight(engine: str, ranks: int) -> int:
     if engine == "stage 1":
         return 2 if ranks > 1 else 0
     return 4 if engine.startswith("stage 2") else 0
-
-
-def bucket_bytes(model: int, card: int) -> int:
-    """What `buckets.default_bytes` gives on a GPU, from the bytes of the weights and the card."""
-    return min(max(min(model // 4, 25 << 20), model // 30, 1 << 20), card // 128)

@@ -8,8 +8,8 @@ from typing import Any
 
 from shardq8._text import format_bytes, format_table
 from shardq8.checkpoint.storage import Location
-from shardq8.cli import estimate, formulas, quantities, reading, weights
-from shardq8.cli.estimate import DDP, FSDP2, OURS, Job, Setting
+from shardq8.cli import estimate, quantities, reading, weights
+from shardq8.cli.estimate import DDP, OURS, STAGE_3, Job, Setting
 
 _ITEMSIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
 _TRAINABLE = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
@@ -89,7 +89,7 @@ def _report(job: Job, dtypes: list[str]) -> dict[str, Any]:
         "largest_bytes": job.largest_bytes or None,
         "ranks": job.ranks,
         "memory_bytes": job.card,
-        "bucket_bytes": formulas.bucket_bytes(job.weight_bytes, job.card),
+        "bucket_bytes": job.bucket_bytes,
         "settings": [
             {
                 "name": setting.name,
@@ -100,7 +100,7 @@ def _report(job: Job, dtypes: list[str]) -> dict[str, Any]:
                 "fits": setting.fits(job),
                 "fewest_ranks": estimate.fewest_ranks(job, setting),
             }
-            for setting in (DDP, *OURS, FSDP2)
+            for setting in (DDP, *OURS)
         ],
         "strategy": _line(estimate.first_that_fits(job)),
     }
@@ -112,12 +112,12 @@ def _as_text(job: Job, dtypes: list[str]) -> str:
         ("ranks", f"{job.ranks}, with {format_bytes(job.card)} each"),
     ]
     rows = [["setting", "on the card", "left for activations", "on the host", "fits"]]
-    for setting in (DDP, *OURS, FSDP2):
+    for setting in (DDP, *OURS):
         size, host = setting.device_bytes(job), setting.host_bytes(job)
         verdict = "yes" if setting.fits(job) else "tight" if size < job.card else "no"
         sizes = [format_bytes(n) if n > 0 else "-" for n in (size, job.card - size, host)]
         rows.append([setting.name, *sizes, verdict])
-    bucket = format_bytes(formulas.bucket_bytes(job.weight_bytes, job.card))
+    bucket = format_bytes(job.bucket_bytes)
     largest = (
         f"and the largest parameter's gradient of {format_bytes(job.largest_bytes)}"
         if job.largest_bytes
@@ -125,8 +125,9 @@ def _as_text(job: Job, dtypes: list[str]) -> str:
     )
     method = (
         f"Computed for one rank, with AdamW on every parameter. It counts buckets in flight of "
-        f"{bucket} each, {largest}. FSDP2 also needs the layers that it has gathered. A setting "
-        f"fits if it leaves {estimate.HEADROOM:.0%} of the card."
+        f"{bucket} each, {largest}. For the blocks that stage 3 has gathered it counts "
+        f"{estimate.GATHERED:.1%} of the weights, which suits a model of 32 blocks. A setting fits "
+        f"if it leaves {estimate.HEADROOM:.0%} of the card."
     )
     parts = [format_table(facts, text_columns=2), format_table(rows), textwrap.fill(method, 80)]
     chosen = estimate.first_that_fits(job)
@@ -150,9 +151,7 @@ def _ways_out(job: Job) -> str:
     halved = job._replace(weight_bytes=2 * job.parameters, largest_bytes=largest)
     if halved != job and (setting := estimate.first_that_fits(halved)):
         ways.append(f"bf16 weights, with {_line(setting)}")
-    # With offload, more ranks take nothing more off the card, so none of ours is left to try.
-    if ranks := estimate.fewest_ranks(job, FSDP2):
-        where = "these ranks" if ranks == job.ranks else f"{ranks} ranks or more"
-        ways.append(f"FSDP2 with shardq8.AdamW8bit, which shards the weights too, on {where}")
+    if ranks := estimate.fewest_ranks(job, STAGE_3):
+        ways.append(f"{_line(STAGE_3)} on {ranks} ranks or more")
     ways.append(f"cards of {estimate.smallest_card(job) >> 30} GiB or more")
     return "\n  ".join(["No strategy fits. Any of these would:", *ways])

@@ -28,12 +28,16 @@ def default_bytes(module: nn.Module, group: Group) -> int:
     trainable = [param for param in module.parameters() if param.requires_grad]
     model = sum(param.nbytes for param in trainable or module.parameters())
     card = torch.cuda.get_device_properties(device).total_memory
-    # A small model gets four buckets, so that three overlap its backward pass. A large one gets
-    # about thirty, so that the two in flight take little memory.
-    wanted = max(min(model // 4, _DDP_BYTES), model // 30, _MIB)
-    agreed = torch.full((), min(wanted, card // 128), device=group.device)
+    agreed = torch.full((), bytes_on_gpu(model, card), device=group.device)
     group.all_reduce(agreed, "MIN")  # the cards may differ
     return int(agreed)
+
+
+def bytes_on_gpu(model: int, card: int) -> int:
+    """From the bytes of the trainable weights, and of the card's memory."""
+    # A small model gets four buckets, so that three overlap its backward pass. A large one gets
+    # about thirty, so that the two in flight take little memory.
+    return min(max(min(model // 4, _DDP_BYTES), model // 30, _MIB), card // 128)
 
 
 class Bucket:

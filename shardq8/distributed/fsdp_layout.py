@@ -76,7 +76,8 @@ class FsdpLayout(ModelLayout):
                 param.data, param.grad = param.data.new_empty(0), None  # an optimizer may hold it
         broadcast_tensors(module.buffers() if shares_buffers else (), groups.world, BROADCAST_BYTES)
         super().__init__(module, groups)
-        vars(module)[_ATTRIBUTE] = self
+        # A deep copy would otherwise reach a block first, and fail one of FSDP2's assertions.
+        vars(module).update({_ATTRIBUTE: self, "__deepcopy__": lambda _: self.__reduce__()})
         module.forward = _routed(self, module.forward)
         _torch_private.keep_fsdp_informed_of_moves(module, self.root)
 

@@ -33,7 +33,7 @@ def reason(
         return str(error)
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "differentiable=True cannot work with quantized state."
-    names = {param: name for name, param in module.named_parameters()}
+    names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
     sparse = set(sparse_parameters(module))
     for param in params_of(optimizer):
         label = f"Parameter {names.get(param)!r}"

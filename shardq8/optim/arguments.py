@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-_FLAGS = {"maximize": False, "capturable": False, "foreach": None, "fused": None}
+FLAGS = {"maximize": False, "capturable": False, "foreach": None, "fused": None}
 _NOT_NEGATIVE = (
     "lr",
     "eps",
@@ -21,14 +21,14 @@ _NOT_NEGATIVE = (
 
 
 def _defaults(flags: dict[str, Any], **values: Any) -> dict[str, Any]:
-    if unknown := flags.keys() - _FLAGS.keys():
+    if unknown := flags.keys() - FLAGS.keys():
         raise TypeError(f"The optimizer got an unexpected keyword argument {min(unknown)!r}.")
     if isinstance(values["lr"], Tensor) and values["lr"].numel() != 1:
         raise ValueError("Tensor lr must be 1-element")
     for name in _NOT_NEGATIVE:
         if values.get(name) is not None and not values[name] >= 0:
             raise ValueError(f"Invalid {name} value: {values[name]}")
-    return values | _FLAGS | flags
+    return values | FLAGS | flags
 
 
 def _betas(betas: Any, count: int) -> tuple[float, ...]:
@@ -45,6 +45,11 @@ class Adagrad(Optimizer):
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         super().__init__(params, torch.optim.Adagrad([torch.zeros(())], *args, **kwargs).defaults)
+
+
+def declaring(base: type[Optimizer]) -> type[Optimizer]:
+    """The class whose constructor names the arguments of `base`."""
+    return torch.optim.Adagrad if base is Adagrad else base
 
 
 class Lion(Optimizer):

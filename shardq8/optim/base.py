@@ -19,10 +19,10 @@ _PICKLED = {"_fp32_params": "fp32_params", "_skipped": "skipped", "_partitions":
 
 
 class Optimizer8bit(Optimizer):
-    """Steps with 8-bit state. A subclass also inherits the class whose arguments it takes.
+    """Steps with 8-bit state. It takes its rule's usual arguments, and these.
 
     Args:
-        codec: "lattice", "dynamic" or "fp32". None means "lattice".
+        codec: "lattice", "dynamic", "fp32", or for Adam and AdamW "lattice4". None is "lattice".
         min_8bit_size: Parameters with fewer elements keep fp32 state.
         backend: "auto", "cpu", "cuda" or "reference".
         stochastic_rounding: Whether bf16 and fp16 weights are rounded stochastically.
@@ -33,6 +33,7 @@ class Optimizer8bit(Optimizer):
     All but `skip_nonfinite` can also be set per param group.
     """
 
+    # A subclass also inherits the class whose arguments it takes.
     # Lightning's wrapper subclasses our classes and forwards only attribute reads. So methods
     # that users call change objects in place, and never assign to `self`.
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardq8.errors import CheckpointError
-from shardq8.optim import arguments
+from shardq8.optim import arguments, signatures
 from shardq8.optim.base import Optimizer8bit, family_of
 from shardq8.optim.family import Family, from_another_rule
 from shardq8.rules.adagrad import Adagrad
@@ -130,37 +130,25 @@ class Adagrad8bit(Optimizer8bit, arguments.Adagrad):
 
 
 class Lion8bit(Optimizer8bit, arguments.Lion):
-    """Lion with 8-bit state. Takes `lr=1e-4, betas=(0.9, 0.99), weight_decay=0`."""
+    """Lion with 8-bit state."""
 
     _family = Family("lion", lambda _: Lion(), ("betas",))
 
 
 class AdEMAMix8bit(Optimizer8bit, arguments.AdEMAMix):
-    """AdEMAMix with 8-bit state.
-
-    Takes `lr=1e-3, betas=(0.9, 0.999, 0.9999), alpha=5, t_alpha=None, t_beta3=None, eps=1e-8,
-    weight_decay=0.01`.
-    """
+    """AdEMAMix with 8-bit state."""
 
     _family = Family("ademamix", lambda _: Ademamix(), ("betas", "alpha"))
 
 
 class LAMB8bit(Optimizer8bit, arguments.LAMB):
-    """LAMB with 8-bit state.
-
-    Takes `lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, trust_coefficient=1,
-    trust_clip=False`.
-    """
+    """LAMB with 8-bit state."""
 
     _family = Family("lamb", lambda _: Lamb(), ("betas", "trust_clip"))
 
 
 class LARS8bit(Optimizer8bit, arguments.LARS):
-    """LARS with 8-bit momentum.
-
-    Takes `lr=1e-3, momentum=0.9, dampening=0, weight_decay=0, nesterov=False,
-    trust_coefficient=0.02, trust_clip=False`.
-    """
+    """LARS with 8-bit momentum."""
 
     _family = Family(
         "lars", lambda group: Lars(bool(group["momentum"])), ("dampening", "trust_coefficient")
@@ -170,3 +158,5 @@ class LARS8bit(Optimizer8bit, arguments.LARS):
 BY_RULE_NAME: dict[str, type[Optimizer8bit]] = {
     family_of(cls).name: cls for name, cls in globals().items() if name in __all__
 }
+for _cls in BY_RULE_NAME.values():
+    signatures.publish(_cls)

@@ -64,8 +64,10 @@ def _by_class(optimizer: Any) -> Counterpart:
             break
     name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
     if isinstance(optimizer, tuple(_IN_TORCH)):
-        raise NoCounterpartError(f"shardq8 cannot convert {name}. A subclass would lose its code.")
-    raise NoCounterpartError(f"shardq8 cannot convert {name}, whose update it does not know.")
+        reason = f"shardq8 cannot convert {name}. A subclass would lose its code."
+    else:
+        reason = f"shardq8 cannot convert {name}, whose update it does not know."
+    raise NoCounterpartError(f"{reason} See 'What converts' in docs/migrating.md.")
 
 
 def _has_code(cls: type) -> bool:

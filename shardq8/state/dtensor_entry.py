@@ -120,8 +120,8 @@ def foreign_part(entry: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
         if not (is_dense and values.is_floating_point() and values.shape == param.shape):
             raise CheckpointError(
                 f"{name} is not a float tensor of shape {list(param.shape)}. Another library's "
-                "quantized state must first be loaded by a shardq8 optimizer of the unsharded model, "
-                "whose state dict then fits"
+                "quantized state must first be loaded by a shardq8 optimizer of the unsharded "
+                "model, whose state dict then fits"
             )
         part[name] = dtensor.part_for(param, values)
     return part

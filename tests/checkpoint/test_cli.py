@@ -39,14 +39,24 @@ def test_inspect_reports_what_was_saved(saved, capsys):
 
 
 @both_layouts
-def test_convert_between_layouts_keeps_every_bit(saved, layout, tmp_path, capsys):
+def test_convert_between_layouts_keeps_every_bit(saved, layout, tmp_path):
     assert main(["convert", str(saved), str(tmp_path / "out"), "--to", layout]) == 0
-    assert "100%" in capsys.readouterr().err
     assert (tmp_path / "out").is_dir() == (layout == "sharded")
     loaded = sharded_run(seed=1)
     assert shardq8.load(tmp_path / "out", *loaded) == {"note": 1}
     train(*loaded, 1, first=2)
     assert_identical(snapshot(*loaded), snapshot(*sharded_run(3)))
+
+
+@pytest.mark.parametrize("to", ["single", "safetensors"])
+@pytest.mark.parametrize("on_a_terminal", [False, True])
+def test_only_a_terminal_gets_progress_bars(
+    saved, to, on_a_terminal, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: on_a_terminal)
+    assert main(["convert", str(saved), str(tmp_path / "out"), "--to", to]) == 0
+    drawn = capsys.readouterr().err
+    assert "writing: 100%" in drawn if on_a_terminal else drawn == ""
 
 
 def test_convert_to_torch_resumes_without_shardq8(saved, tmp_path):

@@ -4,6 +4,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
 import shardq8.fabric
@@ -27,6 +28,15 @@ class Nested(Scheduled):
     def training_step(self, batch):
         return (self(self.first(batch)) - batch).float().square().mean()
 
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(grad_norm(self, 2))
+
+    def on_after_backward(self):
+        self.largest = self.first.weight.abs().max().item()
+
+    def on_train_batch_end(self, *_):
+        self.log("weight_norm", self.first.weight.norm())
+
 
 def _follows_ddp():
     for settings in [
@@ -36,10 +46,14 @@ def _follows_ddp():
         lambda: {"plugins": loss_scaling(), "gradient_clip_val": 0.05},
     ]:
         ours, theirs = Nested(), Nested()
-        fit(theirs, DDPStrategy(), max_epochs=1, **settings())
+        usual = fit(theirs, DDPStrategy(), max_epochs=1, **settings())
         fitted = fit(ours, ShardQ8Strategy(3, codec="fp32"), max_epochs=1, **settings())
         limit = 1e-5 if fitted.precision == "32-true" else 2e-3
         torch.testing.assert_close(whole(ours), whole(theirs), rtol=0, atol=limit)
+        for key in ("grad_2.0_norm_total", "grad_2.0_norm/first.weight", "weight_norm"):
+            found, expected = (each.callback_metrics[key].item() for each in (fitted, usual))
+            assert found == pytest.approx(expected, rel=10 * limit)
+        assert ours.largest == pytest.approx(theirs.largest, abs=limit)
     assert all(map(dtensor.is_stage_3, ours.parameters()))
     (found,), (expected,) = (
         each.test(module, data(), verbose=False)

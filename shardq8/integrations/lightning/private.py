@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 else:
     _Checkpoint = _Strategy = object
 
+CALLERS_OF_GRADIENT_HOOKS = ("post_backward", "_after_closure")
+"""The precision plugin's methods that run `on_after_backward` and `on_before_optimizer_step`."""
+
 
 def is_mock(optimizer: object) -> bool:
     """What Lightning steps when `configure_optimizers` returns nothing."""

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
@@ -18,7 +18,7 @@ from shardq8.distributed.fsdp_layout import FsdpLayout
 from shardq8.distributed.settings import Settings
 from shardq8.distributed.wrappers import LocalModel
 from shardq8.errors import CheckpointError
-from shardq8.integrations.lightning import bookmark, private, resuming, save_request
+from shardq8.integrations.lightning import bookmark, private, resuming, save_request, whole_scalars
 from shardq8.integrations.lightning.common import CommonStrategy
 from shardq8.integrations.lightning.overrides import overridden
 from shardq8.integrations.lightning.preemption import Preemption
@@ -41,6 +41,7 @@ class TrainerStrategy(CommonStrategy):
     _loading_from = ""
     _load_once_sharded: Callable[[], None] | None = None
     _saved_optimizers = 0
+    _whole_scalars: ExitStack | None = None
     _undo: tuple[restoring.Undo, ...] = ()
 
     @property
@@ -93,6 +94,8 @@ class TrainerStrategy(CommonStrategy):
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
+        if self.stage == 3 and not self._whole_scalars:
+            self._whole_scalars = whole_scalars.provide(self._trainer)
         if load := self._load_once_sharded:
             self._load_once_sharded = None
             load()
@@ -222,6 +225,9 @@ class TrainerStrategy(CommonStrategy):
             if self._preemption:
                 self._preemption.close()
                 self._preemption = None
+            if self._whole_scalars:
+                self._whole_scalars.close()
+                self._whole_scalars = None
             if self.model is not None:
                 api.release(self.model)
             if isinstance(self.model, LocalModel):
