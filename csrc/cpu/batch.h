@@ -27,7 +27,8 @@ struct ByBlock {
   }
 };
 
-template <class Format>
+// Block is a parameter so that builds for other codecs, whose scales differ, compile none of this.
+template <class Format, class Block>
 class Batch {
   using Kept = typename Format::Kept;
   using Range = typename Format::Range;
@@ -39,12 +40,12 @@ class Batch {
   // Registers in one turn of a loop: whole blocks, and whole stores of codes.
   static constexpr int kPerTurn = kPerBlock < 4 ? 4 : kPerBlock;
 
-  SQ_FN void open(const CpuBlock& batch) {
+  SQ_FN void open(const Block& batch) {
     decoders_.set(Decoder::from(load(batch.scales[0]), load(batch.scales[1])));
   }
 
-  SQ_FN void update(const CpuBlock& batch, unsigned turn, const Prepared<Rule>& prepared) {
-    Weights<CpuBlock> weights(batch);
+  SQ_FN void update(const Block& batch, unsigned turn, const Prepared<Rule>& prepared) {
+    Weights<Block> weights(batch);
     Range range;
     SQ_UNROLL
     for (int i = 0; i < kPerTurn; ++i) {
@@ -67,7 +68,7 @@ class Batch {
     }
   }
 
-  SQ_FN void choose_scales(const CpuBlock& batch, u32 phase) {
+  SQ_FN void choose_scales(const Block& batch, u32 phase) {
     const auto least = [](auto a, auto b) { return min(a, b); };
     const auto most = [](auto a, auto b) { return max(a, b); };
     const Range range{fold_each([&](int b) { return ranges_[b].least_ratio; }, least),
@@ -81,8 +82,8 @@ class Batch {
     for (int slot = 0; slot < 2; ++slot) store(batch.scales[slot], headers[slot]);
   }
 
-  SQ_FN void encode(const CpuBlock& batch, unsigned turn) const {
-    CpuBlock::Column<typename Format::Value> codes;
+  SQ_FN void encode(const Block& batch, unsigned turn) const {
+    typename Block::template Column<typename Format::Value> codes;
     batch.open(0, codes);
     SQ_UNROLL
     for (int i = 0; i < kPerTurn; ++i) {
@@ -96,8 +97,8 @@ class Batch {
     return turn * (kPerTurn / kPerBlock) + i / kPerBlock;
   }
 
-  F ratios_[CpuBlock::kValues];
-  U points_[CpuBlock::kValues];
+  F ratios_[Block::kValues];
+  U points_[Block::kValues];
   Range ranges_[kLanes];
   ByBlock<Decoder> decoders_;
   ByBlock<Encoder> encoders_;
@@ -105,8 +106,8 @@ class Batch {
 
 template <class Format, class Block>
 SQ_FN void step_batches(Block block, i64 batches, const Prepared<Rule>& prepared) {
-  constexpr unsigned kTurns = CpuBlock::kValues / Batch<Format>::kPerTurn;
-  Batch<Format> batch;
+  constexpr unsigned kTurns = Block::kValues / Batch<Format, Block>::kPerTurn;
+  Batch<Format, Block> batch;
   for (; batches > 0; --batches, block.advance()) {
     block.prefetch();
     batch.open(block);
