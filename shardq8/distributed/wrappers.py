@@ -151,7 +151,7 @@ class Stage2Model(_WithoutDdp):
         each_pass: bool,
     ) -> None:
         super().__init__(layout, inputs_to, share_buffers and each_pass)
-        self._layout = layout
+        self._layout, self._is_last_pass = layout, True
         self._broadcast(self.module.named_parameters())
         self._broadcast(self.module.named_buffers() if share_buffers else iter(()))
 
@@ -183,6 +183,17 @@ class Stage2Model(_WithoutDdp):
             yield
         finally:
             reducer.enabled = enabled
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """DDP's flag, by which nanoGPT marks its last micro-batch. Only that pass may step."""
+        return self._is_last_pass
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, is_last: bool) -> None:
+        self._is_last_pass = is_last
+        if stepper := self._layout.stepper:
+            stepper.is_accumulating = not is_last
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("A stage 2 model cannot be copied or pickled. Use its .module.")

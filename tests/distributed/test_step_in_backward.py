@@ -102,6 +102,12 @@ def _without_sync(model, step):
     _one_pass(model, step)
 
 
+def _as_in_nanogpt(model, step):
+    for micro_batch in (1, 0):
+        model.require_backward_grad_sync = micro_batch == 0
+        model(10 * step + micro_batch).backward()
+
+
 def _with_zeros(model, step):
     _one_pass(model, step)
 
@@ -117,6 +123,7 @@ def _habits(path):
     for habit in ("unused later", "checkpointed, reentrant"):
         for passes in (_without_sync, _with_zeros):
             _follows_plain(Net(habit), _adamw, path, passes)
+    _follows_plain(Net("unused later"), _adamw, path, _as_in_nanogpt)
     _follows_plain(Net("unused"), _adamw, path, _clipped, {"clip_value": 1e-4})
 
 
