@@ -89,7 +89,7 @@ def shard(
         with group.together():
             _check_module(model, settings.stage)
             if not FsdpLayout.of(model):
-                attaching.check_for_stage_3(model, optimizers, selectors)
+                attaching.check_for_stage_3(model, optimizers, options, selectors)
     wrapper = wrap(model, settings, group, ddp_options)
     try:
         attach(wrapper, optimizers, options, selectors)

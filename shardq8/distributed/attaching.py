@@ -11,7 +11,7 @@ from shardq8.distributed import agreement, unconverted
 from shardq8.distributed.announcement import announce
 from shardq8.distributed.model_layout import ModelLayout
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.convert import Selector, convert_with, select
+from shardq8.optim.convert import Selector, check_codec, convert_with, select
 from shardq8.optim.core import core_of
 from shardq8.optim.wrapping import with_inner
 from shardq8.state import casts
@@ -56,9 +56,10 @@ def attach(
         to_shard = [each for each, why in reasons.items() if why is None]
         for each in to_shard:
             layout.require_members(unconverted.params_of(each))
+            if not _is_converted(each):
+                check_codec(each, options)
         for each in to_shard:
-            # One that was sharded before, as by an earlier `fit`, is converted already.
-            if not (isinstance(each, Optimizer8bit) and core_of(each).layout.ranks > 1):
+            if not _is_converted(each):
                 _undo_loading_by_position(each, layout)
                 convert_with(each, options, fp32_params, embeddings if guard_embeddings else set())
             layout.check(each)
@@ -74,8 +75,16 @@ def attach(
     announce(given, optimizers, layout.description, layout.group)
 
 
+def _is_converted(optimizer: Optimizer) -> bool:
+    """As one is that was sharded before, such as by an earlier `fit`."""
+    return isinstance(optimizer, Optimizer8bit) and core_of(optimizer).layout.ranks > 1
+
+
 def check_for_stage_3(
-    module: nn.Module, optimizers: Sequence[Optimizer], fp32_state: Sequence[Selector]
+    module: nn.Module,
+    optimizers: Sequence[Optimizer],
+    options: Mapping[str, Any],
+    fp32_state: Sequence[Selector],
 ) -> None:
     """A model that FSDP2 has sharded cannot be made whole again, so these are refused first."""
     _select_all(module, fp32_state)
@@ -85,6 +94,8 @@ def check_for_stage_3(
             core_of(each).require_whole("A change to stage 3")
     members = dict.fromkeys(module.parameters())
     _require_converted({each: unconverted.reason(each, module, members) for each in optimizers})
+    for each in optimizers:
+        check_codec(each, options)
 
 
 def _require_optimizer(optimizer: object) -> None:

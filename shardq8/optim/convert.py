@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from shardq8 import _torch_private
 from shardq8._plain import plain
+from shardq8.codecs import codec_named, require_suited
 from shardq8.optim import loading, saving
-from shardq8.optim.base import Optimizer8bit, adopt, choose_who_unscales
+from shardq8.optim.base import Optimizer8bit, adopt, choose_who_unscales, family_of
 from shardq8.optim.classes import AdamW8bit
 from shardq8.optim.core import core_of
 from shardq8.optim.counterparts import counterpart
@@ -38,6 +39,17 @@ def checked_options(values: Sequence[Any]) -> dict[str, Any]:
     options = {name: value for name, value in pairs if value is not None}
     AdamW8bit([torch.zeros(())], **options)
     return options
+
+
+def check_codec(optimizer: Optimizer, options: Mapping[str, Any]) -> None:
+    """Refuses a codec that does not suit the rule as `convert_with` would, but converts nothing."""
+    if (codec := options.get("codec")) is None:
+        return
+    cls, defaults, groups, _ = counterpart(optimizer)
+    family, lacking = family_of(cls), cls([torch.zeros(1, 1)]).defaults
+    for group in groups:
+        settings = lacking | _with_options(group, defaults, {"codec": codec})
+        require_suited(codec_named(settings["codec"]), family.rule(settings), family.name)
 
 
 def convert_with(
