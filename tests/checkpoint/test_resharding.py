@@ -50,8 +50,9 @@ def _ends_as_if_unbroken(source, steps, codec):
 
 
 def _every_rule(folder, loading):
-    for name, cls in ELEMENTWISE.items():
+    for name, cls in (ELEMENTWISE | {"lattice4": shardq8.AdamW8bit}).items():
         options = {"momentum": 0.9} if name in ("sgd", "lars", "rmsprop") else {}
+        options |= {"codec": name} if name == "lattice4" else {}
         runs = []
         for seed in (0, 1):
             torch.manual_seed(seed)

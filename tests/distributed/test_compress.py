@@ -59,6 +59,7 @@ def _variants(path):
     # Adam's first steps are close to signs, and the smallest gradients may change theirs.
     _follows(path, torch.float32, 0.1, offload=True)
     _follows(path, torch.bfloat16, 0.1, master_weights=True)
+    _follows(path, torch.float32, 0.1, codec="lattice4")
 
 
 @pytest.mark.parametrize(("transport", "size"), [("gloo", 2), ("strict", 3)])

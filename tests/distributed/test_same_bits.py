@@ -45,6 +45,7 @@ def _every_codec(stage, path):
         ("lattice", torch.bfloat16),
         ("dynamic", torch.float32),
         ("fp32", torch.float32),
+        ("lattice4", torch.bfloat16),
     ]:
         _follow_one_process(
             Awkward(dtype), lambda p, c=codec: shardq8.AdamW8bit(p, codec=c), stage, path

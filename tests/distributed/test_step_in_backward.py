@@ -159,6 +159,7 @@ def _options(path):
     module = Awkward(torch.bfloat16)
     _follows_plain(module, _adamw, path, master_weights=True, offload=True)
     _follows_plain(module, _adamw, path, compress=True)
+    _follows_plain(module, _adamw, path, codec="lattice4", offload=True)
     _follows_plain(Net("unused later"), _adamw, path, shard_size=1, compress=True)
 
 

@@ -61,6 +61,7 @@ def _same_ranks(shape, folder):
     cases = [(name, torch.float32, {}) for name in (RULES if every_rule else ["adamw"])]
     cases += [
         ("adamw", torch.float32, {"codec": "dynamic"}),
+        ("adamw", torch.float32, {"codec": "lattice4"}),
         ("adamw", torch.bfloat16, {"master_weights": True}),
     ]
     for index, (name, dtype, options) in enumerate(cases):

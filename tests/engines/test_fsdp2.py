@@ -33,6 +33,7 @@ def _every_rule(shape):
     cases = [(name, torch.float32, {}) for name in RULES]
     cases += [
         ("adamw", torch.float32, {"codec": "dynamic"}),
+        ("adamw", torch.bfloat16, {"codec": "lattice4"}),
         ("adamw", torch.bfloat16, {}),
         ("adamw", torch.bfloat16, {"backend": "reference"}),
         ("adamw", torch.bfloat16, {"master_weights": True}),

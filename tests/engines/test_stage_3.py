@@ -147,6 +147,7 @@ def test_a_run_moves_between_stages_and_numbers_of_ranks(tmp_path):
 def _resumes(folder):
     for layout, options in [
         ("single", {"codec": "dynamic"}),
+        ("sharded", {"codec": "lattice4"}),
         ("sharded", {"dtype": torch.bfloat16, "master_weights": True, "offload": True}),
     ]:
         expected, _ = _leg(BOTH, 3, None, folder / "all", layout, [0, 1, 2], **options)
@@ -229,6 +230,7 @@ def _refusals():
         ("blocks='layers.*' matches no module", {"blocks": "layers.*"}),
         ("would shard nothing", {"shard_size": 1}),
         ("matches no parameter", {"fp32_state": "nothing"}),
+        ("lattice4.* is nadam", {"cls": torch.optim.NAdam, "codec": "lattice4"}),
         ("cannot run this Rprop.*Use stage=2", {"cls": torch.optim.Rprop}),
     ]:
         assert not any(map(dtensor.is_dtensor, refused(message, **options).parameters()))

@@ -25,6 +25,7 @@ def _alone():
     for cls, dtype, options in [
         (shardq8.AdamW8bit, torch.bfloat16, {"master_weights": True}),
         (shardq8.AdamW8bit, torch.float32, {"backend": "reference", "codec": "dynamic"}),
+        (shardq8.AdamW8bit, torch.bfloat16, {"codec": "lattice4"}),
         (shardq8.LAMB8bit, torch.float32, {"skip_nonfinite": True}),
     ]:
         modules = [first := Awkward(dtype), copy.deepcopy(first)]

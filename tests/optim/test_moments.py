@@ -39,7 +39,7 @@ def reset_rows(optimizer, params):
 )
 def test_it_shows_torchs_state_and_an_edit_has_torchs_effect(rule, codec):
     pair = train(ours(rule, codec=codec), 7), train(oracle(rule), 7)
-    limit = 1e-3 if codec == "fp32" else 0.15
+    limit = {"fp32": 1e-3, "lattice4": 0.24}.get(codec, 0.15)
     for param, other in zip(*map(params_of, pair), strict=True):
         with shardq8.moments(pair[0], param) as state:
             assert state.pop("step") == 7
@@ -57,7 +57,7 @@ def test_it_shows_torchs_state_and_an_edit_has_torchs_effect(rule, codec):
 
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(
-    st.sampled_from([("lattice", 128), ("dynamic", 256)]),
+    st.sampled_from([("lattice", 128), ("dynamic", 256), ("lattice4", 32)]),
     st.sets(st.integers(0, 67 * 71 - 1), max_size=4),
 )
 def test_blocks_that_were_not_changed_keep_their_bits(form, edited):
@@ -67,7 +67,7 @@ def test_blocks_that_were_not_changed_keep_their_bits(form, edited):
     with shardq8.moments(optimizer, param) as state:
         state["exp_avg"].view(-1)[list(edited)] = 0
     after = snapshot(optimizer)["state"][0]
-    for name in (name for name in before if name.startswith("exp_avg")):
+    for name in (name for name in before if name.endswith(("_codes", "_scales"))):
         changed = (before[name] != after[name]).nonzero().flatten()
         blocks = changed // block if name.endswith("codes") else changed
         assert set(blocks.tolist()) <= {index // block for index in edited}
@@ -144,7 +144,7 @@ def _shown(optimizer, params):
 
 
 def _sharded(stage, path):
-    for codec in ("lattice", "dynamic"):
+    for codec in ("lattice", "dynamic", "lattice4"):
         module, alone = Awkward(), Awkward()
         alone.load_state_dict(module.state_dict())
         model, optimizer = shardq8.shard(module, AdamW8bit(module.parameters(), codec=codec), stage)
