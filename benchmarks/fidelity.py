@@ -1,4 +1,4 @@
-"""How far 8-bit updates are from fp32 updates, on the same gradients.
+"""How far updates from quantized state are from fp32 updates, on the same gradients.
 
 python -m benchmarks.fidelity [--steps 1000] [--plot FILE]
 """
@@ -24,7 +24,8 @@ Factory = Callable[[list[Tensor]], Optimizer]
 
 OURS = ("lattice", "dynamic", "lattice4")
 PEERS = ("bitsandbytes", "torchao", "torchao-4bit")
-COLUMNS = (*OURS, *PEERS)
+EIGHT_BIT = ("lattice", "dynamic", "bitsandbytes", "torchao")
+COLUMNS = (*EIGHT_BIT, "lattice4", "torchao-4bit")
 # Each with its options, and the peers that have the same rule under the same class name.
 RULES: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     "AdamW": ("AdamW8bit", {"weight_decay": 0}, PEERS),
@@ -96,7 +97,7 @@ def _update(optimizer: Optimizer, grads: list[Tensor]) -> Tensor:
 
 
 def compare(
-    rule: str, gradients: Iterable[list[Tensor]], columns: Iterable[str] = COLUMNS
+    rule: str, gradients: Iterable[list[Tensor]], columns: Iterable[str] = EIGHT_BIT
 ) -> dict[str, Fidelity]:
     """Against torch.optim where it has the rule, and otherwise against our fp32 state."""
     name, options, peers = RULES[rule]
@@ -123,18 +124,20 @@ def _percent(error: float) -> str:
     return f"{error:.1%}" if error < 10 else "blows up"
 
 
-def _table(results: Mapping[str, Mapping[str, Fidelity]], title: str) -> str:
+def _table(results: Mapping[str, Mapping[str, Fidelity]], title: str, columns: list[str]) -> str:
     def cell(figures: Fidelity | None) -> str:
         if figures is None:
             return ""
         error, typical, peak, own_peak = figures
         return f"{_percent(error)} {_percent(typical)} {peak:.3g} {own_peak:.3g}"
 
-    rows = [(name, *(cell(row.get(column)) for column in COLUMNS)) for name, row in results.items()]
-    return format_table([(title, *COLUMNS), *rows])
+    rows = [(name, *(cell(row.get(column)) for column in columns)) for name, row in results.items()]
+    return format_table([(title, *columns), *rows])
 
 
-def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: Path) -> None:
+def _plot(
+    results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], columns: list[str], path: Path
+) -> None:
     from matplotlib.figure import Figure
 
     panels = {
@@ -145,13 +148,13 @@ def _plot(results: Mapping[str, Mapping[str, Mapping[str, Fidelity]]], path: Pat
     }
     figure = Figure(figsize=(11, 4.8), layout="constrained")
     for axes, (title, rows) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for number, (column, marker) in enumerate(zip(COLUMNS, "osv^DX", strict=True)):
+        for number, (column, marker) in enumerate(zip(columns, "os^Dvx", strict=False)):
             errors = {y: row[column].error for y, row in enumerate(rows.values()) if column in row}
             # Beyond the axis, and NaN, are drawn at its end.
             shown = [100 * error if error < 10 else 1000 for error in errors.values()]
             axes.plot(
                 shown,
-                [y + 0.12 * (number - 2.5) for y in errors],
+                [y + 0.12 * (number - (len(columns) - 1) / 2) for y in errors],
                 marker,
                 label=column,
                 markersize=5,
@@ -175,7 +178,7 @@ def main() -> None:
         "--steps", type=positive, default=1000, help="each holds 0.5 MB of gradients"
     )
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
-    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=EIGHT_BIT)
     parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
     parser.add_argument("--plot", type=writable, help="needs matplotlib, and the rule AdamW")
     arguments = parser.parse_args()
@@ -194,9 +197,9 @@ def main() -> None:
             name: compare(rule, stream(arguments.steps), columns)
             for name, stream in sources.items()
         }
-        print("", _table(results[rule], rule), sep="\n", flush=True)
+        print("", _table(results[rule], rule, columns), sep="\n", flush=True)
     if arguments.plot:
-        _plot(results, arguments.plot)
+        _plot(results, columns, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Trains with fp32 and with 8-bit state, on the same hyperparameters and seeds."""
+"""Trains with fp32 and with quantized state, on the same hyperparameters and seeds."""
 
 import argparse
 import functools
