@@ -45,19 +45,26 @@ class Batch {
   }
 
   SQ_FN void update(const Block& batch, unsigned turn, const Prepared<Rule>& prepared) {
+    batch.prefetch(turn * kPerTurn * kLanes, kPerTurn * kLanes);  // all at once, they would stall
     Weights<Block> weights(batch);
+    F states[kPerTurn][kMaxSlots], updated[kPerTurn];
+    SQ_UNROLL
+    for (int i = 0; i < kPerTurn; ++i) {
+      const int j = turn * kPerTurn + i;
+      decoders_[block_of(turn, i)].decode(load(batch.values[0] + j * kLanes), states[i]);
+      const F grad = load(batch.grads + j * kLanes) * prepared.grad_factor;
+      updated[i] = Rule::update(weights.get(j), grad, states[i], prepared.scalars);
+    }
+
+    // What waits for the divider comes last, so that it does not hold up the next value's update.
     Range range;
     SQ_UNROLL
     for (int i = 0; i < kPerTurn; ++i) {
       const int j = turn * kPerTurn + i;
-      F state[kMaxSlots];
-      decoders_[block_of(turn, i)].decode(load(batch.values[0] + j * kLanes), state);
-      const F grad = load(batch.grads + j * kLanes) * prepared.grad_factor;
-      const F updated = Rule::update(weights.get(j), grad, state, prepared.scalars);
-      weights.set(j, updated, batch.noise(j, kWeightIndexStride, prepared.weight_phase));
+      weights.set(j, updated[i], batch.noise(j, kWeightIndexStride, prepared.weight_phase));
 
       // Structs are stored a field at a time, since GCC would copy them in halves of registers.
-      const auto [ratio, point] = Kept::template of<Rule>(state);
+      const auto [ratio, point] = Kept::template of<Rule>(states[i]);
       ratios_[j] = ratio, points_[j] = point;
       range.add({ratio, point}, i % kPerBlock == 0);
       if (i % kPerBlock == kPerBlock - 1) {
@@ -109,7 +116,6 @@ SQ_FN void step_batches(Block block, i64 batches, const Prepared<Rule>& prepared
   constexpr unsigned kTurns = Block::kValues / Batch<Format, Block>::kPerTurn;
   Batch<Format, Block> batch;
   for (; batches > 0; --batches, block.advance()) {
-    block.prefetch();
     batch.open(block);
     SQ_ROLLED
     for (unsigned turn = 0; turn < kTurns; ++turn) batch.update(block, turn, prepared);

@@ -61,19 +61,19 @@ struct CpuBlock {
   }
 
   // A block is so much work that the processor never looks far enough ahead by itself.
-  SQ_FN void prefetch() const {
-    prefetch_after(weights);
-    prefetch_after(grads);
-    if (kCorrected) prefetch_after(corrections);
+  SQ_FN void prefetch(unsigned start = 0, unsigned count = kSize) const {
+    prefetch_after(weights + start, count);
+    prefetch_after(grads + start, count);
+    if (kCorrected) prefetch_after(corrections + start, count);
     SQ_UNROLL
-    for (int slot = 0; slot < kColumns; ++slot) prefetch_after(values[slot]);
+    for (int slot = 0; slot < kColumns; ++slot) prefetch_after(values[slot] + start, count);
   }
   // The address may lie past the tensor's end, where a prefetch does nothing.
   template <class T>
-  static SQ_FN void prefetch_after(const T* block) {
+  static SQ_FN void prefetch_after(const T* block, unsigned count = kSize) {
     constexpr u64 kElementsAhead = 1024, kLine = 64;
     SQ_UNROLL
-    for (u64 offset = 0; offset < kSize * sizeof(T); offset += kLine)
+    for (u64 offset = 0; offset < count * sizeof(T); offset += kLine)
       __builtin_prefetch(reinterpret_cast<void*>(u64(block) + kElementsAhead * sizeof(T) + offset));
   }
 
