@@ -1,4 +1,4 @@
-"""torchao's 4-bit and FP8 state, as one byte per weight and a code book. This imports no torchao."""
+"""torchao's 4-bit and FP8 state, as a byte per weight and a code book. This imports no torchao."""
 
 from typing import Any
 
