@@ -94,6 +94,12 @@ SURFACE = {
     "shardq8.deepspeed": {"to_universal": ("checkpoint, output", None)},
     "shardq8.fabric": {"ShardQ8Strategy": (STRATEGY, set())},
     "shardq8.pytorch_lightning": {**CALLBACKS, "ShardQ8Strategy": (STRATEGY, {"strategy_name"})},
+    "shardq8.transformers": {
+        "shard": (
+            f"target, /, stage=1, *, codec=None, fp32_state=(), {PASSED_ON}, **ddp_options",
+            None,
+        )
+    },
 }
 
 

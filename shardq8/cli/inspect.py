@@ -12,7 +12,8 @@ from shardq8._text import format_bytes, format_table, printable
 from shardq8.checkpoint import sealed, tree
 from shardq8.checkpoint.manifest import Manifest
 from shardq8.checkpoint.reading import Loaded
-from shardq8.cli import reading
+from shardq8.checkpoint.storage import Location
+from shardq8.cli import reading, trainer_folder
 from shardq8.errors import CheckpointError
 from shardq8.state import schema
 from shardq8.state.source import Deferred
@@ -24,12 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if found := trainer_folder.look_at(Location.of(arguments.path)):
+        arguments.path = f"{arguments.path.rstrip('/')}/{found.optimizer}"
     loaded = reading.read(arguments, show_progress=None, keep=False)
     with sealed.blaming(loaded.location):
         try:
             report = _report(loaded)
         except (AttributeError, KeyError, TypeError) as error:
             raise CheckpointError(f"an optimizer's state is malformed ({error!r})") from error
+    if found:
+        report |= found.facts
+        for each in report["optimizers"]:
+            each["key"] = each["key"] or found.optimizer
     print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
     return 0
 

@@ -1,0 +1,54 @@
+"""Finds the optimizer's file in a folder that transformers' Trainer or an Accelerator saved."""
+
+from typing import Any, NamedTuple
+
+from shardq8.checkpoint import folders
+from shardq8.checkpoint.storage import Location
+from shardq8.errors import CheckpointError
+from shardq8.integrations.transformers import folder
+
+
+class Found(NamedTuple):
+    optimizer: str
+    """The name of its file."""
+    facts: dict[str, Any]
+    """For the report: what the rest of the folder says."""
+
+
+def look_at(location: Location) -> Found | None:
+    """None for anything else."""
+    names = location.names() if location.is_folder() else []
+    if folders.MANIFEST in names:
+        return None
+    optimizer = next(
+        (name for name in (folder.OPTIMIZER, folder.accelerates_optimizer(0)) if name in names),
+        None,
+    )
+    step = folder.finished_step(location) if names else None
+    is_trainers = folder.is_checkpoint(location.name) and "training_args.bin" in names
+    if is_trainers and step is None:
+        raise CheckpointError(
+            f"The save of {location} did not finish: it has no whole {folder.TRAINER_STATE}. "
+            "Use an earlier checkpoint."
+        )
+    if optimizer is None:
+        if inside := folder.checkpoints(location):
+            raise CheckpointError(
+                f"{location} is a Trainer's output folder. Pass one of its checkpoints, such as "
+                f"{location / inside[0]}."
+            )
+        if step is not None:
+            raise CheckpointError(
+                f"{location} has no {folder.OPTIMIZER}. The Trainer saved it with save_only_model, "
+                "or in a format of DeepSpeed's or FSDP's that this command does not read."
+            )
+        return None
+    sizes = {name: (location / name).size() for name in names if (location / name).is_file()}
+    weights = [size for name, size in sizes.items() if folder.is_weights(name)]
+    facts = {
+        "path": location.path,
+        "layout": "accelerate" if step is None else "trainer",
+        "bytes": sum(sizes.values()),
+        "weight_bytes": sum(weights) or None,
+    }
+    return Found(optimizer, facts if step is None else facts | {"step": step})

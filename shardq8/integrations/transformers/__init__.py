@@ -1,0 +1,1 @@
+"""Adapters to transformers' Trainer and to Accelerate."""

@@ -1,0 +1,201 @@
+"""An Accelerator that wraps models as `shardq8.shard` does, where it would use DDP."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from shardq8.comm.group import Group
+from shardq8.distributed import api
+from shardq8.distributed.settings import Settings
+from shardq8.distributed.unconverted import params_of
+from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model, unwrapped
+from shardq8.integrations.transformers import folder, private, refusals, state_files, subclassing
+from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.convert import Selector
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `shard`."""
+
+    settings: Settings
+    options: Mapping[str, Any]
+    fp32_state: Sequence[Selector]
+    ddp_options: Mapping[str, Any]
+
+
+@dataclass
+class Sharding:
+    request: Request
+    group: Group
+    wrappers: list[nn.Module]
+
+    def release(self) -> None:
+        while self.wrappers:
+            api.release(self.wrappers.pop())
+
+
+def adapt(accelerator: Any, request: Request) -> None:
+    refusals.check_accelerator(accelerator, request.settings)
+    request.settings.check_ddp_options(_ddp_options(accelerator, request))
+    if private.prepared_optimizers(accelerator):
+        raise RuntimeError(
+            "An optimizer has been prepared already. Call shardq8.transformers.shard before the "
+            "first accelerator.prepare() or trainer.train()."
+        )
+    home = None if accelerator.device.type == "cpu" else accelerator.device
+    subclassing.insert(accelerator, ShardedAccelerator)
+    group = Group(alone=accelerator.num_processes == 1, home=home)
+    accelerator.shardq8 = Sharding(request, group, [])
+
+
+def _ddp_options(accelerator: Any, request: Request) -> dict[str, Any]:
+    options = accelerator.ddp_handler.to_kwargs() if accelerator.ddp_handler else {}
+    if accelerator.multi_device:
+        options["device_ids"] = [accelerator.device.index]
+    return options | request.ddp_options
+
+
+class ShardedAccelerator(Accelerator):  # type: ignore[misc]
+    shardq8: Sharding
+
+    def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        """Models first, since an optimizer is sharded by the buckets of its model."""
+        places = [None] * len(args) if device_placement is None else device_placement
+        if len(args) < 2 or len(places) != len(args):
+            return super().prepare(*args, device_placement=device_placement)
+        order = sorted(range(len(args)), key=lambda at: not isinstance(args[at], nn.Module))
+        prepared = super().prepare(
+            *(args[at] for at in order), device_placement=[places[at] for at in order]
+        )
+        return tuple(prepared[order.index(at)] for at in range(len(args)))
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        request, group, wrappers = self.shardq8.request, self.shardq8.group, self.shardq8.wrappers
+        if isinstance(model, Stage1Model | LocalModel):
+            if model not in wrappers:
+                raise TypeError("This model is sharded already. Prepare its .module instead.")
+            return model
+        if evaluation_mode or not any(param.requires_grad for param in model.parameters()):
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        for earlier in [each for each in wrappers if unwrapped(each) is unwrapped(model)]:
+            wrappers.remove(earlier)
+            api.release(earlier)
+        # It may have been prepared before, as by an evaluation.
+        private.forget_preparation(model)
+        self.unwrap_model(model, keep_fp32_wrapper=False)
+        # That mode places, autocasts and compiles, and leaves out only DDP.
+        module = super().prepare_model(model, device_placement, evaluation_mode=True)
+        private.forget_preparation(module)
+        wrapper = api.wrap(module, request.settings, group, _ddp_options(self, request))
+        wrappers.append(wrapper)
+        if self.ddp_handler and isinstance(wrapper, DistributedDataParallel):
+            self.ddp_handler.register_comm_hook(wrapper)
+        # A script for one process may reach for `model.config`, since Accelerate wraps nothing.
+        return module if type(wrapper) is LocalModel else wrapper
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        bare, request = state_files.bare(optimizer), self.shardq8.request
+        wrapper = _wrapper_holding(params_of(bare), self.shardq8.wrappers)
+        if api.awaits(wrapper, bare):
+            if getattr(vars(bare).get("step"), "__self__", None) is bare:
+                del bare.step  # Accelerate's loss scaling leaves the class's own method there
+            api.attach(wrapper, [bare], request.options, request.fp32_state)
+        if optimizer in private.prepared_optimizers(self):
+            return optimizer
+        # Accelerate places state by way of `state_dict`, and ours is in place.
+        placing = False if isinstance(bare, Optimizer8bit) else device_placement
+        return super().prepare_optimizer(bare, placing)
+
+    def unwrap_model(
+        self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
+    ) -> nn.Module:
+        if isinstance(model, Stage1Model | LocalModel):
+            model = model.module
+        return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        """Stage 2 reduces each micro-batch, since whole gradients would undo what it saves."""
+        if stepper := api.stepper_of(model):
+            context = stepper.accumulating()
+        elif isinstance(model, Stage2Model):
+            context = contextlib.nullcontext()
+        else:
+            context = super().no_sync(model)
+        with context:
+            yield
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            # With `sync_each_batch`, Accelerate accumulates outside `no_sync`.
+            for wrapper in () if self.sync_gradients else self.shardq8.wrappers:
+                if stepper := api.stepper_of(wrapper):
+                    stack.enter_context(stepper.accumulating())
+            super().backward(loss, **kwargs)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        group = self.shardq8.group
+
+        def remove_older(_models: object, _weights: object, output_dir: str) -> None:
+            """Or a save that is killed would leave new weights beside old state."""
+            with group.together():
+                for index in range(len(optimizers)) if group.rank == 0 else ():
+                    Path(output_dir, folder.accelerates_optimizer(index)).unlink(missing_ok=True)
+
+        with (
+            private.optimizers_hidden(self) as optimizers,
+            self.register_save_state_pre_hook(remove_older),
+        ):
+            output_dir = super().save_state(*args, **kwargs)
+        for index, each in enumerate(optimizers):
+            state_files.save(each, Path(output_dir, folder.accelerates_optimizer(index)), group)
+        return output_dir
+
+    def load_state(
+        self,
+        input_dir: str | None = None,
+        load_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        weights_only = (load_kwargs or {}).get("weights_only", True)
+
+        def load_optimizers(_models: object, input_dir: str) -> None:
+            for index, each in enumerate(optimizers):
+                path = Path(input_dir, folder.accelerates_optimizer(index))
+                state_files.load(each, path, self.shardq8.group, weights_only)
+
+        with (
+            private.optimizers_hidden(self) as optimizers,
+            self.register_load_state_pre_hook(load_optimizers),
+        ):
+            super().load_state(input_dir, load_kwargs, **kwargs)
+
+    def free_memory(self, *objects: Any) -> Any:
+        self.shardq8.wrappers.clear()  # one that the user still holds goes on working, as DDP does
+        return super().free_memory(*objects)
+
+
+def _wrapper_holding(params: Sequence[Tensor], wrappers: Sequence[nn.Module]) -> nn.Module:
+    wanted = set(params)
+    found = [each for each in wrappers if not wanted.isdisjoint(each.parameters())]
+    if not found:
+        raise ValueError(
+            "This optimizer's parameters are in no model that has been prepared for training. "
+            "Prepare the model first, or both at once: accelerator.prepare(model, optimizer)."
+        )
+    if len(found) > 1:
+        raise ValueError(
+            f"This optimizer has parameters of {len(found)} models, and state is sharded model by "
+            "model. Give each model an optimizer, or make them parts of one nn.Module."
+        )
+    return found[0]

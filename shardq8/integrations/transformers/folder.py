@@ -1,0 +1,40 @@
+"""The folders that a Trainer and an Accelerator save. This imports neither."""
+
+import json
+import re
+
+from shardq8.checkpoint.storage import Location
+
+OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
+TRAINER_STATE = "trainer_state.json"
+"""The Trainer writes it last, so a folder without it is from a save that did not finish."""
+
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+
+
+def accelerates_optimizer(index: int) -> str:
+    return f"optimizer_{index}.bin" if index else "optimizer.bin"
+
+
+def is_checkpoint(name: str) -> bool:
+    return _CHECKPOINT.fullmatch(name) is not None
+
+
+def is_weights(name: str) -> bool:
+    return _WEIGHTS.fullmatch(name) is not None
+
+
+def checkpoints(output_dir: Location) -> list[str]:
+    """Their names, newest first."""
+    names = output_dir.names() if output_dir.is_folder() else []
+    steps = {name: int(found[1]) for name in names if (found := _CHECKPOINT.fullmatch(name))}
+    return sorted(steps, key=steps.__getitem__, reverse=True)
+
+
+def finished_step(checkpoint: Location) -> int | None:
+    """The Trainer's step, or None if its save did not finish."""
+    try:
+        return int(json.loads((checkpoint / TRAINER_STATE).read())["global_step"])
+    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
+        return None

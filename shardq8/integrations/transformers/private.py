@@ -1,0 +1,64 @@
+"""Every private name of transformers and Accelerate that shardq8 uses. This imports neither."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    return accelerator._optimizers
+
+
+@contextmanager
+def optimizers_hidden(accelerator: Any) -> Iterator[list[Any]]:
+    """Inside, `save_state` and `load_state` leave the optimizers out."""
+    optimizers, accelerator._optimizers = accelerator._optimizers, []
+    try:
+        yield optimizers
+    finally:
+        accelerator._optimizers = optimizers
+
+
+def forget_preparation(module: nn.Module) -> None:
+    """An Accelerator does nothing to a module with this mark, and would not wrap it in DDP."""
+    vars(module).pop("_is_accelerate_prepared", None)
+
+
+class TrainerInternals:
+    """Comes before Trainer in a class's bases, and gives its private methods names of ours.
+
+    No public hook can take the place of the Trainer's own saving and loading of the optimizer.
+    """
+
+    _around_run: Callable[[], AbstractContextManager[None]]
+    _around_save: Callable[[Path], AbstractContextManager[None]]
+    _save_state: Callable[[Path], None]
+    _load_state: Callable[[Path], None]
+    _wait_for_ranks: Callable[[], None]
+
+    def _inner_training_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._around_run():  # `auto_find_batch_size` makes several runs of one `train`
+            return self._next._inner_training_loop(*args, **kwargs)
+
+    def _save_checkpoint(self: Any, model: nn.Module, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        with self._around_save(folder):
+            self._next._save_checkpoint(model, trial)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._save_state(Path(output_dir))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        self._next._save_rng_state(output_dir)
+        self._wait_for_ranks()  # each writes its own, and rank 0 next marks the folder as finished
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self._load_state(Path(checkpoint))
+
+    @property
+    def _next(self) -> Any:
+        return super()
