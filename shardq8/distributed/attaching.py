@@ -45,7 +45,7 @@ def attach(
     given, module = [type(each) for each in optimizers], _torch_private.uncompiled(layout.module)
     embeddings = select(module, nn.Embedding) | select(module, nn.EmbeddingBag)
     with layout.group.together():
-        fp32_params = _select_all(module, fp32_state)
+        fp32_params = select_all(module, fp32_state)
         for each in optimizers:
             _require_optimizer(each)
             layout.prepare(each)
@@ -87,7 +87,7 @@ def check_for_stage_3(
     fp32_state: Sequence[Selector],
 ) -> None:
     """A model that FSDP2 has sharded cannot be made whole again, so these are refused first."""
-    _select_all(module, fp32_state)
+    select_all(module, fp32_state)
     for each in optimizers:
         _require_optimizer(each)
         if isinstance(each, Optimizer8bit):
@@ -125,7 +125,7 @@ def _undo_loading_by_position(optimizer: Optimizer, layout: ModelLayout) -> None
             group["param_names"] = live
 
 
-def _select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]:
+def select_all(module: nn.Module, selectors: Sequence[Selector]) -> set[Tensor]:
     chosen: set[Tensor] = set()
     for selector in selectors:
         if not (found := select(module, selector)):
