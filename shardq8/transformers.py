@@ -37,6 +37,8 @@ def shard(
     """Makes a Trainer or an Accelerator train with sharded 8-bit state. Call it on every rank.
 
     The optimizer is built as it would be without this call, and is then converted in place.
+    In a Trainer's FSDP2 or DeepSpeed mode that engine does the sharding, and only `codec`,
+    `fp32_state` and the optimizers' other options apply.
 
     Args:
         target: A Trainer before its `train`, or an Accelerator before its `prepare`.

@@ -1,6 +1,7 @@
 """An Accelerator that wraps models as `shardq8.shard` does, where it would use DDP."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from shardq8.distributed import api
 from shardq8.distributed.settings import Settings
 from shardq8.distributed.unconverted import params_of
 from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model, unwrapped
-from shardq8.integrations.transformers import folder, private, refusals, state_files, subclassing
+from shardq8.integrations.transformers import accelerates_saves, folder, private, refusals, state_files, subclassing
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector
 
@@ -45,15 +46,14 @@ class Sharding:
 def adapt(accelerator: Any, request: Request) -> None:
     refusals.check_accelerator(accelerator, request.settings)
     request.settings.check_ddp_options(_ddp_options(accelerator, request))
-    if private.prepared_optimizers(accelerator):
-        raise RuntimeError(
-            "An optimizer has been prepared already. Call shardq8.transformers.shard before the "
-            "first accelerator.prepare() or trainer.train()."
-        )
-    home = None if accelerator.device.type == "cpu" else accelerator.device
+    refusals.check_unprepared(accelerator)
     subclassing.insert(accelerator, ShardedAccelerator)
-    group = Group(alone=accelerator.num_processes == 1, home=home)
-    accelerator.shardq8 = Sharding(request, group, [])
+    accelerator.shardq8 = Sharding(request, ranks_of(accelerator), [])
+
+
+def ranks_of(accelerator: Any) -> Group:
+    home = None if accelerator.device.type == "cpu" else accelerator.device
+    return Group(alone=accelerator.num_processes == 1, home=home)
 
 
 def _ddp_options(accelerator: Any, request: Request) -> dict[str, Any]:
@@ -143,23 +143,31 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
                     stack.enter_context(stepper.accumulating())
             super().backward(loss, **kwargs)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+    def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Accelerate would remove or overwrite an earlier save before it began this one."""
+        project, group = self.project_configuration, self.shardq8.group
+        save = functools.partial(self._save_whole, args=args, kwargs=kwargs)
+        if project.automatic_checkpoint_naming:
+            with accelerates_saves.numbered(project, group):
+                return save(None)
+        if output_dir is None:
+            raise ValueError("save_state needs a folder, unless automatic_checkpoint_naming is on.")
+        with accelerates_saves.named(Path(output_dir), group, self.is_local_main_process) as draft:
+            save(str(draft))
+        return Path(output_dir)
+
+    def _save_whole(self, output_dir: str | None, args: Any, kwargs: Any) -> Any:
         group = self.shardq8.group
-
-        def remove_older(_models: object, _weights: object, output_dir: str) -> None:
-            """Or a save that is killed would leave new weights beside old state."""
-            with group.together():
-                for index in range(len(optimizers)) if group.rank == 0 else ():
-                    Path(output_dir, folder.accelerates_optimizer(index)).unlink(missing_ok=True)
-
-        with (
-            private.optimizers_hidden(self) as optimizers,
-            self.register_save_state_pre_hook(remove_older),
-        ):
-            output_dir = super().save_state(*args, **kwargs)
-        for index, each in enumerate(optimizers):
-            state_files.save(each, Path(output_dir, folder.accelerates_optimizer(index)), group)
-        return output_dir
+        with private.optimizers_hidden(self) as optimizers:
+            saved = super().save_state(output_dir, *args, **kwargs)
+        group.everyones(None)  # each rank writes its own random state
+        with group.together():
+            if self.is_local_main_process:
+                folder.sync(Path(saved))
+        # The first optimizer's file comes last, and so marks the save as finished.
+        for index, each in reversed(list(enumerate(optimizers))):
+            state_files.save(each, Path(saved, folder.accelerates_optimizer(index)), group)
+        return saved
 
     def load_state(
         self,
@@ -167,12 +175,17 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         load_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        project, group = self.project_configuration, self.shardq8.group
         weights_only = (load_kwargs or {}).get("weights_only", True)
+        if input_dir is not None:
+            accelerates_saves.finish(Path(input_dir).expanduser(), group, self.is_local_main_process)
+        elif project.automatic_checkpoint_naming:
+            input_dir = accelerates_saves.newest(project, group)
 
         def load_optimizers(_models: object, input_dir: str) -> None:
             for index, each in enumerate(optimizers):
                 path = Path(input_dir, folder.accelerates_optimizer(index))
-                state_files.load(each, path, self.shardq8.group, weights_only)
+                state_files.load(each, path, group, weights_only)
 
         with (
             private.optimizers_hidden(self) as optimizers,

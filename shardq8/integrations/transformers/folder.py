@@ -1,7 +1,10 @@
 """The folders that a Trainer and an Accelerator save. This imports neither."""
 
+import contextlib
 import json
+import os
 import re
+from pathlib import Path
 
 from shardq8.checkpoint.storage import Location
 
@@ -38,3 +41,21 @@ def finished_step(checkpoint: Location) -> int | None:
         return int(json.loads((checkpoint / TRAINER_STATE).read())["global_step"])
     except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
         return None
+
+
+def sync(saved: Path) -> None:
+    """Both libraries leave their files in the page cache, which a power cut would lose."""
+    for path in (*saved.rglob("*"), saved, saved.parent):
+        with contextlib.suppress(OSError):  # some file systems cannot, and do not need to
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def discard(saved: Path, last_file: str) -> None:
+    """The file that marks it as finished goes first, in case this is killed halfway."""
+    if not saved.is_symlink():
+        (saved / last_file).unlink(missing_ok=True)
+    Location.of(saved).delete()

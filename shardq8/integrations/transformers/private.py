@@ -1,7 +1,7 @@
 """Every private name of transformers and Accelerate that shardq8 uses. This imports neither."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,20 @@ class TrainerInternals:
     No public hook can take the place of the Trainer's own saving and loading of the optimizer.
     """
 
-    _around_run: Callable[[], AbstractContextManager[None]]
-    _around_save: Callable[[Path], AbstractContextManager[None]]
-    _save_state: Callable[[Path], None]
-    _load_state: Callable[[Path], None]
-    _wait_for_ranks: Callable[[], None]
+    def _around_run(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _around_save(self, checkpoint: Path) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _before_last_file(self, checkpoint: Path) -> None:
+        """Rank 0 writes the file that marks the save as finished once this returns."""
+
+    def _save_state(self, checkpoint: Path) -> None:
+        self._next._save_optimizer_and_scheduler(str(checkpoint))
+
+    def _load_state(self, checkpoint: Path) -> None:
+        self._next._load_optimizer_and_scheduler(str(checkpoint))
 
     def _inner_training_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         with self._around_run():  # `auto_find_batch_size` makes several runs of one `train`
@@ -53,7 +62,7 @@ class TrainerInternals:
 
     def _save_rng_state(self, output_dir: str) -> None:
         self._next._save_rng_state(output_dir)
-        self._wait_for_ranks()  # each writes its own, and rank 0 next marks the folder as finished
+        self._before_last_file(Path(output_dir))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:

@@ -1,21 +1,18 @@
 """What cannot work with sharded state, found before anything is changed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from accelerate import DDPCommunicationHookType, DistributedType
 
 from shardq8.distributed import backward_step
 from shardq8.distributed.settings import Settings
+from shardq8.integrations.transformers import private
 
-_OPTIMIZER_ALONE = (
-    "leave shardq8.transformers.shard out, and use our optimizer alone. Give a Trainer "
-    "optimizer_cls_and_kwargs=(shardq8.AdamW8bit, {'lr': args.learning_rate, 'betas': "
-    "(args.adam_beta1, args.adam_beta2), 'eps': args.adam_epsilon})."
-)
 NO_STAGE_3 = (
     "stage=3 is not available under a Trainer or an Accelerator, which have an FSDP2 mode of their "
-    "own. To shard the weights, turn that on, as with TrainingArguments(fsdp=True), "
-    + _OPTIMIZER_ALONE
+    "own. To shard the weights, leave stage out and turn that mode on, as with "
+    "TrainingArguments(fsdp=True)."
 )
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
@@ -26,7 +23,8 @@ def check_accelerator(accelerator: Any, settings: Settings) -> None:
         mode = "a parallelism_config" if kind in _DATA_PARALLEL else kind.value
         raise ValueError(
             f"shardq8 takes the place of DDP on CPUs and CUDA GPUs, and this job uses {mode}. "
-            f"Turn that off, or {_OPTIMIZER_ALONE}"
+            "Turn that off, or leave shardq8.transformers.shard out and use one of our optimizers, "
+            "such as shardq8.AdamW8bit, by itself."
         )
     if settings.step_in_backward and accelerator.scaler is not None:
         raise ValueError(backward_step.NO_LOSS_SCALING)
@@ -35,8 +33,13 @@ def check_accelerator(accelerator: Any, settings: Settings) -> None:
         raise ValueError("Stage 2 does not use DDP, so it takes no comm hook. Use stage=1.")
 
 
-def check_arguments(args: Any, settings: Settings) -> None:
-    """Of a Trainer."""
+def check_trainer(trainer: Any, settings: Settings) -> None:
+    args = trainer.args
+    if trainer.is_distributed_loading_by_transformers:
+        raise ValueError(
+            "This model was sharded as it was loaded, by its distributed_config. Leave that out, "
+            "or leave shardq8.transformers.shard out and use one of our optimizers by itself."
+        )
     if settings.step_in_backward and args.max_grad_norm > 0:
         raise ValueError(
             backward_step.refusal(
@@ -56,3 +59,32 @@ def check_arguments(args: Any, settings: Settings) -> None:
             "enable_jit_checkpoint saves wherever a signal finds each rank, and sharded state must "
             "be saved by all ranks between the same two steps. Leave it out, and lower save_steps."
         )
+
+
+def check_unprepared(accelerator: Any) -> None:
+    if private.prepared_optimizers(accelerator):
+        raise RuntimeError(
+            "An optimizer has been prepared already. Call shardq8.transformers.shard before the "
+            "first accelerator.prepare() or trainer.train()."
+        )
+
+
+def check_engine(trainer: Any, settings: Settings, ddp_options: Mapping[str, Any]) -> None:
+    """Of a Trainer in its FSDP or DeepSpeed mode."""
+    state, usual = trainer.accelerator.state, vars(Settings())
+    engine = "DeepSpeed" if trainer.is_deepspeed_enabled else "FSDP"
+    changed = [name for name, value in vars(settings).items() if value != usual[name]]
+    if unused := [*changed, *ddp_options]:
+        raise ValueError(
+            f"{engine} does the sharding in this Trainer, so shardq8 cannot apply "
+            f"{' or '.join(unused)}. Leave that out, or turn {engine} off."
+        )
+    if trainer.is_deepspeed_enabled:
+        if "optimizer" in state.deepspeed_plugin.deepspeed_config:
+            raise ValueError(
+                'The DeepSpeed config has an "optimizer", which would be used in place of ours. '
+                "Remove that entry, and the optimizer follows TrainingArguments."
+            )
+    elif state.fsdp_plugin.fsdp_version != 2:
+        raise ValueError("shardq8 does not run under FSDP1. Set fsdp_config={'version': 2}.")
+    check_unprepared(trainer.accelerator)

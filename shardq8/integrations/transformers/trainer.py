@@ -1,4 +1,4 @@
-"""A Trainer whose Accelerator shards, and whose checkpoints hold the state of all ranks."""
+"""A Trainer with sharded 8-bit state, whose checkpoints survive a killed save."""
 
 import contextlib
 import dataclasses
@@ -11,14 +11,16 @@ from transformers import Trainer
 
 from shardq8._log import log
 from shardq8.checkpoint import layouts, reading
-from shardq8.checkpoint.storage import Location
 from shardq8.comm.group import Group
+from shardq8.errors import CheckpointError
 from shardq8.integrations.transformers import (
     accelerator,
+    engines,
     folder,
     refusals,
     state_files,
     subclassing,
+    trainers_saves,
 )
 from shardq8.integrations.transformers.private import TrainerInternals
 from shardq8.optim.base import Optimizer8bit
@@ -32,32 +34,44 @@ def adapt(trainer: Any, request: accelerator.Request) -> None:
             "shardq8.transformers.shard takes a Trainer or an Accelerator that you have "
             f"constructed, not a {type(trainer).__name__}. For a model, use shardq8.shard."
         )
-    refusals.check_arguments(trainer.args, request.settings)
-    if (size := trainer.args.ddp_bucket_cap_mb) is not None:  # Accelerate drops one of 25
-        options = {"bucket_cap_mb": size, **request.ddp_options}
-        request = dataclasses.replace(request, ddp_options=options)
-    accelerator.adapt(trainer.accelerator, request)
-    subclassing.insert(trainer, ShardedTrainer)
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        refusals.check_engine(trainer, request.settings, request.ddp_options)
+        subclassing.insert(trainer, EngineTrainer)
+    else:
+        refusals.check_trainer(trainer, request.settings)
+        if (size := trainer.args.ddp_bucket_cap_mb) is not None:  # Accelerate drops one of 25
+            options = {"bucket_cap_mb": size, **request.ddp_options}
+            request = dataclasses.replace(request, ddp_options=options)
+        accelerator.adapt(trainer.accelerator, request)
+        subclassing.insert(trainer, ShardedTrainer)
+    trainer.shardq8 = request
 
 
-class ShardedTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
+class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
+    shardq8: accelerator.Request
     optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None
-    _last_saved: Path | None = None
+    _hidden_limit: int | None = None
 
     @property
     def _ranks(self) -> Group:
-        return self.accelerator.shardq8.group
+        return accelerator.ranks_of(self.accelerator)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        refusals.check_arguments(self.args, self.accelerator.shardq8.request.settings)
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = self._newest_finished()
+        group, output_dir = self._ranks, Path(self.args.output_dir)
+        with group.together():
+            if self.args.should_save:
+                trainers_saves.settle(output_dir)
+        if resume_from_checkpoint:
+            with group.together():
+                found = _to_resume(resume_from_checkpoint, output_dir) if group.rank == 0 else None
+            if resume_from_checkpoint is True:
+                resume_from_checkpoint = str(output_dir / group.rank_zeros(found))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """The Trainer gives a class in `optimizer_cls_and_kwargs` nothing but the weight decay."""
         given = self.optimizer_cls_and_kwargs
-        if given and isinstance(cls := given[0], type) and issubclass(cls, Optimizer8bit):
+        if given and isinstance(cls := given[0], type) and _takes_lr(cls):
             settings = {"lr": self.args.learning_rate}
             if issubclass(cls, _ADAMS):
                 betas = self.args.adam_beta1, self.args.adam_beta2
@@ -69,43 +83,73 @@ class ShardedTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
             self.optimizer_cls_and_kwargs = given
 
     @contextlib.contextmanager
+    def _around_save(self, checkpoint: Path) -> Iterator[None]:
+        group, limit = self._ranks, self.args.save_total_limit
+        with group.together():
+            if self.args.should_save:
+                trainers_saves.make_way(checkpoint)
+        # This turns the Trainer's own rotation off.
+        self._hidden_limit, self.args.save_total_limit = limit, None
+        try:
+            yield
+        finally:
+            self._hidden_limit, self.args.save_total_limit = None, limit
+        with group.together():
+            if self.args.should_save:
+                folder.sync(checkpoint)
+                trainers_saves.settle(checkpoint.parent)
+                if limit is not None and limit > 0:
+                    trainers_saves.rotate(checkpoint, limit, self.state.best_model_checkpoint)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """It saves the arguments too, which must be the user's."""
+        limit = self.args.save_total_limit
+        self.args.save_total_limit = self._hidden_limit or limit
+        try:
+            super().save_model(*args, **kwargs)
+        finally:
+            self.args.save_total_limit = limit
+
+    def _before_last_file(self, checkpoint: Path) -> None:
+        self._ranks.everyones(None)  # each rank writes its own random state
+        if self.args.should_save:
+            folder.sync(checkpoint)
+
+
+def _takes_lr(cls: type) -> bool:
+    """Another library's optimizer may mean something else by it, as Prodigy does."""
+    return issubclass(cls, Optimizer8bit) or cls in vars(optim).values()
+
+
+def _to_resume(choice: Any, output_dir: Path) -> str:
+    """The folder's name."""
+    if choice is True:
+        return trainers_saves.newest(output_dir).name
+    if Path(choice).is_dir() and not trainers_saves.is_finished(Path(choice)):
+        raise CheckpointError(
+            f"Cannot resume from {choice}: it has no whole {folder.TRAINER_STATE}, so it is no "
+            "checkpoint or its save did not finish. resume_from_checkpoint=True takes the newest "
+            "finished one."
+        )
+    return Path(choice).name
+
+
+class ShardedTrainer(_Common):
+    """In place of DDP. Its Accelerator shards, and its checkpoints hold the state of all ranks."""
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        refusals.check_trainer(self, self.shardq8.settings)  # the arguments may have been changed
+        return super().train(*args, **kwargs)
+
+    @contextlib.contextmanager
     def _around_run(self) -> Iterator[None]:
         """Between runs the model has no hooks of ours, so anything else can train it."""
-        self.model_wrapped, self._last_saved = self.model, None
+        self.model_wrapped = self.model
         try:
             yield
         finally:
             self.accelerator.shardq8.release()
             self.model_wrapped = self.model
-
-    def _newest_finished(self) -> str:
-        """The Trainer would take the newest folder, even one whose save was killed."""
-        output_dir, name = Location.of(self.args.output_dir), None
-        with self._ranks.together():
-            for each in folder.checkpoints(output_dir) if self._ranks.rank == 0 else ():
-                if folder.finished_step(output_dir / each) is not None:
-                    name = each
-                    break
-                log.warning(f"shardq8 passes over {output_dir / each}, whose save did not finish.")
-        if (name := self._ranks.rank_zeros(name)) is None:
-            raise ValueError(
-                f"There is no finished checkpoint in {output_dir}. To start afresh, leave "
-                "resume_from_checkpoint out."
-            )
-        return str(Path(self.args.output_dir, name))
-
-    @contextlib.contextmanager
-    def _around_save(self, checkpoint: Path) -> Iterator[None]:
-        with self._ranks.together():
-            # While an earlier run's folder is overwritten, it must not pass for a finished one.
-            if self.args.should_save and checkpoint != self._last_saved:
-                (checkpoint / folder.TRAINER_STATE).unlink(missing_ok=True)
-        yield
-        self._last_saved = checkpoint
-        self._wait_for_ranks()
-
-    def _wait_for_ranks(self) -> None:
-        self._ranks.everyones(None)
 
     def _save_state(self, checkpoint: Path) -> None:
         state_files.save(self.optimizer, checkpoint / folder.OPTIMIZER, self._ranks)
@@ -116,8 +160,19 @@ class ShardedTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         paths = checkpoint / folder.OPTIMIZER, checkpoint / folder.SCHEDULER
         if not any(self._ranks.everyones(any(path.exists() for path in paths))):
             if self._ranks.rank == 0:  # as after save_only_model
-                log.warning(f"{checkpoint} has no optimizer state or schedule: both start afresh.")
+                log.warning("%s has no optimizer state or schedule: both start afresh.", checkpoint)
             return
         schedule = layouts.detach(reading.read(paths[1], self._ranks).content)
         state_files.load(self.optimizer, paths[0], self._ranks)
         self.lr_scheduler.load_state_dict(schedule)
+
+
+class EngineTrainer(_Common):
+    """In the FSDP2 or DeepSpeed mode, where the engine shards and saves the state."""
+
+    @contextlib.contextmanager
+    def _around_run(self) -> Iterator[None]:
+        """Each trial of a hyperparameter search may have a new Accelerator."""
+        subclassing.insert(self.accelerator, engines.EngineAccelerator)
+        self.accelerator.shardq8 = self.shardq8
+        yield
