@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import shardq8
+import shardq8.transformers
 
 MODEL = "distilbert/distilgpt2"
 
@@ -20,6 +21,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("runs/transformers"))
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--length", type=int, default=128, help="tokens per sample")
+    parser.add_argument("--stage", type=int, default=2, choices=(1, 2))
     args = parser.parse_args()
 
     text = "\n".join(topics.values())[:100_000]
@@ -38,13 +40,13 @@ def main() -> None:
         AutoModelForCausalLM.from_pretrained(MODEL),
         settings,
         train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-        # The Trainer adds the weight decay from its settings, but no other hyperparameter.
-        optimizer_cls_and_kwargs=(shardq8.AdamW8bit, {"lr": settings.learning_rate}),
     )
-    trainer.train(resume_from_checkpoint=any(args.dir.glob("checkpoint-*")))
+    shardq8.transformers.shard(trainer, stage=args.stage)
+    trainer.train(resume_from_checkpoint=any(args.dir.glob("*checkpoint-*/trainer_state.json")))
     if trainer.is_world_process_zero():
         size = shardq8.state_size(trainer.optimizer)
-        print(f"State: {size.bytes / 1e6:.0f} MB, against {size.fp32_bytes / 1e6:.0f} MB in fp32")
+        ours, usual = size.bytes / 1e6, size.fp32_bytes / 1e6
+        print(f"State on this rank: {ours:.0f} MB, against {usual:.0f} MB in fp32")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ The import takes longer than most tests, so one process makes it, and the ranks 
 """
 
 import concurrent.futures
+import copy
 import functools
 import gc
 import importlib
@@ -15,6 +16,7 @@ import torch.distributed as dist
 
 from tests import ranks
 from tests.engines import deepspeed_on_cpu
+from tests.engines.common import joined
 
 LR = 3e-3  # no optimizer's default
 
@@ -40,6 +42,9 @@ def _preload():
     deepspeed_on_cpu.imported()  # Accelerate imports it wherever it is installed
     for name in ("trainer", "models.gpt2.modeling_gpt2", "models.gpt2.tokenization_gpt2"):
         importlib.import_module(f"transformers.{name}")
+    for name in ("shardq8.integrations.transformers.trainer", "shardq8.transformers"):
+        importlib.import_module(name)
+    with_lora(tiny_model())  # peft then imports every quantization library that is installed
     gc.freeze()
     gc.enable()
     ranks.CONTEXT = multiprocessing.get_context("fork")
@@ -52,6 +57,12 @@ def _launched(function, args):
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             del os.environ[name]
     return function(*args)
+
+
+def shard(*args, **options):
+    from shardq8.transformers import shard
+
+    return shard(*args, **options)
 
 
 def tiny_model(dropout=0.0):
@@ -98,7 +109,7 @@ def trainer_for(folder, model=None, cls=None, given=None, **arguments):
         "dataloader_pin_memory": False,
         "disable_tqdm": True,
     }
-    args = TrainingArguments(str(folder), **defaults | arguments)
+    args = TrainingArguments(str(folder), **defaults | copy.deepcopy(arguments))  # it edits them
     given = {"train_dataset": samples(), "eval_dataset": samples(4), **(given or {})}
     trainer = (cls or Trainer)(model or tiny_model(), args, **given)
     trainer.remove_callback(PrinterCallback)
@@ -107,7 +118,7 @@ def trainer_for(folder, model=None, cls=None, given=None, **arguments):
 
 def weights_of(model):
     params = ((name, p.detach()) for name, p in model.named_parameters() if p.requires_grad)
-    return {name: getattr(p, "full_tensor", p.clone)().cpu() for name, p in params}
+    return {name: joined(p) for name, p in params}
 
 
 def trained(trainer, resume=None):

@@ -1,6 +1,8 @@
 import re
+import shutil
 
 from tests import ranks
+from tests.engines import hugging_face
 
 
 def _losses(output):
@@ -31,9 +33,11 @@ def test_deepspeed_trains_and_saves(tmp_path):
 
 
 def test_transformers_trains_and_saves(tmp_path):
-    output = _example(2, "finetune_transformers", "--dir", tmp_path, "--steps=1", "--length=8")
-    assert "State: 167 MB, against 655 MB in fp32" in output
+    options = "--dir", tmp_path, "--steps=1", "--length=8"
+    output = hugging_face.call(_example, 2, "finetune_transformers", *options)
+    assert "State on this rank: 83 MB, against 655 MB in fp32" in output
     assert 166e6 < (tmp_path / "checkpoint-1/optimizer.pt").stat().st_size < 168e6
+    shutil.rmtree(tmp_path)
 
 
 def test_muon_trains_and_resumes_on_more_ranks(tmp_path):

@@ -1,20 +1,23 @@
 """`shardq8.transformers.shard` on a Trainer, against the plain Trainer under DDP."""
 
 import copy
+import warnings
 
+import numpy as np
 import pytest
 import torch
 
 import shardq8
 from tests import ranks
 from tests.engines import hugging_face as hf
-from tests.engines.hugging_face import assert_close, tiny_model, trained, trainer_for, weights_of
-
-
-def _shard(*args, **options):
-    from shardq8.transformers import shard
-
-    return shard(*args, **options)
+from tests.engines.hugging_face import (
+    assert_close,
+    shard,
+    tiny_model,
+    trained,
+    trainer_for,
+    weights_of,
+)
 
 
 def _logged(trainer, key):
@@ -25,7 +28,7 @@ def _follows_ddp(folder, arguments, option_sets, model=tiny_model):
     plain = trainer_for(folder, model(), **arguments)
     expected = trained(plain)
     for options in option_sets:
-        ours = _shard(trainer_for(folder, model(), **arguments), codec="fp32", **options)
+        ours = shard(trainer_for(folder, model(), **arguments), codec="fp32", **options)
         assert_close(trained(ours), expected)
         ranks.assert_same_on_all_ranks(ours.model.parameters())
         for key in ("loss", "grad_norm", "learning_rate"):
@@ -41,7 +44,7 @@ EACH_BATCH = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
 CASES = {
     "clipping and accumulation": (
         {"gradient_accumulation_steps": 3, "max_grad_norm": 0.5, "lr_scheduler_type": "cosine"},
-        [*STAGES, {"stage": 2, "shard_size": 1}],
+        [*STAGES, {"stage": np.int64(2), "shard_size": np.int32(1)}],
     ),
     # An epoch has 12 batches, so its last step has two.
     "in backward": ({"gradient_accumulation_steps": 5, "max_grad_norm": 0}, [IN_BACKWARD]),
@@ -62,6 +65,22 @@ def test_it_trains_as_the_plain_trainer_does(case, tmp_path):
     hf.run(_follows_ddp, 2, tmp_path, *CASES[case])
 
 
+def _clips_by_value(folder):
+    from transformers import TrainerCallback
+
+    class Clipper(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            torch.nn.utils.clip_grad_value_(model.parameters(), 1e-3)
+
+    expected = trained(trainer_for(folder, given={"callbacks": [Clipper()]}, max_grad_norm=0))
+    ours = shard(trainer_for(folder, max_grad_norm=0), codec="fp32", clip_value=1e-3, **IN_BACKWARD)
+    assert_close(trained(ours), expected)
+
+
+def test_clip_value_matches_clipping_in_a_callback(tmp_path):
+    hf.run(_clips_by_value, 2, tmp_path)
+
+
 def _with_lora():
     return hf.with_lora(tiny_model())
 
@@ -75,17 +94,22 @@ def _lossy_options(folder):
         return tiny_model().bfloat16()
 
     start, expected = weights_of(model()), trained(trainer_for(folder, model().float(), bf16=True))
-    for options in ({"master_weights": True}, {"stage": 2, "compress": True, "offload": True}):
+    for options, bytes_per_weight, most in (
+        ({"master_weights": True}, 4, 0.1),
+        ({"stage": 2, "compress": True, "skip_nonfinite": True}, 2, 0.1),
+        ({"stage": 2, "codec": "lattice4"}, 1.125, 0.3),
+    ):
         module = model() if "master_weights" in options else model().float()
-        ours = _shard(trainer_for(folder, module, bf16=True), **options)
+        ours = shard(trainer_for(folder, module, bf16=True), min_8bit_size=0, **options)
         seen = []
         module.lm_head.register_forward_hook(lambda *call, seen=seen: seen.append(call[2].dtype))
-        assert hf.distance(trained(ours), expected, start) < 0.1
+        assert hf.distance(trained(ours), expected, start) < most
         assert set(seen) == {torch.bfloat16}
-        assert shardq8.state_size(ours.optimizer).codes > 0
+        held = shardq8.state_size(ours.optimizer).bytes / module.num_parameters()
+        assert held == pytest.approx(bytes_per_weight / 2, rel=0.06)
 
 
-def test_8_bit_state_and_compression_stay_close_in_bf16(tmp_path):
+def test_quantized_state_and_compression_stay_close_in_bf16(tmp_path):
     hf.run(_lossy_options, 2, tmp_path)
 
 
@@ -103,16 +127,16 @@ def _micro_batches(folder):
         def on_train_begin(self, *_, **__):
             wrappers.append(trainer.model_wrapped)
 
-    trainer = _shard(trainer_for(folder, gradient_accumulation_steps=2, max_steps=1), stage=2)
+    trainer = shard(trainer_for(folder, gradient_accumulation_steps=2, max_steps=1), stage=2)
     trainer.add_callback(Watcher())
     trainer.train()
     assert held == pytest.approx([0.5], rel=0.05)
 
     ddp = {"ddp_bucket_cap_mb": 25, "ddp_find_unused_parameters": False, "ddp_static_graph": True}
-    trainer = _shard(trainer_for(folder, max_steps=1, ddp_broadcast_buffers=False, **ddp))
+    trainer = shard(trainer_for(folder, max_steps=1, **ddp))
     trainer.add_callback(Watcher())
     trainer.train()
-    options = {"bucket_cap_mb": 25, "static_graph": True, "broadcast_buffers": False}
+    options = {"bucket_cap_mb": 25, "static_graph": True}
     assert wrappers[1]._options == options | {"gradient_as_bucket_view": True}
 
 
@@ -122,28 +146,30 @@ def test_micro_batches_are_reduced_and_ddp_gets_its_arguments(tmp_path):
 
 def _optimizers(folder):
     expected = trained(trainer_for(folder))
-    by_class = {"optimizer_cls_and_kwargs": (shardq8.AdamW8bit, {"codec": "fp32"})}
-    assert_close(trained(_shard(trainer_for(folder, given=by_class))), expected)
+    for cls in (shardq8.AdamW8bit, torch.optim.AdamW):
+        by_class = {"optimizer_cls_and_kwargs": (cls, {})}
+        assert_close(trained(shard(trainer_for(folder, given=by_class), codec="fp32")), expected)
 
     by_class = {"optimizer_cls_and_kwargs": (shardq8.Lion8bit, {})}
-    defaults = _shard(trainer_for(folder, given=by_class)).create_optimizer().defaults
+    defaults = shard(trainer_for(folder, given=by_class)).create_optimizer().defaults
     assert (defaults["lr"], defaults["betas"]) == (hf.LR, (0.9, 0.99))
     by_class = {"optimizer_cls_and_kwargs": (shardq8.AdamW8bit, {"lr": 0.5})}
-    assert _shard(trainer_for(folder, given=by_class)).create_optimizer().defaults["lr"] == 0.5
+    assert shard(trainer_for(folder, given=by_class)).create_optimizer().defaults["lr"] == 0.5
 
     def with_own():
         optimizer = torch.optim.RMSprop((model := tiny_model()).parameters(), 1e-3, eps=1e-4)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         return trainer_for(folder, model, given={"optimizers": (optimizer, schedule)})
 
-    assert_close(trained(_shard(with_own(), stage=2, codec="fp32")), trained(with_own()))
+    assert_close(trained(shard(with_own(), stage=2, codec="fp32")), trained(with_own()))
 
     saving = {"optim": "adafactor", "save_strategy": "steps", "save_steps": 2}
-    with pytest.warns(UserWarning, match="leaves the optimizer Adafactor|rank 1"):
-        ours = trained(_shard(trainer_for(folder, **saving), stage=2))
-        __import__("warnings").warn("rank 1")
+    with warnings.catch_warnings(record=True) as caught:
+        ours = trained(shard(trainer_for(folder, **saving), stage=2))
+    told = any("leaves the optimizer Adafactor" in str(each.message) for each in caught)
+    assert told == (torch.distributed.get_rank() == 0)
     assert_close(ours, trained(trainer_for(folder, optim="adafactor")), 1e-3)
-    resumed = _shard(trainer_for(folder, optim="adafactor"), stage=2)
+    resumed = shard(trainer_for(folder, optim="adafactor"), stage=2)
     hf.assert_equal(trained(resumed, folder / "checkpoint-2"), ours)
 
 
@@ -168,7 +194,7 @@ def _subclass(folder):
     expected = trained(plain)
 
     saving = {"save_strategy": "steps", "label_smoothing_factor": 0.1}
-    ours = _shard(trainer_for(folder, cls=Own, max_steps=2, **saving), stage=2, codec="fp32")
+    ours = shard(trainer_for(folder, cls=Own, max_steps=2, **saving), stage=2, codec="fp32")
     ours.evaluate()
     ours.train()
     assert_close(trained(ours), expected)
@@ -202,13 +228,13 @@ def _in_one_process(folder):
     arguments = {"cls": Own, "auto_find_batch_size": True, "per_device_train_batch_size": 4}
     expected = trained(trainer_for(folder, **arguments))
     for options in STAGES:
-        ours = _shard(trainer_for(folder, **arguments), codec="fp32", **options)
+        ours = shard(trainer_for(folder, **arguments), codec="fp32", **options)
         assert_close(trained(ours), expected)
 
     def refused(error, text, arguments=None, **options):
         trainer = trainer_for(folder, **arguments or {})
         with pytest.raises(error, match=text):
-            _shard(trainer, **options)
+            shard(trainer, **options)
         assert type(trainer) is Trainer
 
     refused(ValueError, r"stage=3 .* TrainingArguments\(fsdp=True\)", stage=3)
@@ -219,13 +245,13 @@ def _in_one_process(folder):
     jit = {"enable_jit_checkpoint": True, "max_grad_norm": 0}
     refused(ValueError, "enable_jit_checkpoint .* save_steps", jit, **IN_BACKWARD)
     with pytest.raises(TypeError, match="not a GPT2LMHeadModel"):
-        _shard(tiny_model())
+        shard(tiny_model())
     with pytest.raises(RuntimeError, match="before the first"):
-        _shard(ours)
+        shard(ours)
     several_gpus = trainer_for(folder)
     several_gpus.args._n_gpu = 2
     with pytest.raises(ValueError, match="torchrun --nproc-per-node 2"):
-        _shard(several_gpus)
+        shard(several_gpus)
 
 
 def test_one_process_retries_a_batch_size_and_refuses_what_cannot_work(tmp_path):
@@ -234,7 +260,12 @@ def test_one_process_retries_a_batch_size_and_refuses_what_cannot_work(tmp_path)
 
 def _on_gpus(folder):
     """The first scale overflows, so some steps are skipped."""
-    arguments = {"fp16": True, "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
+    arguments = {
+        "max_steps": 7,
+        "fp16": True,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 0.5,
+    }
 
     def trainer(**more):
         made = trainer_for(folder, **arguments | more)
@@ -245,17 +276,18 @@ def _on_gpus(folder):
 
     start, expected = weights_of(tiny_model()), trained(plain := trainer(optim="adamw_torch"))
     assert 2.0**16 < plain.accelerator.scaler.get_scale() < 2.0**20
-    ours = _shard(trainer(optim="adamw_torch"), codec="fp32")
+    ours = shard(trainer(optim="adamw_torch"), codec="fp32")
     assert hf.distance(trained(ours), expected, start) < 0.01
     assert ours.model.device == ranks.device()
 
-    ours = _shard(trainer(save_strategy="steps", save_steps=3), stage=2, offload=True)
+    ours = shard(trainer(save_strategy="steps", save_steps=5), stage=2, offload=True)
     whole = trained(ours)
     assert ours.accelerator.scaler.get_scale() == plain.accelerator.scaler.get_scale()
-    resumed = _shard(trainer(), stage=2, offload=True)
-    hf.assert_equal(trained(resumed, folder / "checkpoint-3"), whole)
+    resumed = shard(trainer(), stage=2, offload=True)
+    hf.assert_equal(trained(resumed, folder / "checkpoint-5"), whole)
+    assert 0 < hf.distance(whole, expected, start) < 0.3
     with pytest.raises(ValueError, match="Loss scaling"):
-        _shard(trainer(max_grad_norm=0), **IN_BACKWARD)
+        shard(trainer(max_grad_norm=0), **IN_BACKWARD)
 
 
 @pytest.mark.nccl

@@ -1,7 +1,6 @@
-"""Fine-tunes the real distilgpt2. transformers is slow to import, so the ranks start only once."""
+"""Fine-tunes the real distilgpt2."""
 
 import gc
-import os
 import shutil
 import zlib
 
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import shardq8
 from tests import ranks
-from tests.engines import deepspeed_on_cpu
+from tests.engines import hugging_face as hf
 from tests.lightning.common import trainer as lightning_trainer
 
 MODEL = "distilbert/distilgpt2"
@@ -47,59 +46,54 @@ def _outcome(model, rows, optimizer=None):
     }
 
 
-def _with_trainer(source, rows, folder, resume=None, **settings):
+def _arguments(folder):
+    return {
+        "output_dir": str(folder),
+        "max_steps": 2,
+        "save_strategy": "no",
+        "per_device_train_batch_size": 1,
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+
+
+def _with_trainer(source, rows, folder):
     from transformers import Trainer, TrainingArguments
 
-    settings = TrainingArguments(
-        output_dir=str(folder),
-        max_steps=2,
-        save_strategy="no",
-        per_device_train_batch_size=1,
-        lr_scheduler_type="constant",
-        weight_decay=0.0,
-        max_grad_norm=0.0,
-        use_cpu=True,
-        disable_tqdm=True,
-        **settings,
-    )
+    samples = [{"input_ids": row, "labels": row} for row in rows]
     trainer = Trainer(
-        _model(source),
-        settings,
-        train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-        optimizer_cls_and_kwargs=(shardq8.AdamW8bit, {"lr": LR}),
-        callbacks=[] if resume else [_save_after_one_step()],
+        _model(source), TrainingArguments(**_arguments(folder)), train_dataset=samples
     )
-    trainer.train(resume_from_checkpoint=resume)
+    hf.shard(trainer, stage=2).train()
     return _outcome(trainer.model, rows, trainer.optimizer)
 
 
-def _save_after_one_step():
-    from transformers import TrainerCallback
+def _lora_with_trl(source, rows, folder):
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoTokenizer
+    from trl import SFTConfig, SFTTrainer
 
-    class Callback(TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            control.should_save = state.global_step == 1
+    def trainer():
+        torch.manual_seed(0)
+        return SFTTrainer(
+            _model(source),
+            SFTConfig(
+                **_arguments(folder) | {"learning_rate": 2e-3, "max_steps": 3, "bf16": False}
+            ),
+            train_dataset=Dataset.from_dict({"input_ids": [row.tolist() for row in rows]}),
+            processing_class=AutoTokenizer.from_pretrained(source),
+            peft_config=LoraConfig(r=8, fan_in_fan_out=True, task_type="CAUSAL_LM"),
+        )
 
-    return Callback()
-
-
-def _with_accelerate(source, rows, folder, resume):
-    from accelerate import Accelerator
-
-    accelerator, module = Accelerator(cpu=True), _model(source)
-    optimizer = shardq8.AdamW8bit(module.parameters(), lr=LR, weight_decay=0.0)
-    model, optimizer = accelerator.prepare(module, optimizer)
-    row = rows[accelerator.process_index][None]
-    if resume:
-        accelerator.load_state(folder, strict=False)  # its file holds a tied weight only once
-    for step in range(resume, 2):
-        accelerator.backward(model(row, labels=row).loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step == 0:
-            accelerator.save_state(folder)
-            accelerator.wait_for_everyone()
-    return _outcome(module, rows, optimizer)
+    expected, ours = hf.trained(trainer()), hf.shard(trainer(), stage=2)
+    start, weights = hf.weights_of(ours.model), hf.trained(ours)
+    ranks.assert_same_on_all_ranks(weights.values())
+    count = sum(each.numel() for each in weights.values())
+    return hf.distance(weights, expected, start), shardq8.state_size(ours.optimizer).bytes / count
 
 
 class _Module(pl.LightningModule):
@@ -123,16 +117,10 @@ def _with_strategy(source, rows, folder):
 
 
 def _on_two_ranks(source, folder):
-    os.environ.update(LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
-    deepspeed_on_cpu.imported()  # Accelerate imports it wherever it is installed
     rows, found = _rows(source), {}
     runs = {
         "trainer": lambda: _with_trainer(source, rows, folder / "trainer"),
-        "trainer resumed": lambda: _with_trainer(
-            source, rows, folder / "trainer", str(folder / "trainer/checkpoint-1")
-        ),
-        "accelerate": lambda: _with_accelerate(source, rows, folder / "accelerate", resume=False),
-        "accelerate resumed": lambda: _with_accelerate(source, rows, folder / "accelerate", True),
+        "lora": lambda: _lora_with_trl(source, rows, folder / "lora"),
         "strategy": lambda: _with_strategy(source, rows, folder / "pretrained"),
     }
     for name, run in runs.items():
@@ -158,24 +146,24 @@ def found(tmp_path_factory):
     files = ["config.json", "model.safetensors", "tokenizer*", "vocab.json", "merges.txt"]
     source = snapshot_download(MODEL, allow_patterns=files)
     folder = tmp_path_factory.mktemp("transformers")
-    yield ranks.run(_on_two_ranks, 2, source, folder, timeout=400)
+    yield hf.run(_on_two_ranks, 2, source, folder, timeout=400)
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize(("name", "state"), [("trainer", 2), ("accelerate", 2), ("strategy", 1)])
-def test_fine_tuning_follows_torch_in_one_process(found, name, state):
+@pytest.mark.parametrize("name", ["trainer", "strategy"])
+def test_fine_tuning_follows_torch_in_one_process(found, name):
     ours, start, expected = found[0][name], found[1]["start"], found[1]["torch"]
     assert ours["checksums"] == found[1][name]["checksums"]
     assert abs(ours["loss"] - expected["loss"]) < 0.01 * (start["loss"] - expected["loss"])
     moved = (expected["sample"] - start["sample"]).norm()
     assert (ours["sample"] - expected["sample"]).norm() < 0.02 * moved
-    assert ours["state"] == pytest.approx(state, rel=0.03)
+    assert ours["state"] == pytest.approx(1, rel=0.03)
 
 
-@pytest.mark.parametrize("name", ["trainer", "accelerate"])
-def test_it_resumes_exactly(found, name):
-    for rank in found:
-        assert rank[f"{name} resumed"]["checksums"] == rank[name]["checksums"]
+def test_lora_under_trl_follows_the_plain_trainer(found):
+    for distance, state in (rank["lora"] for rank in found):
+        assert distance < 0.02
+        assert state == pytest.approx(1, rel=0.03)
 
 
 def test_save_pretrained_works_under_the_strategy(found):

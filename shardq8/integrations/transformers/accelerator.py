@@ -17,7 +17,14 @@ from shardq8.distributed import api
 from shardq8.distributed.settings import Settings
 from shardq8.distributed.unconverted import params_of
 from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model, unwrapped
-from shardq8.integrations.transformers import accelerates_saves, folder, private, refusals, state_files, subclassing
+from shardq8.integrations.transformers import (
+    accelerates_saves,
+    folder,
+    private,
+    refusals,
+    state_files,
+    subclassing,
+)
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector
 
@@ -178,7 +185,9 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         project, group = self.project_configuration, self.shardq8.group
         weights_only = (load_kwargs or {}).get("weights_only", True)
         if input_dir is not None:
-            accelerates_saves.finish(Path(input_dir).expanduser(), group, self.is_local_main_process)
+            accelerates_saves.finish(
+                Path(input_dir).expanduser(), group, self.is_local_main_process
+            )
         elif project.automatic_checkpoint_naming:
             input_dir = accelerates_saves.newest(project, group)
 

@@ -48,7 +48,9 @@ def _convert(optimizer: Any, model: nn.Module, request: Request, flattens: bool)
         for flag in sorted(set(flags)) or [False]:
             part = group | {"codec": "fp32"} if flag else dict(group)
             for key in group.keys() & {"params", "param_names"}:
-                part[key] = [each for each, its in zip(group[key], flags, strict=True) if its == flag]
+                part[key] = [
+                    each for each, its in zip(group[key], flags, strict=True) if its == flag
+                ]
             groups.append(part)
     optimizer.param_groups[:] = groups
     convert_with(optimizer, {}, set(), set())  # so that it forgets what the old groups held
