@@ -96,8 +96,10 @@ class Group:
         """gloo's reduce-scatter moves as many bytes as its all-reduce: twice what is needed."""
         return self._backends.get(device.type) != "gloo"
 
-    def all_gather_into(self, lanes: Tensor, own: Tensor) -> Pending:
+    def all_gather_into(self, lanes: Tensor, own: Tensor, duplex: bool = False) -> Pending:
         """Fills a flat tensor with every rank's lane. `own` may be this rank's part of it."""
+        if duplex and self._is_half_duplex(lanes):
+            return self._swap([own] * self.size, lanes)
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         work = gather(lanes, own, group=self.handle, async_op=True)
         return functools.partial(_finish, work, lambda: lanes, own)
@@ -114,11 +116,30 @@ class Group:
         pending = self.all_to_all(lanes)
         return lambda: pending().view(self.size, -1).sum(0)
 
-    def all_to_all(self, lanes: Tensor) -> Pending:
+    def all_to_all(self, lanes: Tensor, duplex: bool = False) -> Pending:
         """Of a flat tensor with a lane per rank: a new one with each rank's lane for this one."""
         received = torch.empty_like(lanes)
+        if duplex and self._is_half_duplex(lanes):
+            return self._swap(lanes.tensor_split(self.size), received)
         work = dist.all_to_all_single(received, lanes, group=self.handle, async_op=True)
         return functools.partial(_finish, work, lambda: received, lanes)
+
+    def _is_half_duplex(self, tensor: Tensor) -> bool:
+        """gloo's collectives ask for data after they send, so a link runs one way at a time."""
+        return tensor.is_cpu and not self.reduces_natively(tensor.device)
+
+    def _swap(self, outgoing: Sequence[Tensor], lanes: Tensor) -> Pending:
+        """Sends each rank its tensor, and fills each lane with what that rank sends."""
+        incoming = lanes.tensor_split(self.size)
+        sends, receives = ([(each[p], p) for p in self.peers] for each in (outgoing, incoming))
+        incoming[self.rank].copy_(outgoing[self.rank])
+        wait = self.exchange(sends, receives)
+
+        def finish() -> Tensor:
+            wait()
+            return lanes
+
+        return finish
 
     def start_sum(self, tensor: Tensor, owner: int | None) -> Callable[[], Any]:
         """In place, for one rank or for all. Returns the way to wait for it."""

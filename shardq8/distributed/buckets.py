@@ -55,11 +55,11 @@ class Bucket:
         self._capacity, self._group = capacity, group
         device = next((param.device for param in members.values()), torch.device("cpu"))
         self._is_native, self._is_on_host = group.reduces_natively(device), device.type == "cpu"
-        self.most_in_flight = 1 if self._is_on_host else 2
-        """On a GPU, a second collective keeps the network busy while the first is unpacked."""
-        # The slack is for padding, which must not split a full bucket in two.
+        self.most_in_flight = 1 if self._is_on_host and not step_count else 2
+        """A second collective keeps the network busy while the first is unpacked or decoded."""
         self._step_count = step_count if self.is_compressible and group.size > 1 else None
         multiple = packets.VALUES if self._step_count else 1
+        # The slack is for padding, which must not split a full bucket in two.
         self._transfers = lanes.transfers(capacity + capacity // 4, multiple)
         self._connect()
 

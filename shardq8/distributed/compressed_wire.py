@@ -31,7 +31,7 @@ class CompressedWire(Wire):
         sent = packets.empty(group.size * columns, self._device)
         runs = self._all_runs(_dense(grads, dtype))
         _run(dtype, Task(Pass.ENCODE, runs, sent, _phase_of(group)))
-        pending = group.all_to_all(sent)
+        pending = group.all_to_all(sent, duplex=True)
 
         def finish() -> Reduced:
             lane = _mean_of(pending(), group.size, dtype)
@@ -61,7 +61,7 @@ class CompressedWire(Wire):
         ]
         _run(self._dtype, Task(Pass.ENCODE_CHANGE, runs, own, _SECOND_PHASE, before=before))
         self._put_back(weights)
-        wait = self.group.all_gather_into(changes, own)
+        wait = self.group.all_gather_into(changes, own, duplex=True)
 
         def finish() -> None:
             wait()
@@ -122,13 +122,13 @@ def mean_across(
     places = [slice(run.place, run.place + run.count) for run in runs]
     pieces.clear()
     runs.clear()
-    pending = replicas.all_to_all(sent)
+    pending = replicas.all_to_all(sent, duplex=True)
     yield
     mean, own = _mean_of(pending(), size, dtype), sent.view(size, -1)[replicas.rank]
     run = Run(mean, 0, len(mean), 0, origins[0][1], replicas.rank * len(mean))
     _run(dtype, Task(Pass.ENCODE, [run], own, _SECOND_PHASE))
     del mean, run
-    pending = replicas.all_gather_into(sent, own)
+    pending = replicas.all_gather_into(sent, own, duplex=True)
     yield
     means += map(_mean_of(pending(), 1, dtype).__getitem__, places)
 

@@ -68,8 +68,8 @@ def test_refusals_leave_the_model_usable():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"stage": 3}, "stage must be 1 or 2.*FSDP2"),
-        ({"stage": True}, "stage must be 1 or 2"),
+        ({"stage": 4}, "stage must be 1, 2 or 3"),
+        ({"stage": True}, "stage must be 1, 2 or 3"),
         ({"codec": "int4"}, "Unknown codec"),
         ({"bucket_cap_mb": 0}, "positive"),
         ({"stage": 2, "dim": 1}, "has no 'dim'"),
