@@ -4,6 +4,8 @@ A model trains once, and the gradients of each quarter of its batches are record
 then reduces those, which takes a small part of the time that computing them again would.
 """
 
+import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -16,6 +18,10 @@ from shardq8.optim.base import MIN_8BIT_SIZE
 PARTS = 4
 
 
+def _keep(places: Iterator[Tensor], stride: int, grad: Tensor) -> None:
+    torch.mul(grad[::stride], PARTS, out=next(places))
+
+
 def record(name: str, steps: int, stride: int, path: Path) -> None:
     """Keeps every `stride`-th row of each matrix. Whole rows keep the wire's blocks as they are."""
     task = batches.make_task(name, seed=0)
@@ -23,9 +29,10 @@ def record(name: str, steps: int, stride: int, path: Path) -> None:
     # Smaller tensors travel as they are, and would flatter the result.
     large = [p for p in task.model.parameters() if p[::stride].numel() >= MIN_8BIT_SIZE]
     weights = [embedding.weight, *(p for p in large if p is not embedding.weight)]
-    gradients: list[list[Tensor]] = [[] for _ in weights]
-    for weight, kept in zip(weights, gradients, strict=True):
-        weight.register_hook(lambda grad, kept=kept: kept.append(grad[::stride].clone()))
+    # Made at once. Thousands of small, lasting copies would keep the heap from shrinking.
+    stacked = [torch.empty(steps, PARTS, *weight[::stride].shape) for weight in weights]
+    for weight, kept in zip(weights, stacked, strict=True):
+        weight.register_hook(functools.partial(_keep, iter(kept.flatten(0, 1)), stride))
     looked_up = torch.zeros(steps, embedding.num_embeddings, dtype=torch.bool)
     optimizer = torch.optim.AdamW(task.model.parameters(), **task.hyper, fused=True)
     for step in range(steps):
@@ -37,7 +44,6 @@ def record(name: str, steps: int, stride: int, path: Path) -> None:
         looked_up[step, torch.cat(tokens)] = True
         optimizer.step()
         optimizer.zero_grad()
-    stacked = [torch.stack(kept).unflatten(0, (steps, PARTS)).mul_(PARTS) for kept in gradients]
     torch.save((stacked, looked_up[:, ::stride].sum(0) <= max(steps // 10, 1)), path)
 
 
