@@ -111,18 +111,25 @@ class Batch {
   ByBlock<Encoder> encoders_;
 };
 
+// An update keeps the divider busy, and encoding the other units. So each turn of a batch is
+// encoded in the midst of the next batch, just before that overwrites what the turn had kept.
 template <class Format, class Block>
 SQ_FN void step_batches(Block block, i64 batches, const Prepared<Rule>& prepared) {
   constexpr unsigned kTurns = Block::kValues / Batch<Format, Block>::kPerTurn;
+  if (!batches) return;
   Batch<Format, Block> batch;
-  for (; batches > 0; --batches, block.advance()) {
+  Block earlier = block;
+  for (i64 done = 0; done < batches; ++done, earlier = block, block.advance()) {
     batch.open(block);
     SQ_ROLLED
-    for (unsigned turn = 0; turn < kTurns; ++turn) batch.update(block, turn, prepared);
+    for (unsigned turn = 0; turn < kTurns; ++turn) {
+      if (done) batch.encode(earlier, turn);
+      batch.update(block, turn, prepared);
+    }
     batch.choose_scales(block, prepared.state_phase);
-    SQ_ROLLED
-    for (unsigned turn = 0; turn < kTurns; ++turn) batch.encode(block, turn);
   }
+  SQ_ROLLED
+  for (unsigned turn = 0; turn < kTurns; ++turn) batch.encode(earlier, turn);
 }
 
 }  // namespace sq
