@@ -14,10 +14,11 @@ from tests.models import Awkward, assert_identical, mlp, without_names
 
 
 def _optimizers(module):
-    others = [param for param in module.parameters() if param is not module.transposed]
+    others = [p for p in module.parameters() if p not in {module.transposed, module.one_block_over}]
     return [
         shardq8.LAMB8bit(others, lr=0.01, skip_nonfinite=True),
         shardq8.Muon8bit([module.transposed]),
+        shardq8.AdamW8bit([module.one_block_over], codec="lattice4"),
     ]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from shardq8.backends import compiler, cpu
 from tests.kernels import standalone
-from tests.kernels.cases import ADAMW, HALF_WEIGHTS, LATTICE4, Case, over
+from tests.kernels.cases import ADAMW, HALF_WEIGHTS, Case, over
 from tests.kernels.harness import (
     CPU,
     assert_same_segments,
@@ -19,7 +19,7 @@ from tests.kernels.harness import (
 from tests.kernels.oracle import checked_step
 
 CASES = [ADAMW, *HALF_WEIGHTS, Case("lars", "lattice", torch.bfloat16, corrected=True)]
-CASES.append(LATTICE4[0])
+CASES.append(Case("adamw", "lattice4", torch.bfloat16, corrected=True))
 NATIVE = compiler.instruction_set()
 CROSS_COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
