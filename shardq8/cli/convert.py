@@ -11,7 +11,7 @@ from tqdm import tqdm
 from shardq8.checkpoint import layouts, leftovers, lines, sealed, tensorfile, tree
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.storage import Location
-from shardq8.cli import reading
+from shardq8.cli import reading, trainer_folder
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim.export import export_state_dict
@@ -31,15 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    output = Location.of(arguments.output)
+    source, output = Location.of(arguments.path), Location.of(arguments.output)
+    if found := trainer_folder.look_at(source):
+        raise CheckpointError(
+            f"{source} holds the weights in a file of their own, which needs no conversion. To "
+            f"convert the optimizer's state, pass {source / found.optimizer}."
+        )
     if not arguments.force and (output.is_file() or output.is_folder()):
         raise FileExistsError(f"{output} exists. Pass --force to replace it.")
-    if (
-        arguments.to == "safetensors"
-        and output.resolved() == Location.of(arguments.path).resolved()
-    ):
+    if arguments.to == "safetensors" and output.resolved() == source.resolved():
         raise ValueError("The weights alone would replace the checkpoint. Choose another output.")
-    content, location, *_ = reading.read(arguments, show_progress=None, keep=True)
+    content, location, *_ = reading.read(arguments, keep=True)
     with sealed.blaming(location):
         if arguments.to == "safetensors":
             _write_weights(content, output)

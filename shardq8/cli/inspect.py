@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if found := trainer_folder.look_at(Location.of(arguments.path)):
         arguments.path = f"{arguments.path.rstrip('/')}/{found.optimizer}"
-    loaded = reading.read(arguments, show_progress=None, keep=False)
+    loaded = reading.read(arguments, keep=False)
     with sealed.blaming(loaded.location):
         try:
             report = _report(loaded)
@@ -108,6 +108,8 @@ def _as_text(report: dict[str, Any]) -> str:
             size, each = sums["bytes"], sums["bytes"] / max(sums["parameters"], 1)
             counts = sums["tensors"], f"{sums['parameters']:,}"
             rows.append([codec, *counts, format_bytes(size), f"{each:.2f}"])
-        rule = optimizer["rule"] or "another library's optimizer"
+        # torch's checkpoints of FSDP2 keep our entries, and drop the header that names the rule.
+        is_foreign = optimizer["codecs"].keys() <= {"foreign"}
+        rule = optimizer["rule"] or ("another library's optimizer" if is_foreign else "shardq8")
         parts.append(f"{printable(optimizer['key'])}: {printable(rule)}\n{format_table(rows)}")
     return "\n\n".join(parts)

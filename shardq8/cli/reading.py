@@ -21,10 +21,9 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read(arguments: argparse.Namespace, show_progress: bool | None, keep: bool) -> reading.Loaded:
-    """With `show_progress=None`, a bar appears only on a terminal."""
-    hidden = None if show_progress is None else not show_progress
-    with tqdm(desc="checking", unit="B", unit_scale=True, disable=hidden) as bar:
+def read(arguments: argparse.Namespace, keep: bool) -> reading.Loaded:
+    """Its progress bar appears only on a terminal."""
+    with tqdm(desc="checking", unit="B", unit_scale=True, disable=None) as bar:
 
         def progress(done: int, total: int) -> None:
             bar.total = total

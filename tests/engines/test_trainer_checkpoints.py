@@ -54,6 +54,20 @@ def test_it_resumes_on_another_number_of_ranks(saved, size, stage):
     hf.run(_resumes, size, *saved, stage)
 
 
+def _resumes_without_us(folder, expected):
+    weights = trained(_trainer(folder / "unused"), str(folder))
+    assert hf.distance(weights, expected, hf.weights_of(tiny_model())) < 0.01
+
+
+def test_the_plain_trainer_resumes_from_converted_state(saved, tmp_path, capsys):
+    folder = shutil.copytree(saved[0] / "lattice/checkpoint-2", tmp_path / "checkpoint-2")
+    state = str(folder / "optimizer.pt")
+    assert main(["convert", str(folder), str(tmp_path / "out"), "--to=torch"]) == 1
+    assert f"pass {state}" in capsys.readouterr().err
+    assert main(["convert", state, state, "--to=torch", "--force"]) == 0
+    hf.run(_resumes_without_us, 1, folder, saved[1]["lattice"])
+
+
 def _resumes_exactly(folder):
     """With dropout, so each rank's random state counts."""
     by_class = {"optimizer_cls_and_kwargs": (shardq8.AdamW8bit, {"lr": hf.LR})}
