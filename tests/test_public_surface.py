@@ -48,11 +48,11 @@ METHODS = {"clip_grad_norm_", "grad_norm", "skipped_steps"}
 PASSED_ON = (
     "min_8bit_size=None, backend=None, stochastic_rounding=None, master_weights=None, "
     "skip_nonfinite=None, offload=None, step_in_backward=False, clip_value=None, compress=False, "
-    "shard_size=None, blocks=None"
+    "shard_size=None"
 )
 STRATEGY = (
     "stage=1, codec=None, fp32_state=(), checkpoint_layout='single', *, "
-    f"gradient_as_bucket_view=True, {PASSED_ON}, **kwargs"
+    f"gradient_as_bucket_view=True, {PASSED_ON}, blocks=None, **kwargs"
 )
 CALLBACKS = {
     "QuantizedCheckpoint": ("*args, layout=None, background=False, **kwargs", set()),
@@ -85,7 +85,7 @@ SURFACE = {
         ),
         "shard": (
             "model, optimizer, stage=1, process_group=None, *, codec=None, fp32_state=(), "
-            f"{PASSED_ON}, **ddp_options",
+            f"{PASSED_ON}, blocks=None, **ddp_options",
             None,
         ),
         "state_size": ("optimizer", None),

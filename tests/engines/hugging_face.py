@@ -121,6 +121,11 @@ def weights_of(model):
     return {name: joined(p) for name, p in params}
 
 
+def in_large_layers(weights):
+    """On two ranks, this is also each rank's bytes of 8-bit state, if embeddings have none."""
+    return sum(w.numel() for name, w in weights.items() if ".h." in name and w.numel() >= 4096)
+
+
 def trained(trainer, resume=None):
     trainer.train(resume_from_checkpoint=resume)
     return weights_of(trainer.model)

@@ -56,6 +56,14 @@ CASES = {
         {"activation_checkpointing": True, "max_grad_norm": 0, "ddp_bucket_cap_mb": 1},
         [*STAGES, IN_BACKWARD],
     ),
+    "reentrant checkpoints": (
+        {
+            "activation_checkpointing": True,
+            "activation_checkpointing_kwargs": {"use_reentrant": True},
+        },
+        [{"stage": 2}],
+    ),
+    "compiled": ({"torch_compile": True, "torch_compile_backend": "eager"}, STAGES),
     "optim_args": ({"optim": "sgd", "optim_args": "momentum=0.7, nesterov=true"}, [{"stage": 2}]),
 }
 
@@ -163,6 +171,12 @@ def _optimizers(folder):
 
     assert_close(trained(shard(with_own(), stage=2, codec="fp32")), trained(with_own()))
 
+    # The Trainer asks bitsandbytes for fp32 state in embeddings.
+    ours = shard(trainer_for(folder, optim="adamw_bnb_8bit"), stage=2)
+    start = weights_of(ours.model)
+    assert hf.distance(trained(ours), expected, start) < 0.02
+    assert shardq8.state_size(ours.optimizer).codes == hf.in_large_layers(start)
+
     saving = {"optim": "adafactor", "save_strategy": "steps", "save_steps": 2}
     with warnings.catch_warnings(record=True) as caught:
         ours = trained(shard(trainer_for(folder, **saving), stage=2))
@@ -212,6 +226,26 @@ def test_a_subclass_evaluates_and_trains_twice(tmp_path):
     hf.run(_subclass, 2, tmp_path)
 
 
+def _trials(folder):
+    from transformers import Trainer
+
+    def with_model_init(_, args, **given):
+        return Trainer(None, args, model_init=lambda: tiny_model(), **given)
+
+    ours = shard(trainer_for(folder, cls=with_model_init), stage=2, codec="fp32")
+    for rate in (1e-3, 5e-3):
+        plain = trainer_for(folder, cls=with_model_init, learning_rate=rate)
+        ours.args.learning_rate = rate
+        ours.create_accelerator_and_postprocess()  # as hyperparameter_search does for each trial
+        assert_close(trained(ours), trained(plain))
+        size = shardq8.state_size(ours.optimizer)
+        assert size.bytes / size.fp32_bytes == pytest.approx(0.5, rel=0.05)
+
+
+def test_each_trial_of_a_search_is_sharded(tmp_path):
+    hf.run(_trials, 2, tmp_path)
+
+
 def _in_one_process(folder):
     from transformers import Trainer
 
@@ -237,7 +271,8 @@ def _in_one_process(folder):
             shard(trainer, **options)
         assert type(trainer) is Trainer
 
-    refused(ValueError, r"stage=3 .* TrainingArguments\(fsdp=True\)", stage=3)
+    for options in ({"stage": 3}, {"stage": np.int64(3), "blocks": "transformer.h.*"}):
+        refused(ValueError, r"stage=3 .* TrainingArguments\(fsdp=True\)", **options)
     refused(ValueError, "max_grad_norm=1.0.* set max_grad_norm=0", **IN_BACKWARD)
     refused(ValueError, "has no 'dim'", stage=2, dim=1)
     refused(ValueError, "codec", codec="lettuce")
@@ -280,12 +315,14 @@ def _on_gpus(folder):
     assert hf.distance(trained(ours), expected, start) < 0.01
     assert ours.model.device == ranks.device()
 
+    # The default is fused. Accelerate cannot see it skip, so the schedule goes on regardless.
+    expected = trained(plain := trainer())
     ours = shard(trainer(save_strategy="steps", save_steps=5), stage=2, offload=True)
     whole = trained(ours)
     assert ours.accelerator.scaler.get_scale() == plain.accelerator.scaler.get_scale()
     resumed = shard(trainer(), stage=2, offload=True)
     hf.assert_equal(trained(resumed, folder / "checkpoint-5"), whole)
-    assert 0 < hf.distance(whole, expected, start) < 0.3
+    assert 0 < hf.distance(whole, expected, start) < 0.03
     with pytest.raises(ValueError, match="Loss scaling"):
         shard(trainer(max_grad_norm=0), **IN_BACKWARD)
 

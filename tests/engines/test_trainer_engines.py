@@ -1,11 +1,13 @@
 """`shardq8.transformers.shard` in the Trainer's FSDP2 and DeepSpeed modes, against those alone."""
 
+import re
 import warnings
 
 import pytest
 import torch
 
 import shardq8
+from shardq8.cli import main
 from tests.engines import hugging_face as hf
 from tests.engines.hugging_face import shard, tiny_model, trained, trainer_for
 
@@ -23,8 +25,7 @@ def _follows_and_resumes(folder, mode, outcome, plain_mode=None):
     optimizer = ours.optimizer
     while not isinstance(optimizer, shardq8.AdamW8bit):
         optimizer = optimizer.optimizer
-    in_8_bits = sum(w.numel() for name, w in start.items() if ".h." in name and w.numel() >= 4096)
-    assert shardq8.state_size(optimizer).codes == in_8_bits  # two bytes each, on two ranks
+    assert shardq8.state_size(optimizer).codes == hf.in_large_layers(start)
     resumed = shard(trainer_for(folder, **mode), fp32_state=torch.nn.Embedding)
     hf.assert_equal(outcome(resumed, str(folder / "checkpoint-2")), whole)
 
@@ -45,11 +46,44 @@ def _on_four_ranks(folder, mode, expected):
 
 @pytest.mark.nccl
 @pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
-def test_fsdp2(kind, tmp_path):
+def test_fsdp2(kind, tmp_path, capsys):
     """Accelerate has that mode only on GPUs."""
     mode = {"fsdp": True, "fsdp_config": {"state_dict_type": kind}}
     weights = hf.run(_under_fsdp2, 2, tmp_path, mode, transport="nccl")[0]
     hf.run(_on_four_ranks, 4, tmp_path, mode, weights, transport="nccl")
+    status, printed = main(["inspect", str(tmp_path / "checkpoint-2")]), capsys.readouterr()
+    if kind == "FULL_STATE_DICT":
+        assert status == 0
+        assert re.search(r"optimizer.bin: shardq8\n.*lattice +4 +49,152 ", printed.out, re.DOTALL)
+    else:
+        assert status == 1
+        assert "does not read" in printed.err
+
+
+def _in_accelerates_fsdp2():
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    found = []
+    for cls in (torch.optim.AdamW, shardq8.AdamW8bit):
+        accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
+        with pytest.raises(ValueError, match="uses FSDP.* shardq8.AdamW8bit"):
+            shard(accelerator)
+        with pytest.raises(ValueError, match="stage=3 .* shardq8.AdamW8bit"):
+            shard(accelerator, stage=3)
+        model = tiny_model()
+        model, optimizer = accelerator.prepare(model, cls(model.parameters(), hf.LR, eps=1e-5))
+        for sample in hf.samples(2):
+            row = sample["input_ids"][None].to(accelerator.device)
+            accelerator.backward(model(row, labels=row).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        found.append(hf.weights_of(model))
+    assert 0 < hf.distance(found[1], found[0], hf.weights_of(tiny_model())) < 0.05
+
+
+@pytest.mark.nccl
+def test_an_accelerator_in_fsdp2_mode_works_as_the_refusals_advise():
+    hf.run(_in_accelerates_fsdp2, 2, transport="nccl")
 
 
 def _under_deepspeed(folder, zero):

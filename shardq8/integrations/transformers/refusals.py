@@ -11,8 +11,9 @@ from shardq8.integrations.transformers import private
 
 NO_STAGE_3 = (
     "stage=3 is not available under a Trainer or an Accelerator, which have an FSDP2 mode of their "
-    "own. To shard the weights, leave stage out and turn that mode on, as with "
-    "TrainingArguments(fsdp=True)."
+    "own. To shard the weights in a Trainer, set TrainingArguments(fsdp=True) and leave stage out. "
+    "With an Accelerator in that mode, prepare one of our optimizers, such as shardq8.AdamW8bit, "
+    "without shardq8.transformers.shard."
 )
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 

@@ -144,6 +144,8 @@ class ShardedTrainer(_Common):
     @contextlib.contextmanager
     def _around_run(self) -> Iterator[None]:
         """Between runs the model has no hooks of ours, so anything else can train it."""
+        if not isinstance(self.accelerator, accelerator.ShardedAccelerator):
+            accelerator.adapt(self.accelerator, self.shardq8)  # each trial of a search has its own
         self.model_wrapped = self.model
         try:
             yield
