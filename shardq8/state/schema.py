@@ -81,7 +81,9 @@ def read_entry(
     name, _, layout = str(entry["codec"]).removeprefix(_BLANK).partition(" ")
     codec = CODECS.get(name)
     if codec is None:
-        raise CheckpointError(f"the codec {entry['codec']!r} is unknown")
+        raise CheckpointError(
+            f"the codec {entry['codec']!r} is unknown. If a newer shardq8 saved it, upgrade"
+        )
     check_shape(entry.get("shape"), shape)
     tensors, rounded = dict(entry), False
     for field in fields_in(entry, codec, rule):
