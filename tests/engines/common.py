@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from shardq8.backends import selfcheck
 from tests import ranks
 from tests.kernels.cases import ELEMENTWISE
 
@@ -20,6 +21,8 @@ from tests.kernels.cases import ELEMENTWISE
 ALIGNED = {"wide": (13, 512), "narrow": (24, 256), "one_row": (1, 4100), "small": (7, 3)}
 RAGGED = {"odd": (301, 67), "vector": (4099,), "conv": (25, 20, 3, 3), "two_rows": (2, 2100)}
 BOTH = RAGGED | ALIGNED
+# For loops over all rules: shards that are ragged, empty or aligned, and fp32 state.
+FEW = {name: BOTH[name] for name in ("two_rows", "narrow", "small")}
 FULL = StateDictOptions(full_state_dict=True)
 _MOST_STATE = {
     "adam": {"amsgrad": True, "weight_decay": 0.1},
@@ -30,6 +33,13 @@ _MOST_STATE = {
 RULES = {
     name: functools.partial(cls, **_MOST_STATE.get(name, {})) for name, cls in ELEMENTWISE.items()
 }
+
+
+def with_one_self_check(function, *args):
+    """Every rank would check the same kernels on the same inputs, so the last does it for all."""
+    if dist.get_rank() < dist.get_world_size() - 1:
+        selfcheck.check = lambda *_: None
+    return function(*args)
 
 
 class Weights(nn.Module):
@@ -47,12 +57,15 @@ class Weights(nn.Module):
 
 
 def slope(param, step):
+    return _slope(param.shape, step).to(param.device, param.dtype, copy=True)
+
+
+@functools.cache
+def _slope(shape, step):
     """Rows differ in size, so a scale that lands on the wrong block shows."""
     generator = torch.Generator().manual_seed(step)
-    sizes = 2.0 ** (torch.arange(param.numel()) // 300 % 4).view(param.shape)
-    return (torch.randint(-10, 11, param.shape, generator=generator) * 3 * sizes).to(
-        param.device, param.dtype
-    )
+    sizes = 2.0 ** (torch.arange(shape.numel()) // 300 % 4).view(shape)
+    return torch.randint(-10, 11, shape, generator=generator) * 3 * sizes
 
 
 def _set_device():

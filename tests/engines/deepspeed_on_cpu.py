@@ -4,12 +4,17 @@ import os
 import warnings
 
 
-@functools.cache
 def imported():
+    # Its own calls. Each rank makes these errors when it starts, perhaps after the import.
+    warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated")
+    return _imported()
+
+
+@functools.cache
+def _imported():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
-    warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated")  # its own calls
     # It would take minutes to build, and would bypass gloo.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     gc.freeze()  # it collects garbage several times per engine, which would be most of a test

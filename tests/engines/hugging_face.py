@@ -1,6 +1,6 @@
-"""Ranks that have transformers imported, and a tiny model for them to train.
+"""Ranks that have transformers and DeepSpeed imported, and a tiny model for them to train.
 
-The import takes longer than most tests, so one process makes it, and the ranks fork from that.
+The imports take longer than most tests, so one process makes them, and the ranks fork from that.
 """
 
 import concurrent.futures

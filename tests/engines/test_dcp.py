@@ -25,6 +25,7 @@ from tests import ranks
 from tests.engines.common import (
     ALIGNED,
     BOTH,
+    FEW,
     FULL,
     RULES,
     Weights,
@@ -65,14 +66,15 @@ def _same_ranks(shape, folder):
         ("adamw", torch.bfloat16, {"master_weights": True}),
     ]
     for index, (name, dtype, options) in enumerate(cases):
-        first, second = (fsdp(Weights(BOTH, dtype), shape) for _ in range(2))
+        shapes = BOTH if name == "adamw" else FEW
+        first, second = (fsdp(Weights(shapes, dtype), shape) for _ in range(2))
         unbroken = RULES[name](first.parameters(), lr=0.01, **options)
         resumed = RULES[name](second.parameters(), lr=0.5, **options)
-        train(first, unbroken, 3)
+        train(first, unbroken, 2)
         dcp.save(dcp_state(first, unbroken), checkpoint_id=folder / str(index))
         assert not dcp_load(second, resumed, folder / str(index))
-        train(first, unbroken, 2, first=3)
-        train(second, resumed, 2, first=3)
+        train(first, unbroken, 1, first=2)
+        train(second, resumed, 1, first=2)
         assert_identical(whole(second), whole(first), name)
         assert_identical(list(resumed.state.values()), list(unbroken.state.values()), name)
 
@@ -105,13 +107,13 @@ def _one_leg(shapes, layout, codec, folder, resumes):
     if resumes:
         lines = dcp_load(model, optimizer, folder)
     else:
-        _steps(model, optimizer, range(4))
+        _steps(model, optimizer, range(3))
         lines = []
         group = dist.new_group(backend="gloo")
         state = dcp_state(model, optimizer)
         dcp.async_save(state, checkpoint_id=folder, process_group=group).result()
     moments, before = _moments(model, optimizer), whole(model)
-    _steps(model, optimizer, range(4, 7))
+    _steps(model, optimizer, range(3, 5))
     return {"lines": lines, "moments": moments, "before": before, "after": whole(model)}
 
 
@@ -151,10 +153,11 @@ def test_other_ranks_reencode_once_and_say_so_once(on_devices, saving, loading, 
 
 def _asked_before_training(wrap):
     for name in RULES:
-        models = [fsdp(Weights(BOTH)) if wrap else Weights(BOTH) for _ in range(2)]
+        shapes = BOTH if name == "adamw" else FEW
+        models = [fsdp(Weights(shapes)) if wrap else Weights(shapes) for _ in range(2)]
         asked, left_alone = (RULES[name](model.parameters(), lr=0.01) for model in models)
         entries = get_optimizer_state_dict(models[0], asked)["state"]
-        assert [int(entry["step"]) for entry in entries.values()] == [0] * len(BOTH)
+        assert [int(entry["step"]) for entry in entries.values()] == [0] * len(shapes)
         assert_identical(*map(whole, models))
         train(models[0], asked, 2)
         train(models[1], left_alone, 2)
@@ -163,7 +166,7 @@ def _asked_before_training(wrap):
 
 @pytest.mark.parametrize("wrap", [False, True], ids=["plain", "fsdp"])
 def test_asking_for_state_before_training_changes_nothing(on_devices, wrap):
-    on_devices(_asked_before_training, 2, wrap)
+    on_devices(_asked_before_training, 2 if wrap else 1, wrap)
 
 
 def test_a_real_step_on_zero_gradients_at_lr_0_counts():

@@ -1,4 +1,4 @@
-"""DeepSpeed takes seconds to import, so each launch of the ranks runs many cases."""
+"""Each launch of the ranks runs many cases. They fork from a process with DeepSpeed imported."""
 
 import copy
 import itertools
@@ -12,7 +12,7 @@ from torch import nn
 import shardq8
 from shardq8.deepspeed import to_universal
 from tests import ranks
-from tests.engines import deepspeed_on_cpu
+from tests.engines import deepspeed_on_cpu, hugging_face
 from tests.engines.common import RULES
 from tests.models import assert_identical, mlp
 
@@ -235,12 +235,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two(folder):
-    return ranks.run(_on_two_ranks, 2, folder)[0]
+    return hugging_face.call(ranks.run, _on_two_ranks, 2, folder)[0]
 
 
 @pytest.fixture(scope="module")
 def three(folder, two):
-    return ranks.run(_on_three_ranks, 3, folder)[0]
+    return hugging_face.call(ranks.run, _on_three_ranks, 3, folder)[0]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -27,7 +27,8 @@ def test_model_parallel_trains_and_saves(tmp_path):
 
 
 def test_deepspeed_trains_and_saves(tmp_path):
-    losses = _losses(_example(2, "train_deepspeed", "--dir", tmp_path, "--steps=3", "--stage=3"))
+    options = "--dir", tmp_path, "--steps=3", "--stage=3"
+    losses = _losses(hugging_face.call(_example, 2, "train_deepspeed", *options))
     assert losses[3] < losses[1]
     assert (tmp_path / "latest").read_text() == "global_step3"
 

@@ -26,10 +26,9 @@ from tests.engines.common import (
 )
 from tests.models import assert_identical, mlp
 
-MESHES = pytest.mark.parametrize("shape", [(2,), (4,), (2, 2)], ids=str)
-
 
 def _every_rule(shape):
+    """Without a shape, the model is not sharded."""
     cases = [(name, torch.float32, {}) for name in RULES]
     cases += [
         ("adamw", torch.float32, {"codec": "dynamic"}),
@@ -38,17 +37,21 @@ def _every_rule(shape):
         ("adamw", torch.bfloat16, {"backend": "reference"}),
         ("adamw", torch.bfloat16, {"master_weights": True}),
     ]
+    found = {}
     for name, dtype, options in cases:
-        models = fsdp(Weights(ALIGNED, dtype), shape), Weights(ALIGNED, dtype)
-        for model in models:
-            settings = {"lr": 0.01, "backend": ranks.device().type} | options
-            train(model, RULES[name](model.parameters(), **settings), 4)
-        assert_identical(*map(whole, models), (name, dtype, options))
+        model = fsdp(Weights(ALIGNED, dtype), shape) if shape else Weights(ALIGNED, dtype)
+        settings = {"lr": 0.01, "backend": ranks.device().type} | options
+        train(model, RULES[name](model.parameters(), **settings), 3)
+        found[f"{name} {dtype} {options}"] = whole(model)
+    return found
 
 
-@MESHES
-def test_shards_on_block_edges_give_the_bits_of_one_process(on_devices, shape):
-    on_devices(_every_rule, math.prod(shape), shape)
+def test_shards_on_block_edges_give_the_bits_of_one_process(on_devices):
+    (expected,) = on_devices(_every_rule, 1, None)
+    for shape in ((2,), (4,), (2, 2)):
+        for found in on_devices(_every_rule, math.prod(shape), shape):
+            for case, weights in expected.items():
+                assert_identical(found[case], weights, (shape, case))
 
 
 def _ragged(shape, options):

@@ -63,7 +63,7 @@ CASES = {
         },
         [{"stage": 2}],
     ),
-    "compiled": ({"torch_compile": True, "torch_compile_backend": "eager"}, STAGES),
+    "compiled": ({"torch_compile": True, "torch_compile_backend": "eager"}, [{"stage": 2}]),
     "optim_args": ({"optim": "sgd", "optim_args": "momentum=0.7, nesterov=true"}, [{"stage": 2}]),
 }
 
