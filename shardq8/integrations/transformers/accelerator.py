@@ -67,7 +67,7 @@ def _ddp_options(accelerator: Any, request: Request) -> dict[str, Any]:
     options = accelerator.ddp_handler.to_kwargs() if accelerator.ddp_handler else {}
     if accelerator.multi_device:
         options["device_ids"] = [accelerator.device.index]
-    return options | request.ddp_options
+    return {**options, **request.ddp_options}
 
 
 class ShardedAccelerator(Accelerator):  # type: ignore[misc]
@@ -115,7 +115,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         wrapper = _wrapper_holding(params_of(bare), self.shardq8.wrappers)
         if api.awaits(wrapper, bare):
             if getattr(vars(bare).get("step"), "__self__", None) is bare:
-                del bare.step  # Accelerate's loss scaling leaves the class's own method there
+                del vars(bare)["step"]  # Accelerate's loss scaling leaves the class's method there
             api.attach(wrapper, [bare], request.options, request.fp32_state)
         if optimizer in private.prepared_optimizers(self):
             return optimizer
@@ -133,6 +133,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         """Stage 2 reduces each micro-batch, since whole gradients would undo what it saves."""
+        context: contextlib.AbstractContextManager[None]
         if stepper := api.stepper_of(model):
             context = stepper.accumulating()
         elif isinstance(model, Stage2Model):

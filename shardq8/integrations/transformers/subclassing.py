@@ -6,7 +6,8 @@ import functools
 def insert(target: object, ours: type) -> None:
     """`ours` comes just before its own base, so a user's overrides run and `super()` finds it."""
     if not isinstance(target, ours):
-        target.__class__ = _combined(type(target), ours)
+        theirs: type = type(target)
+        target.__class__ = _combined(theirs, ours)
 
 
 @functools.cache
