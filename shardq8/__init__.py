@@ -1,7 +1,8 @@
 """Sharded 8-bit optimizer state for PyTorch and Lightning.
 
-The names in `__all__`, and those in `shardq8.callbacks`, `shardq8.deepspeed`, `shardq8.fabric` and
-`shardq8.pytorch_lightning`, are the public interface. Everything else is private.
+The names in `__all__`, and those in `shardq8.callbacks`, `shardq8.deepspeed`, `shardq8.fabric`,
+`shardq8.pytorch_lightning` and `shardq8.transformers`, are the public interface. Everything else is
+private.
 """
 
 from typing import TYPE_CHECKING, Any

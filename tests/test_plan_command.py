@@ -93,6 +93,13 @@ def test_if_nothing_fits_each_way_out_works_and_is_the_smallest(plan, text):
         assert bool(plan("7B", f"--memory={card - less}GiB")["strategy"]) == fits
 
 
+def test_fp16_never_steps_in_backward_and_a_huge_model_is_told_to_use_bf16(plan, text):
+    assert "step_in_backward" in plan("7B", "--dtype=bf16", "--ranks=4")["strategy"]
+    assert plan("7B", "--dtype=fp16", "--ranks=4")["strategy"] == "ShardQ8Strategy(stage=3)"
+    ranks = re.search(r"bf16 weights, with .*stage=3.* on (\d+) ranks", text("70B"))[1]
+    assert plan("70B", "--dtype=bf16", f"--ranks={ranks}")["strategy"]
+
+
 @pytest.mark.parametrize("codec", sorted(formulas.STATE_BYTES.keys() & CODECS.keys()))
 def test_the_size_of_state_is_that_of_a_real_optimizer(codec):
     param = nn.Parameter(torch.ones(8192))
@@ -217,6 +224,7 @@ def _safetensors(dtype):
         ("a.safetensors", safetensors.torch.save({}), "no model's weights"),
         ("a.safetensors", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.ckpt", (FROZEN / "single").read_bytes()[:5000], "it is truncated"),
+        ("model-00001-of-00002.safetensors", _safetensors(torch.float32), "Pass its folder"),
         ("a.json", b"[]", "no index"),
         ("a.json", b'{"weight_map": {"a": "gone"}}', "gone is missing"),
     ],

@@ -21,6 +21,7 @@ class Job(NamedTuple):
     """Of one parameter, whose gradient is whole before it is reduced. 0 if unknown."""
     ranks: int
     card: int
+    needs_loss_scaling: bool = False
 
     @property
     def bucket_bytes(self) -> int:
@@ -60,6 +61,9 @@ class Setting(NamedTuple):
         state = formulas.STATE_BYTES[self.codec] if self.offload else 0
         return round(state * job.parameters / job.ranks)
 
+    def suits(self, job: Job) -> bool:
+        return not (job.needs_loss_scaling and "step_in_backward" in (self.options or ()))
+
     def fits(self, job: Job) -> bool:
         return self.device_bytes(job) <= (1 - HEADROOM) * job.card
 
@@ -87,7 +91,7 @@ OURS = (
 
 
 def first_that_fits(job: Job, settings: Iterable[Setting] = OURS) -> Setting | None:
-    return next((setting for setting in settings if setting.fits(job)), None)
+    return next((each for each in settings if each.suits(job) and each.fits(job)), None)
 
 
 def fewest_ranks(job: Job, setting: Setting) -> int | None:

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--ranks must be from 1 to {estimate.MOST_RANKS}, not {arguments.ranks}.")
     counts, largest = _model(arguments)
     size = sum(count * _ITEMSIZES[dtype] for dtype, count in counts.items())
-    job = Job(counts.total(), size, largest, arguments.ranks, card)
+    job = Job(counts.total(), size, largest, arguments.ranks, card, "fp16" in counts)
     dtypes = [dtype for dtype, _ in counts.most_common()]
     print(json.dumps(_report(job, dtypes), indent=2) if arguments.json else _as_text(job, dtypes))
     return 0
@@ -130,6 +130,8 @@ def _as_text(job: Job, dtypes: list[str]) -> str:
         f"if it leaves {estimate.HEADROOM:.0%} of the card."
     )
     parts = [format_table(facts, text_columns=2), format_table(rows), textwrap.fill(method, 80)]
+    if job.needs_loss_scaling:
+        parts.append("fp16 needs loss scaling, which rules out stepping in backward.")
     chosen = estimate.first_that_fits(job)
     return "\n\n".join([*parts, _advice(job, chosen) if chosen else _ways_out(job)])
 
@@ -148,10 +150,12 @@ def _advice(job: Job, chosen: Setting) -> str:
 def _ways_out(job: Job) -> str:
     ways = []
     largest = job.largest_bytes * 2 * job.parameters // job.weight_bytes
-    halved = job._replace(weight_bytes=2 * job.parameters, largest_bytes=largest)
+    halved = Job(job.parameters, 2 * job.parameters, largest, job.ranks, job.card)
     if halved != job and (setting := estimate.first_that_fits(halved)):
         ways.append(f"bf16 weights, with {_line(setting)}")
     if ranks := estimate.fewest_ranks(job, STAGE_3):
         ways.append(f"{_line(STAGE_3)} on {ranks} ranks or more")
+    elif ranks := estimate.fewest_ranks(halved, STAGE_3):
+        ways.append(f"bf16 weights, with {_line(STAGE_3)} on {ranks} ranks or more")
     ways.append(f"cards of {estimate.smallest_card(job) >> 30} GiB or more")
     return "\n  ".join(["No strategy fits. Any of these would:", *ways])

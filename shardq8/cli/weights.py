@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -57,6 +58,8 @@ def read(location: Location, trust: bool) -> list[Weight]:
                 f"Pass the file of weights or its index, {_OR_COUNT}."
             )
         location /= name
+    if (part := re.search(r"-\d+-of-(\d+)\.\w+$", location.name)) and int(part[1]) > 1:
+        raise ValueError(f"{location} is one part of a model. Pass its folder, {_OR_COUNT}.")
     folders.require_whole(location)
     files = _indexed(location) if location.name.endswith(".json") else [location]
     weights = [weight for file in files for weight in _in_file(file, trust)]

@@ -20,3 +20,12 @@ def on_each_gradient(
         handles.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
         param.requires_grad_(trainable)
     return handles
+
+
+def move_last(handle: RemovableHandle) -> bool:
+    """Puts a hook behind the others of its tensor. Returns whether it had to move."""
+    hooks = handle.hooks_dict_ref()
+    if hooks is None or next(reversed(hooks)) == handle.id:
+        return False
+    hooks[handle.id] = hooks.pop(handle.id)  # autograd does not see `move_to_end`
+    return True

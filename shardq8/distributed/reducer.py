@@ -24,7 +24,7 @@ from shardq8.comm.hybrid import Groups
 from shardq8.distributed import across, compressed_wire, sparse
 from shardq8.distributed.backward_step import BackwardStepper, SteppingPass
 from shardq8.distributed.buckets import Bucket
-from shardq8.distributed.hooks import on_each_gradient
+from shardq8.distributed.hooks import move_last, on_each_gradient
 from shardq8.distributed.pipeline import Job, Pipeline
 from shardq8.distributed.sharded_grad import GradShare, Norm, ShardedGrad, nothing
 from shardq8.distributed.tally import Facts, tally
@@ -155,7 +155,9 @@ class Reducer:
             if self.stepper:
                 self.stepper.note_uses((w.name, w.param) for w in self._watched.values())
             return
-        backward, watched = self._backward or self._begin(param), self._watched[id(param)]
+        watched = self._watched[id(param)]
+        has_hooks_to_come = self._backward is None and any(map(move_last, watched.hooks))
+        backward = self._backward or self._begin(param)
         arrivals = backward.arrivals[watched] = backward.arrivals.get(watched, 0) + 1
         backward.completed_at[watched.bucket] = backward.clock = backward.clock + 1
         if arrivals <= watched.awaited:
@@ -163,6 +165,8 @@ class Reducer:
         backward.nested |= _torch_private.backward_id() != backward.task
         if backward.nested and not backward.all_listen:
             return  # a gradient may come twice, and the others would not hear of it
+        if has_hooks_to_come:
+            return
         pipeline, waiting = backward.pipeline, backward.waiting
         if pipeline.has_jobs or (waiting and not backward.missing[waiting[0]]):
             with torch.no_grad():
@@ -172,6 +176,9 @@ class Reducer:
                     pipeline.send(backward.clock)
 
     def _begin(self, first: Tensor) -> _Backward:
+        for watched in self._watched.values():  # the user's hooks must see the local gradient
+            for hook in watched.hooks:
+                move_last(hook)
         trainable = {
             bucket: found
             for bucket, members in self._members.items()

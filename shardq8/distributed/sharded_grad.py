@@ -266,9 +266,9 @@ def unreduced_error() -> RuntimeError:
 def spent_error() -> RuntimeError:
     return RuntimeError(
         "With step_in_backward=True the backward pass has stepped with the gradients and freed "
-        "them, and only their L2 norms are left. Clipping by norm and GradScaler cannot work. Pass "
-        "clip_value=... to clip by value, train in bfloat16, change gradients with "
-        "p.register_hook(), or leave step_in_backward out."
+        "them, and only their L2 norms are left. Pass clip_value=... to clip by value, or change "
+        "gradients with p.register_hook(). Clipping by norm and GradScaler cannot work: train in "
+        "bfloat16, or leave step_in_backward out."
     )
 
 

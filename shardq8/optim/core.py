@@ -44,7 +44,7 @@ def require_finished_steps(models: Iterable[nn.Module]) -> None:
     """For a save that may hold the weights alone, and so asks no optimizer."""
     held = {id(p) for model in models for p in model.parameters()} if _unfinished else set()
     for core in _unfinished:
-        if not held.isdisjoint(map(id, core.params())):
+        if not held.isdisjoint(map(id, core.planned_params())):
             core.require_finished_step()
 
 
@@ -65,6 +65,7 @@ class Core:
         self.is_blank = False
         """Whether the state exists only because torch's `get_state_dict` asked for some."""
         self._settings_in_backward: object = None
+        self._stepped_in_backward: list[Tensor] = []
         _unfinished.pop(self, None)
 
     def guard_state(self) -> None:
@@ -88,6 +89,10 @@ class Core:
 
     def params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def planned_params(self) -> list[Tensor]:
+        """Those of the last step. They are known even if the optimizer is gone."""
+        return [spec.param for spec in self._plan.specs]
 
     def holds(self, param: Tensor) -> bool:
         return param in self.optimizer.state or id(param) in (self._admitted or ())
@@ -209,6 +214,11 @@ class Core:
         """Whatever can be refused is refused before the first weight changes."""
         if not (follows_backward := _unfinished.get(self) is Unfinished.AWAITS_STEP):
             self.require_finished_step()
+        elif not all(
+            p.grad is not None and self.layout.is_stepped(p) for p in self._stepped_in_backward
+        ):
+            _unfinished[self] = Unfinished.DISCARDED
+            self.require_finished_step()
         groups, states, capturing = self.groups(), self.optimizer.state, runtime.is_capturing()
         if is_first := not states:  # Accelerate swaps in DTensors after the parameters were given
             self.fp32_params |= stable_parameters().intersection(self.params())
@@ -246,13 +256,14 @@ class Core:
         self.require_finished_step()
         groups = self.groups()
         plan, hypers = self.plan(groups), self._hypers(groups)
-        self._settings_in_backward = _comparable(hypers)
+        self._settings_in_backward, self._stepped_in_backward = _comparable(hypers), []
 
         def update(bucket: int, params: Sequence[Tensor]) -> None:
             part = plan.part(bucket, params)
             step = part.bind(self.optimizer.state, False, lambda: None)
             start = self._prepared(part, step, groups, hypers, controls.scalars(step))
             _unfinished[self] = Unfinished.FAILED_BACKWARD
+            self._stepped_in_backward += (param for param in params if param.grad is not None)
             start()(part.specs[0].placement.bucket)
             torch.autograd.graph.increment_version(step.params)
 

@@ -85,6 +85,27 @@ def test_assigning_to_grad_data_at_stage_1_spoils_no_later_gradient(on_ranks):
     on_ranks(_swap_grad_data, 2)
 
 
+def _halve(param):
+    param.grad.mul_(0.5)
+
+
+def _later_hooks():
+    for options in ({}, {"step_in_backward": True}):
+        # The weight of the last layer fills a bucket, and its gradient comes first.
+        pair = Pair(nn.Sequential(mlp(64, 70, 90), nn.Linear(90, 90, bias=False)), 2, **options)
+        for step in range(3):
+            for param in pair.module.parameters() if step < 2 else ():
+                param.register_post_accumulate_grad_hook(_halve)
+            for param in pair.twin.parameters() if step < 2 else ():
+                param.register_hook(lambda grad: grad / 2)
+            pair.backward()
+            pair.step()
+
+
+def test_a_hook_that_is_added_later_changes_the_local_gradient(on_devices):
+    on_devices(_later_hooks, 2)
+
+
 def _clip(stage):
     pair = Pair(mlp(64, 70, 3), stage)
     ours, theirs = list(pair.module.parameters()), list(pair.twin.parameters())

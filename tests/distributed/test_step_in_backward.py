@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import gc
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardq8
+from shardq8.optim.core import core_of
 from tests import ranks
 from tests.models import Awkward, assert_identical, mlp
 
@@ -283,8 +286,26 @@ def _misuse(path):
     assert_identical(module.state_dict(), stepped)
 
     _one_pass(model, 1)
-    with pytest.raises(RuntimeError, match=r"all passes but the last inside model.no_sync\(\)"):
+    with pytest.raises(RuntimeError, match="require_backward_grad_sync = False for all passes but"):
         _one_pass(model, 2)
+
+    for discard in (
+        lambda module: module.zero_grad(set_to_none=False),
+        lambda module: module.layers[2].zero_grad(),
+    ):
+        model, optimizer = _early(module := Net())
+        _one_pass(model, 0)
+        discard(module)
+        for refused in (optimizer.step, functools.partial(shardq8.save, path, module)):
+            with pytest.raises(RuntimeError, match="zeroed or dropped between backward and step"):
+                refused()
+    core = core_of(optimizer)  # as an error's traceback would keep it
+    del model, optimizer, refused
+    gc.collect()
+    shardq8.save(path, Net())
+    with pytest.raises(RuntimeError, match="zeroed or dropped"):
+        shardq8.save(path, module)
+    del core
 
     for habit, message in [
         ("checkpointed, reentrant, reused", "Pass use_reentrant=False"),

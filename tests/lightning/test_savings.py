@@ -14,6 +14,7 @@ from tests.lightning.common import Plain, Scheduled, data, fit, loss_scaling
 from tests.models import assert_identical
 
 EARLY = {"step_in_backward": True}
+BY_VALUE = {"gradient_clip_val": 2e-3, "gradient_clip_algorithm": "value"}
 
 
 class Watched(Scheduled):
@@ -36,11 +37,16 @@ class Watched(Scheduled):
             assert_on_the_host(optimizer)
 
 
+class ClipsLater(Plain):
+    def configure_gradient_clipping(self, optimizer, **settings):
+        if self.current_epoch:
+            self.clip_gradients(optimizer, **settings)
+
+
 def _fitted(options, **settings):
     module = Watched()
-    clipping = {"gradient_clip_val": 2e-3, "gradient_clip_algorithm": "value"}
     strategy = ShardQ8Strategy(2, bucket_cap_mb=0.02, **options)
-    fit(module, strategy, **{"accumulate_grad_batches": 3, **clipping, **settings})
+    fit(module, strategy, **{"accumulate_grad_batches": 3, **BY_VALUE, **settings})
     return module
 
 
@@ -62,6 +68,8 @@ def _trainer(folder):
         fit(Plain(), ShardQ8Strategy(2, **EARLY), gradient_clip_val=1.0)
     with pytest.raises(ValueError, match="Loss scaling.*bfloat16"):
         fit(Plain(), ShardQ8Strategy(2, **EARLY), plugins=loss_scaling())
+    with pytest.raises(ValueError, match="before configure_gradient_clipping"):
+        fit(ClipsLater(), ShardQ8Strategy(2, **EARLY), **BY_VALUE)
     with pytest.raises(ValueError, match="differ. Pass one"):
         _fitted({**EARLY, "clip_value": 1.0})
 

@@ -26,7 +26,7 @@ from tests.models import assert_identical, mlp
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"stage": 3}, "FSDP2"),
+        ({"stage": 4}, "1, 2 or 3"),
         ({"codec": "int4"}, "Unknown codec"),
         ({"checkpoint_layout": "zip"}, "'single' or 'sharded'"),
         ({"stge": 2}, "'stge'"),

@@ -127,6 +127,14 @@ class TrainerStrategy(CommonStrategy):
             return settings
         if self._trainer.gradient_clip_algorithm != "value":
             raise ValueError(backward_step.NO_CLIPPING_BY_NORM)
+        classes = type(self._trainer.lightning_module).__mro__
+        is_custom = sum("configure_gradient_clipping" in vars(cls) for cls in classes) > 1
+        if is_custom and settings.clip_value is None:
+            raise ValueError(
+                "With step_in_backward=True the weights change before configure_gradient_clipping "
+                "is called, so it cannot decide how to clip. Pass clip_value=... to clip on every "
+                "step, or leave step_in_backward out."
+            )
         if settings.clip_value not in (None, bound):
             raise ValueError(
                 f"clip_value={settings.clip_value} and gradient_clip_val={bound} differ. Pass one."
