@@ -20,7 +20,7 @@ Computed, not measured: milliseconds of communication in a step of 7B bf16 param
 - compress sends each gradient straight to its owner, so all 8 GPUs of a node send theirs over
   its link. The updates return by a ring.
 - shard_size=8 reduces and gathers plain data within a node, and all-reduces an eighth from each
-  GPU between nodes. With both options, only that all-reduce is compressed."""
+  GPU between nodes. With both options, only that all-reduce is compressed, if there is one."""
 
 
 def seconds(gpus: int, network: float) -> dict[str, float]:
@@ -38,11 +38,12 @@ def seconds(gpus: int, network: float) -> dict[str, float]:
         return 2 * (within + collective(leaving / NODE, leaving))
 
     to_owners = collective(COMPRESSED * (1 - 1 / gpus), NODE * COMPRESSED * (1 - NODE / gpus))
+    compressed = to_owners + ring(COMPRESSED)
     return {
         "DDP, stage 2": 2 * ring(PLAIN),
-        "compress": to_owners + ring(COMPRESSED),
+        "compress": compressed,
         "shard_size=8": grouped(PLAIN),
-        "both": grouped(COMPRESSED),
+        "both": grouped(COMPRESSED) if gpus > NODE else compressed,
     }
 
 

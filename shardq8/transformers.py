@@ -51,6 +51,8 @@ def shard(
     """
     if plain(stage) == 3:
         raise ValueError(refusals.NO_STAGE_3)
+    if plain(stage) not in (1, 2):
+        raise ValueError(f"stage must be 1 or 2, not {stage!r}.")
     given = codec, min_8bit_size, backend, stochastic_rounding, master_weights, skip_nonfinite
     request = accelerator.Request(
         Settings(stage, step_in_backward, clip_value, compress, shard_size),

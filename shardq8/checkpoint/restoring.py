@@ -67,6 +67,11 @@ def _matched(module: nn.Module, weights: object) -> tuple[Mapping[str, Any], boo
     """The weights under the module's own names, and whether loading them is sure to succeed."""
     if not isinstance(weights, Mapping):
         raise CheckpointError("it holds no model's state dict")
+    if any(param.is_meta for param in module.parameters()):  # torch would only warn
+        raise CheckpointError(
+            "it cannot be loaded into a model on the meta device. First build the model on the "
+            "CPU, give it memory with to_empty(), or shard it at stage 3"
+        )
     live = module.state_dict()
     weights = row_weights.own_parts(live, weight_names.renamed(weights, live))
     return weights, _fits(live, weights)

@@ -19,7 +19,7 @@ from shardq8.distributed.across import HybridAllReduce
 from shardq8.distributed.backward_step import BackwardStepper
 from shardq8.distributed.blocks import inner_first
 from shardq8.distributed.bucket_views import BucketViewGuard
-from shardq8.distributed.fsdp_layout import FsdpLayout, checked_blocks
+from shardq8.distributed.fsdp_layout import FsdpLayout, checked_blocks, finds_unused_parameters
 from shardq8.distributed.gradient_layout import GradientLayout
 from shardq8.distributed.layout import LaneLayout
 from shardq8.distributed.model_layout import ModelLayout
@@ -107,6 +107,8 @@ def wrap(
         settings.check_ddp_options(options)
         _check_module(module, settings.stage)
         if settings.stage == 3:
+            if options.get("find_unused_parameters") and not finds_unused_parameters():
+                raise ValueError("find_unused_parameters at stage 3 needs torch 2.13. Use stage=2.")
             device = _stage_3_device(module, group, options.get("device_ids"))
             blocks = [] if FsdpLayout.of(module) else _checked_blocks(module, settings, group)
         else:
@@ -212,8 +214,8 @@ def _check_module(module: object, stage: int) -> None:
             "This model is sharded already, as by FSDP2. Use a shardq8 optimizer by itself, "
             "without shardq8.shard or ShardQ8Strategy."
         )
-    if stage != 3 and any(param.is_meta for param in module.parameters()):
-        raise ValueError("This model is on the meta device. Give it memory, or use stage=3.")
+    if stage != 3 and meta.has_parameters(module):
+        raise ValueError(meta.NEEDS_STAGE_3)
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ValueError("This model has lazy modules. Run one forward pass before sharding it.")
 

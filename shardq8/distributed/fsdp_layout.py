@@ -56,7 +56,8 @@ class FsdpLayout(ModelLayout):
     ) -> None:
         from torch.distributed.fsdp import fully_shard  # it is slow to import
 
-        self.root: Any = _Root(module)
+        root: Any = _Root(module)
+        self.root = root
         self.device, self.blocks, self._is_inside = device, len(blocks), False
         self._sharded: Any = WeakIdKeyDictionary()
         """By the parameter that it replaced."""
@@ -74,6 +75,9 @@ class FsdpLayout(ModelLayout):
             for name, param in whole.items():
                 self._sharded[param] = unit.get_parameter(name)
                 param.data, param.grad = param.data.new_empty(0), None  # an optimizer may hold it
+        if finds_unused_parameters():
+            # Or ranks that use different parameters would add up gradients that do not match.
+            root.set_reduce_scatter_unused_params(True)
         broadcast_tensors(module.buffers() if shares_buffers else (), groups.world, BROADCAST_BYTES)
         super().__init__(module, groups)
         # A deep copy would otherwise reach a block first, and fail one of FSDP2's assertions.
@@ -131,6 +135,13 @@ class FsdpLayout(ModelLayout):
 
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self.require_members(codecs)
+
+
+def finds_unused_parameters() -> bool:
+    """Whether this torch's FSDP2 can."""
+    from torch.distributed.fsdp import FSDPModule
+
+    return hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
 def checked_blocks(module: nn.Module, selectors: Sequence[Selector] | None) -> list[nn.Module]:

@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from shardq8 import _torch_private
+
+NEEDS_STAGE_3 = (
+    "This model is on the meta device. Build it on the CPU, give it memory with to_empty(), or use "
+    "stage=3."
+)
+
 Initialiser = Callable[[], object]
+
+
+def has_parameters(model: nn.Module) -> bool:
+    return any(param.is_meta for param in model.parameters())
 
 
 def _on_meta(module: nn.Module) -> list[Tensor]:
@@ -54,14 +65,31 @@ def materialise(
 ) -> None:
     """Inner modules come first. Each tensor stays the same object, so tied weights stay tied."""
     modules = [module for module in modules if module in ways]
+    named = ((m, *each) for m in modules for each in m.named_buffers(recurse=False))
+    buffers = [(module, name, buffer) for module, name, buffer in named if buffer.is_meta]
     for tensor in {tensor for module in modules for tensor in _on_meta(module)}:
-        # What an initialiser leaves out then shows in the first loss.
+        # A weight that no initialiser fills then shows in the first loss.
         fill = torch.nan if tensor.is_floating_point() else 0
         real = torch.full(tensor.shape, fill, dtype=tensor.dtype, device=device)
         if isinstance(tensor, nn.Parameter):
             real = nn.Parameter(real, tensor.requires_grad)
         vars(real).update(vars(tensor))
         torch.utils.swap_tensors(tensor, real)
+    versions = [_torch_private.version(buffer) for *_, buffer in buffers]
     for module in modules:
         for initialise in ways.pop(module):
             initialise()
+    for (module, name, buffer), version in zip(buffers, versions, strict=True):
+        is_untouched = getattr(module, name) is buffer and _torch_private.version(buffer) == version
+        # A write through `.data` leaves the version as it was.
+        if is_untouched and _is_blank(buffer):
+            raise ValueError(
+                f"Nothing fills the buffer {name!r} of {type(module).__name__}, which was built on "
+                "the meta device. Set it in that module's reset_parameters method, or build it "
+                "with device='cpu'."
+            )
+
+
+def _is_blank(buffer: Tensor) -> bool:
+    values = buffer.isnan() if buffer.is_floating_point() else buffer == 0
+    return buffer.numel() > 0 and bool(values.all())

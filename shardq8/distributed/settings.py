@@ -14,12 +14,13 @@ from shardq8.optim.convert import as_selectors
 _STAGE_3_OPTIONS = {
     "broadcast_buffers",
     "device_ids",
+    "find_unused_parameters",
     "forward_sync_buffers",
     "gradient_as_bucket_view",
     "output_device",
 }
 # Stage 2 always finds unused parameters, and has no use for the hints.
-_STAGE_2_OPTIONS = {*_STAGE_3_OPTIONS, "bucket_cap_mb", "find_unused_parameters", "static_graph"}
+_STAGE_2_OPTIONS = {*_STAGE_3_OPTIONS, "bucket_cap_mb", "static_graph"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Settings:
                 raise ValueError(f"{name}=True needs stage=2, and this is stage {self.stage}.")
         size = self.shard_size
         if size is not None and (type(size) is not int or size < 1):
-            raise ValueError(f"shard_size must be a whole number of ranks, not {size!r}.")
+            raise ValueError(f"shard_size must be a positive integer, not {size!r}.")
         if (bound := self.clip_value) is not None:
             if type(bound) not in (int, float) or not 0 < bound < math.inf:
                 raise ValueError(f"clip_value must be a positive number, not {bound!r}.")

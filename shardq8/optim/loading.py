@@ -47,8 +47,8 @@ class Staged:
         core_of(self.optimizer).restart()
         core_of(self.optimizer).skipped.reset(self.skipped_steps)
         if self.recoded and not quiet:
-            counts = (f"{n} from {old} to {new}" for (old, new), n in self.recoded.items())
-            log.warning("shardq8 re-encoded the state of parameters: %s.", ", ".join(counts))
+            counts = (f"from {old} to {new} for {n}" for (old, new), n in self.recoded.items())
+            log.warning("shardq8 re-encoded the saved state %s parameters.", ", ".join(counts))
         for warning in () if quiet else self.warnings:
             log.warning(warning)
 

@@ -330,7 +330,7 @@ def test_what_needs_every_gradient_first_is_refused(tmp_path):
         ({"stage": 2, "compress": "no"}, "must be True or False"),
         ({"stage": 2, "clip_value": 1.0}, "call torch.nn.utils.clip_grad_value_"),
         ({"stage": 2, "step_in_backward": True, "clip_value": 0}, "must be a positive number"),
-        ({"shard_size": 0}, "whole number of ranks"),
+        ({"shard_size": 0}, "positive integer"),
         (
             {"shard_size": 2},
             r"does not divide the number of ranks, which is 1. Choose one of \[1\]",

@@ -12,6 +12,7 @@ from torch import nn
 import shardq8
 from shardq8.checkpoint import lines
 from shardq8.distributed.blocks import find_blocks
+from shardq8.distributed.fsdp_layout import finds_unused_parameters
 from shardq8.placement import dtensor
 from tests import ranks
 from tests.engines.common import ALIGNED, BOTH, Weights, logged, train, whole
@@ -214,6 +215,30 @@ def _from_meta():
     assert all(values.isfinite().all() for values in whole(module).values())
 
 
+class Experts(nn.Module):
+    """Each rank uses another of the two."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return (self.first, self.second)[dist.get_rank()](x)
+
+
+def _unused_on_one_rank():
+    module, results = nn.Sequential(Experts(), Experts()).to(ranks.device()), []
+    for stage in (1, 3):
+        copied = copy.deepcopy(module)
+        optimizer = torch.optim.SGD(copied.parameters(), lr=0.1)
+        options = {"find_unused_parameters": True} if stage == 1 else {}
+        model, _ = shardq8.shard(copied, optimizer, stage, **options)
+        model(torch.full((8,), dist.get_rank() + 1.0, device=ranks.device())).sum().backward()
+        optimizer.step()
+        results.append(whole(copied))
+    torch.testing.assert_close(*results)
+
+
 def _refusals():
     def refused(message, module=None, cls=torch.optim.AdamW, **options):
         module = module or Tied()
@@ -224,7 +249,7 @@ def _refusals():
     for message, options in [
         ("step_in_backward=True needs stage=2", {"step_in_backward": True}),
         ("compress=True needs stage=2", {"compress": True}),
-        ("has no 'find_unused_parameters'", {"find_unused_parameters": True}),
+        ("has no 'static_graph'", {"static_graph": True}),
         ("has no 'bucket_cap_mb'", {"bucket_cap_mb": 1}),
         ("blocks needs stage=3", {"stage": 2, "blocks": Block}),
         ("blocks='layers.*' matches no module", {"blocks": "layers.*"}),
@@ -238,6 +263,9 @@ def _refusals():
     (mixed := Tied()).blocks[1].norm.bfloat16()
     refused("torch.float32 and torch.bfloat16", mixed)
     refused("no reset_parameters", Weights(ALIGNED).to("meta"))
+    for dtype in (torch.bool, torch.float32):
+        (masked := Tied()).blocks[0].linear.register_buffer("mask", torch.ones(3, dtype=dtype))
+        refused("Nothing fills the buffer 'mask' of Linear", masked.to("meta"))
     refused("meta device.*use stage=3", Tied().to("meta"), stage=2)
     module = Tied()
     shardq8.shard(module, torch.optim.AdamW(module.parameters()), 3, **_on_device())
@@ -249,6 +277,8 @@ def _setting_up():
     _from_meta()
     if dist.get_world_size() > 1:
         _refusals()
+        if finds_unused_parameters():
+            _unused_on_one_rank()
 
 
 def test_a_model_may_come_trained_or_from_the_meta_device(on_devices):

@@ -3,6 +3,7 @@
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
@@ -118,10 +119,26 @@ def _under_fabric(path):
     torch.testing.assert_close(trained(3, [2], empty_init=True), expected)
 
 
+def _refusals(path):
+    for callback in (WeightAveraging(), StochasticWeightAveraging(0.1)):
+        with pytest.raises(ValueError, match="Averaging keeps a whole copy.*stage=2"):
+            fit(Plain(), ShardQ8Strategy(3), callbacks=[callback])
+    with pytest.raises(ValueError, match="meta device.*stage=3"):
+        fit(BuiltLate(on_meta=True), ShardQ8Strategy(2))
+    (module := BuiltLate(on_meta=True)).configure_model()
+    with pytest.raises(shardq8.CheckpointError, match="meta device.*to_empty"):
+        shardq8.load(path, module)
+    shardq8.load(path, module.to_empty(device="cpu"))
+    return module.state_dict()
+
+
 def _all(folder):
     _follows_ddp()
     _under_fabric(folder / "fabric")
-    return _resumes(folder)
+    weights = _resumes(folder)
+    loaded = _refusals(folder / "last.ckpt")
+    assert_identical({name: values.bfloat16() for name, values in loaded.items()}, weights)
+    return weights
 
 
 def test_it_follows_ddp_resumes_and_writes_ordinary_checkpoints(on_devices, tmp_path, capsys):

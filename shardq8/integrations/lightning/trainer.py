@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from shardq8.checkpoint import layouts, restoring, sealed
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.distributed import api, backward_step
+from shardq8.distributed import api, backward_step, meta
 from shardq8.distributed.fsdp_layout import FsdpLayout
 from shardq8.distributed.settings import Settings
 from shardq8.distributed.wrappers import LocalModel
@@ -33,6 +33,17 @@ def _inner(optimizer: Any) -> Optimizer:
 
 def _real(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
     return [_inner(each) for each in optimizers if not private.is_mock(each)]
+
+
+def _refuse_weight_averaging(callbacks: Sequence[Any]) -> None:
+    loaded = map(sys.modules.get, ("lightning.pytorch.callbacks", "pytorch_lightning.callbacks"))
+    kinds = [(each.WeightAveraging, each.StochasticWeightAveraging) for each in loaded if each]
+    for callback in callbacks:
+        if isinstance(callback, tuple(kinds)):
+            raise ValueError(
+                f"{type(callback).__name__} keeps a whole copy of the weights, which stage 3 "
+                "never has. Use stage=2."
+            )
 
 
 class TrainerStrategy(CommonStrategy):
@@ -70,6 +81,8 @@ class TrainerStrategy(CommonStrategy):
                 "Stage 3 cannot hand sharded weights back to the process that spawned or forked "
                 "the ranks. Run a script with the default start_method, or use stage=2."
             )
+        if self.stage == 3 and not self._is_one_process:
+            _refuse_weight_averaging(trainer.callbacks)
         if trainer.state.fn == "fit" or not (self._is_one_process or self.stage == 3):
             super().setup(trainer)
             return
@@ -89,8 +102,12 @@ class TrainerStrategy(CommonStrategy):
         return super().tensor_init_context(empty_init)
 
     def model_to_device(self) -> None:
-        if self.stage != 3:  # which moves one block at a time
-            super().model_to_device()
+        if self.stage == 3:  # which moves one block at a time
+            return
+        assert self.model is not None
+        if meta.has_parameters(self.model):
+            raise ValueError(meta.NEEDS_STAGE_3)
+        super().model_to_device()
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
@@ -242,6 +259,7 @@ class TrainerStrategy(CommonStrategy):
                 self.model = self.lightning_module
             module = self.lightning_module
             # FSDP2 computes with its shards only where they are, so they stay there.
-            stays = module is not None and FsdpLayout.of(module)
+            # Moving a meta model would fail, and hide the error that ended the run.
+            stays = module is not None and (FsdpLayout.of(module) or meta.has_parameters(module))
             with overridden(module, "cpu", lambda _: module) if stays else nullcontext():
                 super().teardown()
