@@ -1,5 +1,7 @@
 import functools
 import gc
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,13 @@ from tests import ranks
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that the test modules have imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _checked_kernels(tmp_path_factory):
+    """Where the ranks of `ranks.run` note the kernels that have passed their self-check."""
+    with mock.patch.dict(os.environ, CHECKED_KERNELS=str(tmp_path_factory.mktemp("checked"))):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,8 @@
 """Runs a function on real processes, connected over loopback."""
 
 import contextlib
+import functools
+import hashlib
 import io
 import logging
 import multiprocessing
@@ -17,6 +19,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from shardq8.backends import selfcheck
 from shardq8.comm import side_group
 from shardq8.distributed import buckets
 from tests import pretend_gpu, programs
@@ -96,6 +99,14 @@ def _hollow(library, size, function, args):
     return function(*args)
 
 
+def _check_once(check, folder, kernel, variant, device):
+    """Thousands of ranks would otherwise check the same kernels on the same inputs."""
+    passed = Path(folder, hashlib.sha256(repr((variant, device.type)).encode()).hexdigest())
+    if not passed.exists():
+        check(kernel, variant, device)
+        passed.touch()
+
+
 def _main(rank, size, folder, transport, pretend, environment, function, args):
     global _device
     os.environ.clear()
@@ -107,6 +118,8 @@ def _main(rank, size, folder, transport, pretend, environment, function, args):
     # torch blames these on a wrapper of its own, whoever called.
     warnings.filterwarnings("error", "`torch.distributed.* is deprecated")
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    if checked := os.environ.get("CHECKED_KERNELS"):
+        selfcheck.check = functools.partial(_check_once, selfcheck.check, checked)
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):
         # With few cores gloo's thread preempts the one whose lock it then spins on.

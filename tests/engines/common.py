@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from shardq8.backends import selfcheck
 from tests import ranks
 from tests.kernels.cases import ELEMENTWISE
 
@@ -33,13 +32,6 @@ _MOST_STATE = {
 RULES = {
     name: functools.partial(cls, **_MOST_STATE.get(name, {})) for name, cls in ELEMENTWISE.items()
 }
-
-
-def with_one_self_check(function, *args):
-    """Every rank would check the same kernels on the same inputs, so the last does it for all."""
-    if dist.get_rank() < dist.get_world_size() - 1:
-        selfcheck.check = lambda *_: None
-    return function(*args)
 
 
 class Weights(nn.Module):

@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+_WITH_HEADER = 1 << 15  # bytes. Most of the tests' collectives then take one exchange.
 _AVG = dist.ReduceOp.AVG.value
 _REDUCTIONS = {
     _AVG: torch.add,
@@ -30,13 +31,14 @@ class Communicator:
         for tensor in (*outputs, *inputs):
             self._check(tensor)
         each = (outputs if name == "scatter" else inputs)[:1]
-        self._require_same_call(name, detail, [(one.numel(), one.dtype) for one in each])
+        call = name, detail, [(one.numel(), one.dtype) for one in each]
         if not each:
+            self._everyones(torch.empty(0, device="cpu"), call)
             return
         outputs, inputs = ([self._flat(one) for one in part] for part in (outputs, inputs))
         if name == "scatter" and not inputs:
             inputs = outputs * self._size
-        rows = self._everyones(torch.cat(inputs))
+        rows = self._everyones(torch.cat(inputs), call)
         result = self._result(name, rows, detail) if outputs else rows[0, :0]
         for output, part in zip(outputs, result.split(list(map(len, outputs))), strict=False):
             output.copy_(part)
@@ -73,25 +75,32 @@ class Communicator:
                 "make another, and wait for ranks that never join it."
             )
 
-    def _require_same_call(self, *call):
+    def _everyones(self, flat, call):
+        """A row for each rank, once it is clear that all are making the same call."""
         index = -1 - self._rank if self._device is None else self._device.index
-        own = torch.tensor([zlib.crc32(repr(call).encode()), index], device="cpu")
-        calls, devices = self._everyones(own).t().tolist()
+        header = torch.tensor([zlib.crc32(repr(call).encode()), index], device="cpu")
+        content = flat.view(torch.uint8)
+        head, tail = content[:_WITH_HEADER], content[_WITH_HEADER:]
+        padding = head.new_empty(_WITH_HEADER - len(head))
+        frames = self._gathered(torch.cat([header.view(torch.uint8), head, padding]))
+        calls, devices = frames.view(torch.int64)[:, :2].t().tolist()
         if len(set(devices)) < self._size:
             raise RuntimeError(f"Duplicate GPU detected: the ranks are on the devices {devices}")
         if len(set(calls)) > 1:
             raise RuntimeError(f"The ranks made different calls. This one's is {call}")
+        if not len(flat):
+            return flat.new_empty(self._size, 0)
+        heads = frames.narrow(1, header.nbytes, len(head))
+        return torch.cat([heads, self._gathered(tail)], dim=1).view(flat.dtype)
 
     def _flat(self, tensor):
         """NCCL sees memory, not strides."""
         return self._on_host(tensor).as_strided((tensor.numel(),), (1,))
 
-    def _everyones(self, flat):
-        rows = flat.new_empty(self._size, len(flat))
-        if len(flat):
-            self._gloo._allgather_base(
-                rows.view(-1).view(torch.uint8), flat.view(torch.uint8)
-            ).wait()
+    def _gathered(self, content):
+        rows = content.new_empty(self._size, len(content))
+        if len(content):
+            self._gloo._allgather_base(rows.view(-1), content).wait()
         return rows
 
 
@@ -101,10 +110,7 @@ class Echo(Communicator):
     def __init__(self, on_host, store, rank, size, timeout):
         self._on_host, self._rank, self._size, self._device = on_host, rank, size, None
 
-    def _require_same_call(self, *call):
-        pass
-
-    def _everyones(self, flat):
+    def _everyones(self, flat, call):
         return flat.expand(self._size, -1)
 
     def _result(self, name, rows, detail):
