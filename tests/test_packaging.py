@@ -55,7 +55,8 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(repository, tm
     shutil.copytree(programs.ROOT / "examples", tmp_path / "examples")
     # An editable install would otherwise fill in whatever the package lacks.
     (site / "sitecustomize.py").write_text(
-        "import sys\nsys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in repr(f)]"
+        (programs.ROOT / "tests/site/sitecustomize.py").read_text()
+        + "sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in repr(f)]"
     )
     outside = {"cwd": tmp_path, "PYTHONPATH": str(site), "SHARDQ8_CACHE_DIR": str(tmp_path / "c")}
     train = ("examples/train_lightning.py", "--epochs=1", "--steps-per-epoch=2")
@@ -67,7 +68,8 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(repository, tm
 
 def test_importing_loads_no_framework_and_compiles_nothing(tmp_path):
     code = "import sys, shardq8; print(*{name.partition('.')[0] for name in sys.modules})"
-    loaded = programs.run(sys.executable, "-c", code, SHARDQ8_CACHE_DIR=str(tmp_path)).split()
+    variables = {"SHARDQ8_CACHE_DIR": str(tmp_path), "PYTHONPATH": ""}  # which hides no package
+    loaded = programs.run(sys.executable, "-c", code, **variables).split()
     assert "shardq8" in loaded
     assert not {"lightning", "pytorch_lightning", "deepspeed", "transformers"} & set(loaded)
     assert not os.listdir(tmp_path)

@@ -127,7 +127,7 @@ def test_loading_converts_from_and_to_every_codec(other, caplog):
         target = AdamW8bit(clones(source), codec=new)
         with caplog.at_level(logging.INFO, "shardq8"):
             target.load_state_dict(through_a_file(source.state_dict()))
-        assert f"2 from {old} to {new}" in caplog.records[-1].getMessage()
+        assert f"from {old} to {new} for 2 parameters" in caplog.records[-1].getMessage()
         assert target.state_dict()["state"][0]["codec"] == new
         assert next_update_error(target, source) < limit
 

@@ -74,7 +74,11 @@ def test_timm(module, name, expected):
 
 
 def _fused_adam(decoupled):
-    cls = deepspeed_on_cpu.imported().ops.adam.FusedAdam
+    ops = deepspeed_on_cpu.imported().ops
+    # Optimising its kernel would take a minute longer.
+    cls, builder = ops.adam.FusedAdam, type(ops.op_builder.FusedAdamBuilder())
+    flags = [*builder().cxx_args(), "-O0", "-g0"]
+    builder.cxx_args = lambda _: flags
     options = {"lr": 0.1, "weight_decay": 0.3, "adam_w_mode": decoupled}
     converted, plain = (
         shardq8.convert(cls(parameters(), **options), codec="fp32"),

@@ -74,7 +74,7 @@ def test_another_codec_is_re_encoded_with_one_log_line(old, new, caplog):
         target.load_state_dict(source.state_dict())
         assert next_update_error(target, source) < 0.03
     (record,) = caplog.records
-    assert f"2 from {old} to {new}" in record.getMessage()
+    assert f"from {old} to {new} for 2 parameters" in record.getMessage()
 
 
 DAMAGE = {
