@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from shardq8.comm import group as collectives
 from shardq8.comm import hybrid, side_group
 from shardq8.distributed import agreement, attaching, buckets, meta
 from shardq8.distributed.across import HybridAllReduce
-from shardq8.distributed.backward_step import BackwardStepper
 from shardq8.distributed.blocks import inner_first
 from shardq8.distributed.bucket_views import BucketViewGuard
 from shardq8.distributed.fsdp_layout import FsdpLayout, checked_blocks, finds_unused_parameters
@@ -190,9 +190,11 @@ def _stage_3_device(module: nn.Module, group: collectives.Group, device_ids: Any
     return named
 
 
-def stepper_of(wrapper: nn.Module | None) -> BackwardStepper | None:
+def accumulating(wrapper: nn.Module | None) -> AbstractContextManager[None]:
+    """Backward passes inside step nothing, even with `step_in_backward`."""
     layout = None if wrapper is None else _layouts.get(wrapper)
-    return layout.stepper if isinstance(layout, GradientLayout) else None
+    stepper = layout.stepper if isinstance(layout, GradientLayout) else None
+    return stepper.accumulating() if stepper else nullcontext()
 
 
 def _check_module(module: object, stage: int) -> None:

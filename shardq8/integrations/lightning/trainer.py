@@ -133,9 +133,7 @@ class TrainerStrategy(CommonStrategy):
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         """Stages 2 and 3 reduce every micro-batch, or they would hold whole gradients."""
-        stepper = api.stepper_of(self.model)
-        reducing = stepper.accumulating() if stepper else nullcontext()
-        with super().block_backward_sync() if self.stage == 1 else reducing:
+        with super().block_backward_sync() if self.stage == 1 else api.accumulating(self.model):
             yield
 
     def _chosen_settings(self) -> Settings:

@@ -133,22 +133,14 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         """Stage 2 reduces each micro-batch, since whole gradients would undo what it saves."""
-        context: contextlib.AbstractContextManager[None]
-        if stepper := api.stepper_of(model):
-            context = stepper.accumulating()
-        elif isinstance(model, Stage2Model):
-            context = contextlib.nullcontext()
-        else:
-            context = super().no_sync(model)
-        with context:
+        with api.accumulating(model) if isinstance(model, Stage2Model) else super().no_sync(model):
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         with contextlib.ExitStack() as stack:
             # With `sync_each_batch`, Accelerate accumulates outside `no_sync`.
             for wrapper in () if self.sync_gradients else self.shardq8.wrappers:
-                if stepper := api.stepper_of(wrapper):
-                    stack.enter_context(stepper.accumulating())
+                stack.enter_context(api.accumulating(wrapper))
             super().backward(loss, **kwargs)
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
