@@ -17,14 +17,15 @@ from shardq8.comm import group as collectives
 from shardq8.comm import hybrid, side_group
 from shardq8.distributed import agreement, attaching, buckets, meta
 from shardq8.distributed.across import HybridAllReduce
-from shardq8.distributed.blocks import inner_first
 from shardq8.distributed.bucket_views import BucketViewGuard
-from shardq8.distributed.fsdp_layout import FsdpLayout, checked_blocks, finds_unused_parameters
+from shardq8.distributed.fsdp.blocks import inner_first
+from shardq8.distributed.fsdp.layout import FsdpLayout, checked_blocks, finds_unused_parameters
+from shardq8.distributed.fsdp.model import Stage3Model
 from shardq8.distributed.gradient_layout import GradientLayout
 from shardq8.distributed.layout import LaneLayout
 from shardq8.distributed.model_layout import ModelLayout
 from shardq8.distributed.settings import Settings
-from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model, Stage3Model
+from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector, as_selectors, checked_options
 from shardq8.optim.core import core_of

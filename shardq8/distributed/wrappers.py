@@ -13,7 +13,6 @@ from shardq8 import _torch_private
 from shardq8.comm.group import device_of
 from shardq8.distributed.backward_step import NO_LOSS_SCALING
 from shardq8.distributed.broadcast import BROADCAST_BYTES, broadcast_tensors
-from shardq8.distributed.fsdp_layout import FsdpLayout
 from shardq8.distributed.gradient_layout import GradientLayout
 from shardq8.distributed.model_layout import ModelLayout
 from shardq8.distributed.uses import UseWatcher
@@ -123,7 +122,7 @@ def _accumulators(module: nn.Module) -> dict[object, torch.Size]:
         return {get_gradient_edge(param).node: param.shape for param in params}
 
 
-class _WithoutDdp(LocalModel):
+class WithoutDdp(LocalModel):
     """Does what DDP does for buffers: each pass starts with those of rank 0."""
 
     def __init__(self, layout: ModelLayout, inputs_to: torch.device | None, shares: bool) -> None:
@@ -142,7 +141,7 @@ class _WithoutDdp(LocalModel):
         broadcast_tensors(tensors, self._group, BROADCAST_BYTES)
 
 
-class Stage2Model(_WithoutDdp):
+class Stage2Model(WithoutDdp):
     def __init__(
         self,
         layout: GradientLayout,
@@ -197,31 +196,6 @@ class Stage2Model(_WithoutDdp):
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("A stage 2 model cannot be copied or pickled. Use its .module.")
-
-
-class Stage3Model(_WithoutDdp):
-    def __init__(self, layout: FsdpLayout, shares_buffers: bool) -> None:
-        super().__init__(layout, None, shares_buffers)  # FSDP2 moves the inputs
-        self._layout, self._reduces = layout, True
-
-    @_torch_private.eager
-    def _before_forward(self) -> None:
-        self._share_buffers(self._reduces)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._before_forward()
-        return self._layout.run(self.module, *args, **kwargs)
-
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backward passes inside keep whole local gradients: fewer bytes sent, more held."""
-        before, self._reduces = self._reduces, False
-        self._layout.root.set_requires_gradient_sync(False)
-        try:
-            yield
-        finally:
-            self._reduces = before
-            self._layout.root.set_requires_gradient_sync(before)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -11,8 +11,8 @@ from torch import nn
 
 import shardq8
 from shardq8.checkpoint import lines
-from shardq8.distributed.blocks import find_blocks
-from shardq8.distributed.fsdp_layout import finds_unused_parameters
+from shardq8.distributed.fsdp.blocks import find_blocks
+from shardq8.distributed.fsdp.layout import finds_unused_parameters
 from shardq8.placement import dtensor
 from tests import ranks
 from tests.engines.common import ALIGNED, BOTH, Weights, logged, train, whole

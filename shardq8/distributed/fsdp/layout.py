@@ -14,8 +14,8 @@ from shardq8 import _torch_private
 from shardq8.codecs import Codec
 from shardq8.comm.hybrid import Groups
 from shardq8.distributed import meta
-from shardq8.distributed.blocks import find_blocks, inner_first
 from shardq8.distributed.broadcast import BROADCAST_BYTES, broadcast_tensors
+from shardq8.distributed.fsdp.blocks import find_blocks, inner_first
 from shardq8.distributed.model_layout import ModelLayout
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector
