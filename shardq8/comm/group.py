@@ -13,6 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardq8.comm import meeting, private
+from shardq8.errors import LoneCallError
+
 _STAGING_BYTES = 1 << 24
 _LEAST_MESSAGE_BYTES = 1 << 16
 _TAG = 0x5138  # keeps our messages apart from the user's
@@ -53,8 +56,12 @@ class Group:
         process_group: dist.ProcessGroup | None = None,
         alone: bool = False,
         home: torch.device | None = None,
+        meets: bool = True,
     ) -> None:
-        """`home` is the parameters' device, which need not be torch's current one."""
+        """`home` is the parameters' device, which need not be torch's current one.
+
+        A group that another thread uses must have `meets=False`.
+        """
         self.handle, self._home = process_group, home
         self.rank, self.size = 0, 1
         if is_initialized() and not alone:
@@ -63,6 +70,20 @@ class Group:
             raise ValueError("This process is not a member of process_group.")
         if "gloo" in self._backends.values():
             _let_gloo_finish_at_exit()
+        if self.size > 1 and meets:
+            meeting.venue_of(process_group or dist.group.WORLD)  # from now on this rank answers
+
+    def meet(self, call: str, note: str = "", way_out: str = "") -> list[str]:
+        """Waits on the host until every rank has made `call`, and returns the note of each.
+
+        It raises LoneCallError, with `way_out` as its advice, once another rank makes a different
+        call, goes on to a collective or exits. The ranks can go on training after that.
+        """
+        venue = meeting.venue_of(self.handle or dist.group.WORLD) if self.size > 1 else None
+        try:
+            return venue.meet(call, note) if venue else [note] * self.size
+        except LoneCallError as error:
+            raise LoneCallError(error.call, error.rank, error.others, way_out) from error.__cause__
 
     def over(self, process_group: dist.ProcessGroup | None, alone: bool = False) -> "Group":
         """Other ranks, for the same parameters."""
@@ -72,8 +93,7 @@ class Group:
     def _backends(self) -> dict[str, str]:
         if self.size == 1:
             return {"cpu": "none"}
-        pairs = (pair.split(":") for pair in dist.get_backend_config(self.handle).split(","))
-        return dict(pairs)
+        return private.backends(self.handle)
 
     @property
     def transport(self) -> str:

@@ -25,7 +25,7 @@ def connect(group: Group, timeout: timedelta = dist.default_pg_timeout) -> Group
         with group.together():
             side = _new_group(dist.get_process_group_ranks(main), timeout)
         _connected[main] = side
-    return Group(_connected[main])
+    return Group(_connected[main], meets=False)
 
 
 def connect_or_warn(group: Group) -> None:

@@ -1,0 +1,48 @@
+"""How many collectives this rank has issued. One that is ahead of a waiting rank has gone on."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from shardq8.comm import private
+
+Counts = Mapping[str, int]
+"""The number of collectives, by process group and back end."""
+
+
+class Progress:
+    """Follows only the groups that we train on. Other threads may use others at their own pace."""
+
+    def __init__(self) -> None:
+        self._followed: list[tuple[weakref.ref[Any], str, str]] = []
+        self._last_over_gloo: tuple[Counts, dict[str, int]] = {}, {}
+
+    def follow(self, process_group: Any) -> None:
+        device_types = {name: kind for kind, name in private.backends(process_group).items()}
+        self._followed += [(weakref.ref(process_group), *each) for each in device_types.items()]
+
+    def on_devices(self) -> dict[str, int]:
+        """Counts NCCL's, which is quick. There a rank can run ahead without waiting for anyone."""
+        return self._operations("nccl", "xccl")
+
+    def everywhere(self) -> dict[str, int]:
+        """Ranks may differ in their sends and receives, so gloo's own count cannot be compared."""
+        operations = self._operations("gloo")
+        then, counts = self._last_over_gloo
+        if operations != then:
+            issued = private.gloo_collectives_issued().items()
+            counts = {key: count for name, count in issued if (key := f"{name}/gloo") in operations}
+            self._last_over_gloo = operations, counts
+        return self.on_devices() | counts
+
+    def _operations(self, *backends: str) -> dict[str, int]:
+        return {
+            f"{group.group_name}/{backend}": private.operations_issued(group, device_type)
+            for reference, backend, device_type in self._followed
+            if backend in backends and (group := reference()) and not private.is_destroyed(group)
+        }
+
+
+def ahead(counts: Counts, of: Counts) -> dict[str, int]:
+    """Picks the counts that are the higher, among the groups that both ranks belong to."""
+    return {key: count for key, count in counts.items() if count > of.get(key, count)}
