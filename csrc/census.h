@@ -18,21 +18,21 @@ struct Census {
 
 SQ_FN auto is_finite(F x) { return bits(abs(x)) < kInfinityBits; }
 
-// Calls add(place, sum) for the three highest digits of a block's squares. No lower digit can be
-// among the three highest of the whole parameter, so it does not matter where blocks are cut.
-template <class Block, class Add>
-SQ_FN void tally_squares(const Block& block, F (&values)[Block::kValues], Add add) {
+// Adds the three highest digits of a block's squares to `digits`. No lower digit can be among the
+// three highest of the whole parameter, so it does not matter where blocks are cut.
+template <int kValues, class Digits>
+SQ_FN void tally_squares(F (&values)[kValues], Digits& digits) {
   U largest = splat(0u);
   SQ_UNROLL_VALUES
-  for (int j = 0; j < Block::kValues; ++j) {
+  for (int j = 0; j < kValues; ++j) {
     values[j] = is_finite(values[j]) ? abs(values[j]) : splat(0.0f);
     largest = max(largest, bits(values[j]));
   }
-  const u32 lowest = (block.largest(largest) >> 23) / 12;
+  const u32 lowest = (Digits::largest(largest) >> 23) / 12;
   const float scale = from_bits((254 - 12 * lowest) << 23);
   U sums[3] = {};
   SQ_UNROLL_VALUES
-  for (int j = 0; j < Block::kValues; ++j) {
+  for (int j = 0; j < kValues; ++j) {
     F rest = (values[j] * scale) * (values[j] * scale);
     SQ_UNROLL
     for (int place = 2; place >= 0; --place) {
@@ -42,7 +42,7 @@ SQ_FN void tally_squares(const Block& block, F (&values)[Block::kValues], Add ad
     }
   }
   SQ_UNROLL
-  for (int place = 0; place < 3; ++place) add(lowest + place, block.total(sums[place]));
+  for (int place = 0; place < 3; ++place) digits.add(lowest + place, sums[place]);
 }
 
 SQ_FN double norm_of(const u64 (&digits)[kDigits]) {

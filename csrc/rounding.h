@@ -32,7 +32,7 @@ SQ_FN F correction_unit(F weight) {
 
 template <class Weight>
 SQ_FN F corrected(F weight, I correction) {
-  return fma(to_float(correction), correction_unit<Weight>(weight), weight);
+  return moved(weight, to_float(correction), correction_unit<Weight>(weight));
 }
 
 template <class Weight>

@@ -50,9 +50,10 @@ SQ_FN void prepare_segment(const Table& table, i64 row) {
       lr *= Rule::trust_ratio(hyper.rest(), norm_of(norms.weight), norm_of(norms.direction));
     }
   }
+  const u32 seed_phase = u32(segment.seed) * 0xBB67AE85u + u32(segment.seed >> 32) * 0x9E3779B9u;
   table.prepared<Rule>(row) = {Rule::prepare(lr, hyper.rest(), step), float(factor),
-                               u32(step) * 0x9E3779B9u,
-                               u32(step) * 0x6A09E667u + u32(segment.seed) * 0xBB67AE85u, skipped};
+                               u32(step) * 0x9E3779B9u, u32(step) * 0x6A09E667u + seed_phase,
+                               skipped};
 }
 
 // A block's weights as fp32 numbers, however they are stored.
@@ -136,17 +137,16 @@ SQ_FN void step_block(const Block& block, const Prepared<Rule>& prepared) {
   encode_block(block, stored, prepared.state_phase);
 }
 
-// Adds a block to the census, and changes nothing else. `add` takes a counter and an amount.
-template <class Rule, class Block, class Add>
-SQ_FN void measure_block(const Block& block, const Prepared<Rule>& prepared, u64& nonfinite,
-                         Norms* norms, Add add) {
+// Adds a block to a device's Tally, which is its private part of the census. Nothing else changes.
+template <class Rule, class Block, class Tally>
+SQ_FN void measure_block(const Block& block, const Prepared<Rule>& prepared, Tally& tally) {
   typename Block::template Column<Grad> grads;
   block.open_grads(grads);
-  U largest = splat(0u);
+  U largest = tally.largest_grad;
   SQ_UNROLL_VALUES
   for (int j = 0; j < Block::kValues; ++j)
     largest = max(largest, bits(grads.get(j) * prepared.grad_factor) & ~kSignBit);
-  add(nonfinite, block.largest(largest) >= kInfinityBits);
+  tally.largest_grad = largest;
 
   if constexpr (Rule::kLayerwise) {
     const Weights<Block> weights(block);
@@ -160,9 +160,8 @@ SQ_FN void measure_block(const Block& block, const Prepared<Rule>& prepared, u64
       const F grad = grads.get(j) * prepared.grad_factor;
       directions[j] = Rule::direction(before[j], grad, state, prepared.scalars);
     }
-    tally_squares(block, before, [&](u32 place, u32 sum) { add(norms->weight[place], sum); });
-    tally_squares(block, directions,
-                  [&](u32 place, u32 sum) { add(norms->direction[place], sum); });
+    tally_squares(before, tally.weight);
+    tally_squares(directions, tally.direction);
   }
 }
 

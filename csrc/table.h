@@ -20,7 +20,7 @@ struct Segment {
   i64 chunks_before;  // units of work in all earlier segments
   i64 first;          // index of the run's first element in the whole parameter
   i64 count;
-  i64 seed;  // tells the parameters' rounding noise apart
+  i64 seed;  // tells the rounding noise of parameters, and of their optimizers, apart
   i64* step;
   struct {
     void* values;  // codes, or fp32 values

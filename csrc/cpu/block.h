@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/memory.h"
+#include "cpu/moved.h"
 #include "step.h"
 
 namespace sq {
@@ -50,13 +51,13 @@ struct CpuBlock {
     return (lanes + (first * stride + phase)) + splat(u32(j) * (kLanes * stride));
   }
 
-  SQ_FN u32 largest(U x) const {
+  static SQ_FN u32 largest(U x) {
     return fold(x, [](auto a, auto b) { return max(a, b); });
   }
-  SQ_FN u32 least(U x) const {
+  static SQ_FN u32 least(U x) {
     return fold(x, [](auto a, auto b) { return min(a, b); });
   }
-  SQ_FN u32 total(U x) const {
+  static SQ_FN u32 total(U x) {
     return fold(x, [](auto a, auto b) { return a + b; });
   }
 

@@ -60,27 +60,33 @@ __attribute__((noinline)) void step_blocks(const Block& start, i64 blocks,
 
 // A chunk's part of the census. Threads would fight over the shared one.
 struct Tally {
-  u64 nonfinite;
-  Norms norms;
+  struct Digits {
+    u64 sums[kDigits];
+
+    static SQ_FN u32 largest(U x) { return CpuBlock::largest(x); }
+    SQ_FN void add(u32 place, U amounts) { sums[place] += CpuBlock::total(amounts); }
+  };
+
+  U largest_grad;
+  Digits weight, direction;
 
   void add_to(Census& census, i64 parameter) const {
     const auto add = [](u64& counter, u64 amount) {
       if (amount) __atomic_fetch_add(&counter, amount, __ATOMIC_RELAXED);
     };
-    add(census.nonfinite, nonfinite);
+    add(census.nonfinite, Digits::largest(largest_grad) >= kInfinityBits);
     for (int place = 0; Rule::kLayerwise && place < kDigits; ++place) {
-      add(census.norms(parameter).weight[place], norms.weight[place]);
-      add(census.norms(parameter).direction[place], norms.direction[place]);
+      add(census.norms(parameter).weight[place], weight.sums[place]);
+      add(census.norms(parameter).direction[place], direction.sums[place]);
     }
   }
 };
 
 __attribute__((noinline)) void measure_blocks(CpuBlock block, i64 blocks,
                                               const Prepared<Rule>& prepared, Tally& tally) {
-  const auto add = [](u64& counter, u32 amount) { counter += amount; };
   for (; blocks > 0; --blocks, block.advance()) {
     Rule::kLayerwise ? block.prefetch() : block.prefetch_after(block.grads);
-    measure_block(block, prepared, tally.nonfinite, &tally.norms, add);
+    measure_block(block, prepared, tally);
   }
 }
 

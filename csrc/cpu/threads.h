@@ -12,7 +12,9 @@ namespace sq {
 // Moments decay through the denormal range, where some processors are a hundred times slower.
 class FlushDenormals {
  public:
-  FlushDenormals() : saved_(get()) { set(saved_ | kFlush); }
+  explicit FlushDenormals(bool flush = true) : saved_(get()) {
+    set(flush ? saved_ | kFlush : saved_ & ~kFlush);
+  }
   ~FlushDenormals() { set(saved_); }
 
  private:

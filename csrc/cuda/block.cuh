@@ -68,21 +68,22 @@ struct LaneView {
     return (u32(segment.first) + u32(begin) / Codec::kBlock * Codec::kBlock) * stride + phase;
   }
 
-  template <class T>
-  SQ_FN T largest(T x) const {
+  template <int kLanes = kTeam, class T>
+  static SQ_FN T largest(T x) {
     SQ_UNROLL
-    for (int gap = kTeam / 2; gap; gap /= 2) x = max(x, swapped(x, gap));
+    for (int gap = kLanes / 2; gap; gap /= 2) x = max(x, swapped(x, gap));
     return x;
   }
   template <class T>
-  SQ_FN T least(T x) const {
+  static SQ_FN T least(T x) {
     SQ_UNROLL
     for (int gap = kTeam / 2; gap; gap /= 2) x = min(x, swapped(x, gap));
     return x;
   }
-  SQ_FN u32 total(U x) const {
+  template <int kLanes = kTeam>
+  static SQ_FN u32 total(U x) {
     SQ_UNROLL
-    for (int gap = kTeam / 2; gap; gap /= 2) x += swapped(x, gap);
+    for (int gap = kLanes / 2; gap; gap /= 2) x += swapped(x, gap);
     return x;
   }
 

@@ -12,6 +12,13 @@ constexpr int kChunk = SQ_CHUNK;
 constexpr int kSweep = kThreads / kWarp * kTile;
 static_assert(kChunk % kSweep == 0 && kThreads % kWarp == 0, "warps take whole tiles");
 
+// Thread blocks on a multiprocessor. Eight get 64 registers a thread, and four get 128. A variant
+// that holds more values at once gives up as many blocks as it takes not to spill.
+constexpr int kGivenUp =
+    (Codec::kPacked || kCorrected) + 2 * kSame<Codec, Dynamic> + 3 * (Rule::kSlots > 2);
+constexpr int kResident = kGivenUp < 4 ? 8 - kGivenUp : 4;
+static_assert(kThreads == 128, "kResident counts blocks of this size");
+
 // Calls visit(block, prepared) for this warp's tiles of this thread block's chunk.
 template <class Visit>
 SQ_FN void each_tile(const Table& table, i64 row, i64 chunk, Visit visit) {
@@ -41,13 +48,44 @@ SQ_FN void each_tile(const Table& table, i64 row, i64 chunk, Visit visit) {
   }
 }
 
+// A warp's part of the census. It stays in registers until the warp has taken its last tile,
+// because atomics on the few addresses of one parameter's norms run one after another.
+struct Tally {
+  // Lane p holds digit p of a sum of squares.
+  struct Digits {
+    static_assert(kDigits <= kWarp && kTile <= 256, "a tile's digits must add up within 32 bits");
+    u64 own;
+
+    static SQ_FN u32 largest(U x) { return LaneView::largest<kWarp>(x); }
+    SQ_FN void add(u32 place, U amounts) {
+      const u32 sum = LaneView::total<kWarp>(amounts);
+      own += threadIdx.x % kWarp == place ? sum : 0;
+    }
+    SQ_FN void add_to(u64* digits) const {
+      if (own) atomicAdd(digits + threadIdx.x % kWarp, own);
+    }
+  };
+
+  U largest_grad;
+  Digits weight, direction;
+
+  SQ_FN void add_to(Census& census, i64 parameter) const {
+    if (Digits::largest(largest_grad) >= kInfinityBits && threadIdx.x % kWarp == 0)
+      atomicAdd(&census.nonfinite, u64(1));
+    if constexpr (Rule::kLayerwise) {
+      weight.add_to(census.norms(parameter).weight);
+      direction.add_to(census.norms(parameter).direction);
+    }
+  }
+};
+
 // One thread per segment. It is a launch of its own because every warp must see the new step.
 extern "C" __global__ void shardq8_prepare(i64* words, i64 segments, i64 scratch) {
   const i64 row = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (row < segments) prepare_segment<Rule>({words, segments, scratch}, row);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     shardq8_step(i64* words, i64 segments, i64 scratch, i64 first_chunk) {
   const Table table{words, segments, scratch};
   const i64 chunk = first_chunk + blockIdx.x, row = table.row_of(chunk);
@@ -60,13 +98,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     shardq8_measure(i64* words, i64 segments, i64 scratch, i64 first_chunk) {
   const Table table{words, segments, scratch};
   const i64 chunk = first_chunk + blockIdx.x, row = table.row_of(chunk);
-  Census& census = *table.controls().census;
-  Norms* norms = Rule::kLayerwise ? &census.norms(table.segment(row).parameter) : nullptr;
-  each_tile(table, row, chunk, [&](const auto& block, const auto& scalars) {
-    measure_block(block, scalars, census.nonfinite, norms, [](u64& counter, u32 amount) {
-      if (amount && threadIdx.x % kTeam == 0) atomicAdd(&counter, u64(amount));
-    });
-  });
+  Tally tally{};
+  each_tile(table, row, chunk,
+            [&](const auto& block, const auto& scalars) { measure_block(block, scalars, tally); });
+  tally.add_to(*LaneView::in_global(table.controls().census), table.segment(row).parameter);
 }
 
 // A graph keeps a copy of a kernel's arguments, so under capture the table travels in them.

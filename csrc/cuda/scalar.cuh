@@ -46,6 +46,12 @@ SQ_FN F min(F a, F b) { return fminf(a, b); }
 SQ_FN F abs(F x) { return fabsf(x); }
 SQ_FN F fma(F a, F b, F c) { return fmaf(a, b, c); }
 
+// weight + direction * size, and the same with the weight shrunk first. They alone keep denormals.
+SQ_FN F moved(F weight, F direction, F size) { return __fmaf_ieee_rn(direction, size, weight); }
+SQ_FN F moved(F weight, F direction, F size, F shrink) {
+  return moved(__fmaf_ieee_rn(weight, shrink, -0.0f), direction, size);
+}
+
 // Both are approximate, to 2 ulp, and take one special-function instruction each.
 SQ_FN F root(F x) { return sqrtf(x); }
 SQ_FN F divide(F a, F b) { return __fdividef(a, b); }

@@ -20,9 +20,9 @@ struct Adagrad : Elementwise {
   }
 
   static SQ_FN F update(F weight, F grad, F* state, const Scalars& k) {
-    grad = fma(weight, k.l2, grad);
+    grad = with_decay(grad, weight, k.l2);
     state[0] = fma(grad, grad, state[0] + k.initial);
-    return fma(divide(grad, root(state[0]) + k.eps), k.step_size, weight);
+    return moved(weight, divide(grad, root(state[0]) + k.eps), k.step_size);
   }
 };
 

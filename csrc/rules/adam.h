@@ -25,33 +25,37 @@ struct Adam : Elementwise {
             float(eps),       float(-lr / (1 - ::pow(beta1, double(step))))};
   }
 
-  static SQ_FN F update(F weight, F grad, F* state, const Scalars& k) {
+  // Updates the moments, and returns m over its denominator.
+  static SQ_FN F ratio(F grad, F* state, const Scalars& k) {
     F &m = state[0], &v = state[1], &divisor = state[kSlots - 1];
-    grad = fma(weight, k.l2, grad);
     m = fma(grad - m, k.gain1, m);
     v = fma(grad * k.gain2, grad, v * k.beta2);
     if constexpr (kAmsgrad) divisor = divisor > v ? divisor : v;  // a NaN in v wins
-    return fma(divide(m, fma(root(divisor), k.unbias2, k.eps)), k.step_size, weight * k.shrink);
+    return divide(m, fma(root(divisor), k.unbias2, k.eps));
+  }
+
+  static SQ_FN F update(F weight, F grad, F* state, const Scalars& k) {
+    return moved(weight, ratio(with_decay(grad, weight, k.l2), state, k), k.step_size, k.shrink);
   }
 };
 
 struct LambDirection : Adam<false> {
   struct Scalars {
     Adam::Scalars adam;
-    float step_size;
+    float decay, step_size;
   };
 
   static SQ_FN Scalars prepare(double lr, const double* hyper, i64 step) {
-    Adam::Scalars adam = Adam::prepare(-1, hyper, step);
-    adam.shrink = float(hyper[4]);  // Adam then returns its ratio plus decay * weight
-    return {adam, float(-lr)};
+    // At a learning rate of -1, Adam's step size only undoes the bias of m.
+    return {Adam::prepare(-1, hyper, step), float(hyper[4]), float(-lr)};
   }
 
   static SQ_FN F direction(F weight, F grad, F* state, const Scalars& k) {
-    return Adam::update(weight, grad, state, k.adam);
+    const F decay = with_decay(splat(0.0f), weight, k.decay);
+    return fma(ratio(grad, state, k.adam), k.adam.step_size, decay);
   }
   static SQ_FN F update(F weight, F grad, F* state, const Scalars& k) {
-    return fma(direction(weight, grad, state, k), k.step_size, weight);
+    return moved(weight, direction(weight, grad, state, k), k.step_size);
   }
 };
 using Lamb = Layerwise<LambDirection>;

@@ -18,13 +18,13 @@ struct Adamax : Adam<false> {
 
   static SQ_FN F update(F weight, F grad, F* state, const Scalars& k) {
     F& m = state[0];
-    grad = fma(weight, k.l2, grad);
+    grad = with_decay(grad, weight, k.l2);
     m = fma(grad - m, k.gain1, m);
     const F faded = root(state[1]) * k.beta2, fresh = abs(grad) + k.eps;
     const F u = faded > fresh ? faded : fresh;  // a NaN in the gradient wins
     const F kept = grad != 0.0f ? u : faded;
     state[1] = kept * kept;
-    return fma(divide(m, u), k.step_size, weight);
+    return moved(weight, divide(m, u), k.step_size);
   }
 };
 

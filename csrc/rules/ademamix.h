@@ -33,7 +33,7 @@ struct Ademamix : Elementwise {
     v = fma(grad * k.adam.gain2, grad, v * k.adam.beta2);
     slow = fma(grad - slow, k.gain3, slow);
     const F ratio = divide(fma(slow, k.of_slow, m), fma(root(v), k.adam.unbias2, k.adam.eps));
-    return fma(ratio, k.adam.step_size, weight * k.adam.shrink);
+    return moved(weight, ratio, k.adam.step_size, k.adam.shrink);
   }
 };
 

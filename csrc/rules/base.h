@@ -1,10 +1,17 @@
 // What rules have in common. The specification is shardq8/rules/base.py.
 //
 // A rule declares its slots, turns hyperparameters into Scalars once per tensor in `prepare`, and
-// has an `update` that returns the new weight and changes the state in place.
+// has an `update` that returns the new weight and changes the state in place. It reads the weight
+// only through `with_decay` and `moved`, which keep infinite and denormal weights as torch does.
 #pragma once
 
 namespace sq {
+
+// A decay of 0 adds nothing, even to an infinite weight's gradient. Testing it as an integer leaves
+// a CPU's vector units free.
+SQ_FN F with_decay(F grad, F weight, float decay) {
+  return bits(decay) << 1 ? fma(weight, decay, grad) : grad;
+}
 
 struct Elementwise {
   static constexpr bool kLayerwise = false;

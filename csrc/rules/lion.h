@@ -23,7 +23,7 @@ struct Lion : Elementwise {
     const F blend = fma(grad - m, k.gain1, m);
     m = fma(grad - m, k.gain2, m);
     const F sign = blend > 0.0f ? splat(1.0f) : blend < 0.0f ? splat(-1.0f) : blend;
-    return fma(sign, k.step_size, weight * k.shrink);
+    return moved(weight, sign, k.step_size, k.shrink);
   }
 };
 

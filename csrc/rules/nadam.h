@@ -25,12 +25,12 @@ struct Nadam : Adam<false> {
 
   static SQ_FN F update(F weight, F grad, F* state, const Scalars& k) {
     F &m = state[0], &v = state[1];
-    grad = fma(weight, k.adam.l2, grad);
+    grad = with_decay(grad, weight, k.adam.l2);
     m = fma(grad - m, k.adam.gain1, m);
     v = fma(grad * k.adam.gain2, grad, v * k.adam.beta2);
     const F blend = fma(grad, k.of_grad, m * k.of_average);
     const F ratio = divide(blend, fma(root(v), k.adam.unbias2, k.adam.eps));
-    return fma(ratio, k.adam.step_size, weight * k.adam.shrink);
+    return moved(weight, ratio, k.adam.step_size, k.adam.shrink);
   }
 };
 

@@ -20,11 +20,12 @@ struct Radam : Adam<false> {
 
   static SQ_FN F update(F weight, F grad, F* state, const Scalars& k) {
     F &m = state[0], &v = state[1];
-    grad = fma(weight, k.adam.l2, grad);
+    grad = with_decay(grad, weight, k.adam.l2);
     m = fma(grad - m, k.adam.gain1, m);
     v = fma(grad * k.adam.gain2, grad, v * k.adam.beta2);
     const F rectified = divide(m, root(v) + k.adam.eps) * k.rectifier;
-    return fma(splat(k.rectifier) > 0.0f ? rectified : m, k.adam.step_size, weight * k.adam.shrink);
+    const F direction = splat(k.rectifier) > 0.0f ? rectified : m;
+    return moved(weight, direction, k.adam.step_size, k.adam.shrink);
   }
 };
 

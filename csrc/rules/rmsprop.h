@@ -27,7 +27,7 @@ struct Rmsprop : Elementwise {
   }
 
   static SQ_FN F update(F weight, F grad, F* state, const Scalars& k) {
-    grad = fma(weight, k.l2, grad);
+    grad = with_decay(grad, weight, k.l2);
     F deviation = grad;
     if constexpr (kHasMean) {
       deviation = grad - state[1];
@@ -37,7 +37,7 @@ struct Rmsprop : Elementwise {
     F direction = divide(grad, root(state[0]) + k.eps);
     if constexpr (kHasBuffer)
       direction = state[kSlots - 1] = fma(state[kSlots - 1], k.momentum, direction);
-    return fma(direction, k.step_size, weight);
+    return moved(weight, direction, k.step_size);
   }
 };
 

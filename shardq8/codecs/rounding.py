@@ -22,7 +22,9 @@ def state_noise(first: int, count: int, step: int, device: torch.device, every: 
 
 
 def weight_noise(first: int, count: int, step: int, seed: int, device: torch.device) -> Tensor:
-    return _noise(first, count, 0x91E10DA5, step * 0x6A09E667 + seed * 0xBB67AE85, device)
+    """Each 32-bit half of `seed` has a stride of its own, so counting in either spreads evenly."""
+    phase = step * 0x6A09E667 + seed * 0xBB67AE85 + (seed >> 32) * 0x9E3779B9
+    return _noise(first, count, 0x91E10DA5, phase, device)
 
 
 def bits(values: Tensor) -> Tensor:

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shardq8.rules.base import Floats, Group, Rule, Slot, State, floats
+from shardq8.rules.base import Floats, Group, Rule, Slot, State, floats, with_decay
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,6 @@ class Adagrad(Rule):
         self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
     ) -> tuple[Tensor, State]:
         lr_decay, initial, eps, l2 = hyper
-        grad = grad + weight * l2
+        grad = with_decay(grad, weight, l2)
         total = state[0] + (initial if step == 1 else 0) + grad * grad
         return weight - grad / (total.sqrt() + eps) * (lr / (1 + (step - 1) * lr_decay)), [total]

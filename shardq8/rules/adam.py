@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardq8.rules.base import Floats, Group, Layerwise, Rule, Slot, State
+from shardq8.rules.base import Floats, Group, Layerwise, Rule, Slot, State, with_decay
 
 MOMENTS = (
     Slot("exp_avg", signed=True, relative_to=1, bounded=True),
@@ -56,7 +56,7 @@ class Adam(Rule):
         self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
     ) -> tuple[Tensor, State]:
         beta1, beta2, eps, l2, decay = hyper
-        m, v = moments(grad + weight * l2, state, beta1, beta2)
+        m, v = moments(with_decay(grad, weight, l2), state, beta1, beta2)
         state = [m, v, torch.maximum(state[2], v)] if self.amsgrad else [m, v]
         ratio = m / denominator(state[-1], beta2, eps, step)
         return weight * (1 - lr * decay) - ratio * (lr / (1 - beta1**step)), state
@@ -82,4 +82,4 @@ class Lamb(Layerwise):
         beta1, beta2, eps, _, decay = hyper[2:]
         m, v = moments(grad, state, beta1, beta2)
         ratio = m / denominator(v, beta2, eps, step)
-        return ratio * (1 / (1 - beta1**step)) + weight * decay, [m, v]
+        return with_decay(ratio * (1 / (1 - beta1**step)), weight, decay), [m, v]

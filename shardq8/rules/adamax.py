@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shardq8.rules.adam import MOMENTS
-from shardq8.rules.base import Floats, Group, Rule, Slot, State, floats
+from shardq8.rules.base import Floats, Group, Rule, Slot, State, floats, with_decay
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Adamax(Rule):
         self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
     ) -> tuple[Tensor, State]:
         beta1, beta2, eps, l2 = hyper
-        grad = grad + weight * l2
+        grad = with_decay(grad, weight, l2)
         m = state[0] + (grad - state[0]) * (1 - beta1)
         faded = state[1].sqrt() * beta2
         u = torch.maximum(faded, grad.abs() + eps)

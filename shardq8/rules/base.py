@@ -105,3 +105,8 @@ class Layerwise(Rule):
 
 def floats(group: Group, *names: str) -> Floats:
     return tuple(float(group[name]) for name in names)
+
+
+def with_decay(grad: Tensor, weight: Tensor, decay: float) -> Tensor:
+    """A decay of 0 adds nothing, even to an infinite weight's gradient."""
+    return grad + weight * decay if decay else grad

@@ -28,3 +28,23 @@ class Muon(Rule):
         momentum, nesterov = hyper
         buffer = state[0] + (grad - state[0]) * (1 - momentum)
         return buffer + (buffer - grad) * (momentum - 1) if nesterov else buffer, [buffer]
+
+
+@dataclass(frozen=True)
+class MuonWeights(Rule):
+    """The last part of Muon's step, whose "gradient" is the orthogonalised direction.
+
+    w = (1 - lr decay) w - lr lr_factor d
+    """
+
+    slots = ()
+    example = (0.1, 1.5)
+
+    def hyperparameters(self, group: Group) -> Floats:
+        return floats(group, "weight_decay", "lr_factor")
+
+    def update(
+        self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
+    ) -> tuple[Tensor, State]:
+        decay, lr_factor = hyper
+        return weight * (1 - lr * decay) - grad * (lr * lr_factor), []

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shardq8.rules.adam import MOMENTS, Adam, denominator, moments
-from shardq8.rules.base import Floats, Group, Rule, State
+from shardq8.rules.base import Floats, Group, Rule, State, with_decay
 
 _NEGLIGIBLE = 2.0**-40
 
@@ -42,7 +42,7 @@ class Nadam(Rule):
         self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
     ) -> tuple[Tensor, State]:
         beta1, beta2, eps, l2, decay, _ = hyper
-        grad = grad + weight * l2
+        grad = with_decay(grad, weight, l2)
         m, v = moments(grad, state, beta1, beta2)
         product, following = _product(hyper, step), _momentum(hyper, step + 1)
         of_grad = (1 - _momentum(hyper, step)) / (1 - product)

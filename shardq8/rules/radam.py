@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shardq8.rules.adam import MOMENTS, Adam, moments
-from shardq8.rules.base import Floats, Group, Rule, State
+from shardq8.rules.base import Floats, Group, Rule, State, with_decay
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Radam(Rule):
         self, weight: Tensor, grad: Tensor, state: State, lr: float, hyper: Floats, step: int
     ) -> tuple[Tensor, State]:
         beta1, beta2, eps, l2, decay = hyper
-        m, v = moments(grad + weight * l2, state, beta1, beta2)
+        m, v = moments(with_decay(grad, weight, l2), state, beta1, beta2)
         n, bias2 = 2 / (1 - beta2) - 1, 1 - beta2**step
         direction, size = m, lr / (1 - beta1**step)
         if (rho := n - 2 * step * beta2**step / bias2) > 5:

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shardq8.rules.base import Floats, Group, Rule, Slot, State, floats
+from shardq8.rules.base import Floats, Group, Rule, Slot, State, floats, with_decay
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Rmsprop(Rule):
     ) -> tuple[Tensor, State]:
         alpha, eps, momentum, l2 = hyper
         state = list(state)
-        grad = deviation = grad + weight * l2
+        grad = deviation = with_decay(grad, weight, l2)
         if self.centered:
             deviation = grad - state[1]
             state[1] = state[1] + deviation * (1 - alpha)

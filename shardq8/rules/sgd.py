@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from shardq8.rules.base import Floats, Group, Layerwise, Rule, Slot, State, floats
+from shardq8.rules.base import Floats, Group, Layerwise, Rule, Slot, State, floats, with_decay
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Sgd(Rule):
         self, weight: Tensor, grad: Tensor, state: State, hyper: Floats, step: int
     ) -> tuple[Tensor, State]:
         momentum, dampening, nesterov, l2 = hyper[-4:]
-        grad = grad + weight * l2
+        grad = with_decay(grad, weight, l2)
         if not self.has_momentum:
             return grad, []
         buffer = state[0] * momentum + grad * (1 if step == 1 else 1 - dampening)

@@ -8,7 +8,7 @@ from shardq8.backends.work import Segment, Variant
 from shardq8.codecs import FP32, Codec
 from shardq8.placement.base import Placement
 from shardq8.rules import Rule
-from shardq8.rules.sgd import Sgd
+from shardq8.rules.muon import MuonWeights
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,7 +45,7 @@ class ParamSpec:
 
     def variant(self, grad: torch.dtype) -> Variant:
         """Of the kernel that writes the weights. For Muon it only adds a finished update."""
-        rule, codec = (Sgd(False), FP32) if self.rule.needs_matrices else (self.rule, self.codec)
+        rule, codec = (MuonWeights(), FP32) if self.rule.needs_matrices else (self.rule, self.codec)
         return Variant(rule, codec, self.param.dtype, grad, self.stochastic, self.corrected)
 
     def segment(self, weight: Tensor, stored: Mapping[str, Tensor], variant: Variant) -> Segment:

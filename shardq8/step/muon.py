@@ -16,7 +16,7 @@ from shardq8.state.param_state import for_kernels
 from shardq8.state.spec import ParamSpec
 from shardq8.step.plan import States, Step
 
-MEASURING = Hyper(0.0, (0.0, 0.0, 0.0, 0.0))
+MEASURING = Hyper(0.0, (0.0, 0.0))
 """For the plan's own kernel, which only looks for gradients that are not finite."""
 # Bounds the bf16 directions that are held at once.
 _ROUND_ELEMENTS = 1 << 24
@@ -106,11 +106,10 @@ def _step(together: Sequence[_Matrix], hypers: Sequence[Hyper], controls: Contro
 
     work.clear()
     for matrix, update, count in zip(together, _updates(together, directions), counts, strict=True):
-        spec, factor = matrix.spec, matrix.lr_factor
+        spec, settings = matrix.spec, {**matrix.group, "lr_factor": matrix.lr_factor}
         weight, variant = spec.placement.local(spec.param), spec.variant(torch.bfloat16)
         segment = spec.segment(weight, matrix.stored | {"step": count}, variant)
-        decay = float(matrix.group["weight_decay"]) / factor
-        hyper = Hyper(hypers[spec.group].lr * factor, (0.0, 0.0, 0.0, decay))
+        hyper = Hyper(hypers[spec.group].lr, variant.rule.hyperparameters(settings))
         work.append((matrix.weight_kernel, segment, update.contiguous(), hyper))
     _launch(work, controls._replace(clip=None, loss_scale=None))
 

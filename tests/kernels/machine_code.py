@@ -39,17 +39,22 @@ class Figures(NamedTuple):
     """Instructions per element in the longest dense loop, which takes misaligned gradients."""
 
 
-def measure(variant, target="sm_90"):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(nvrtc.build(cuda.defines(variant), target))
-        usage = _output("cuobjdump", "--dump-resource-usage", cubin.name)
-        listing = _output("nvdisasm", "--print-code", cubin.name)
-    return figures_from(usage, listing, variant)
+def measure(variant):
+    return figures_from(_usage(variant), _listing(variant), variant)
+
+
+def stack_bytes(variant):
+    """Of all the kernels together."""
+    return sum(map(int, re.findall(r"STACK:(\d+)", _usage(variant))))
+
+
+def parsed(variant, kernel):
+    return _parse(_listing(variant), kernel)
 
 
 def figures_from(usage, listing, variant):
     registers, stack = re.search(rf"Function {KERNEL}:\s+REG:(\d+) STACK:(\d+)", usage).groups()
-    opcodes, loops = _parse(listing.split(f".text.{KERNEL}:")[1].split(".section")[0])
+    opcodes, loops = _parse(listing, KERNEL)
     # Only dense tiles are stored 16 bytes at a time. The stores also tell how many elements a
     # pass takes, however far the compiler has unrolled it.
     dense_loops = [loop for loop in loops if _count(loop, r"STG\..*128")]
@@ -70,8 +75,9 @@ def figures_from(usage, listing, variant):
     )
 
 
-def _parse(code):
+def _parse(listing, kernel):
     """The opcodes in order, and those that each backward branch spans."""
+    code = listing.split(f".text.{kernel}:")[1].split(".section")[0]
     opcodes, labels, loops = [], {}, []
     last_exit = 0
     for line in code.splitlines():
@@ -92,9 +98,19 @@ def _count(opcodes, pattern):
     return sum(bool(re.match(pattern, opcode)) for opcode in opcodes)
 
 
-def _output(tool, *arguments):
-    command = [nvidia.find(f"bin/{tool}"), *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def _usage(variant):
+    return _output(variant, "cuobjdump", "--dump-resource-usage")
+
+
+def _listing(variant):
+    return _output(variant, "nvdisasm", "--print-code")
+
+
+def _output(variant, tool, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(nvrtc.build(cuda.defines(variant), "sm_90"))
+        command = [nvidia.find(f"bin/{tool}"), option, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 if __name__ == "__main__":

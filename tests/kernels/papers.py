@@ -7,6 +7,8 @@ import torch
 
 
 class Paper(torch.optim.Optimizer):
+    DECOUPLED = False
+
     def __init__(self, params, **options):
         super().__init__(params, {"weight_decay": 0.0, **self.DEFAULTS, **options})
 
@@ -18,7 +20,10 @@ class Paper(torch.optim.Optimizer):
                 if not state:
                     state.update({name: torch.zeros_like(weight) for name in self.NAMES}, step=0)
                 state["step"] = int(state["step"]) + 1
-                weight -= group["lr"] * self.change(weight, weight.grad, state, group)
+                change = self.change(weight, weight.grad, state, group)
+                if self.DECOUPLED:
+                    weight *= 1 - group["lr"] * group["weight_decay"]
+                weight -= group["lr"] * change
 
 
 def _adam_terms(grad, state, group):
@@ -28,25 +33,31 @@ def _adam_terms(grad, state, group):
     return m, v.sqrt() + group["eps"]
 
 
+def _decayed(direction, weight, group):
+    return direction + group["weight_decay"] * weight if group["weight_decay"] else direction
+
+
 def _trusted(weight, direction, group):
-    if not (weight.norm() and direction.norm()):
+    """The papers do not say what an infinite weight means. Here it counts for nothing."""
+    weight_norm, direction_norm = (each[each.isfinite()].norm() for each in (weight, direction))
+    if not (weight_norm and direction_norm):
         return direction
-    ratio = group["trust_coefficient"] * weight.norm() / direction.norm()
+    ratio = group["trust_coefficient"] * weight_norm / direction_norm
     return direction * (ratio.clamp(max=1) if group["trust_clip"] else ratio)
 
 
 class Lion(Paper):
-    NAMES = ("exp_avg",)
+    NAMES, DECOUPLED = ("exp_avg",), True
     DEFAULTS: ClassVar = {"lr": 1e-4, "betas": (0.9, 0.99)}
 
     def change(self, weight, grad, state, group):
         sign = state["exp_avg"].lerp(grad, 1 - group["betas"][0]).sign()
         state["exp_avg"].lerp_(grad, 1 - group["betas"][1])
-        return sign + group["weight_decay"] * weight
+        return sign
 
 
 class AdEMAMix(Paper):
-    NAMES = ("exp_avg", "exp_avg_sq", "exp_avg_slow")
+    NAMES, DECOUPLED = ("exp_avg", "exp_avg_sq", "exp_avg_slow"), True
     DEFAULTS: ClassVar = {
         "lr": 1e-3,
         "betas": (0.9, 0.999, 0.9999),
@@ -64,7 +75,7 @@ class AdEMAMix(Paper):
         half_life = first + (last - first) * min(step / (group["t_beta3"] or 1), 1)
         slow = state["exp_avg_slow"].lerp_(grad, 1 - 0.5 ** (1 / half_life))
         m, denominator = _adam_terms(grad, state, group)
-        return (m + alpha * slow) / denominator + group["weight_decay"] * weight
+        return (m + alpha * slow) / denominator
 
 
 class LAMB(Paper):
@@ -79,7 +90,7 @@ class LAMB(Paper):
 
     def change(self, weight, grad, state, group):
         m, denominator = _adam_terms(grad, state, group)
-        return _trusted(weight, m / denominator + group["weight_decay"] * weight, group)
+        return _trusted(weight, _decayed(m / denominator, weight, group), group)
 
 
 class LARS(Paper):
@@ -95,4 +106,4 @@ class LARS(Paper):
 
     def change(self, weight, grad, state, group):
         buffer = state["momentum_buffer"].mul_(group["momentum"])
-        return _trusted(weight, buffer.add_(grad + group["weight_decay"] * weight), group)
+        return _trusted(weight, buffer.add_(_decayed(grad, weight, group)), group)

@@ -55,14 +55,10 @@ def test_a_wild_gradient_harms_only_its_own_weight(backend, case, wild):
 @over(HALF_WEIGHTS)
 def test_a_step_of_zero_keeps_every_16_bit_weight(backend, case):
     patterns = torch.arange(-(2**15), 2**15).to(torch.int16).view(case.weight)
-    # The fused kernels flush fp32's denormals, which are also bf16's.
-    before = patterns[~(patterns.float().abs() < 2.0**-126)]
+    before = patterns[~patterns.isnan()]
     segment = new_segment(case, before.to(backend.device, copy=True))
     backend.kernel(case)([(segment, gradient(case, segment, 0), case.hyper(lr=0.0))])
-
-    after, finite = segment.weight.cpu(), before.isfinite()
-    assert torch.equal(after[finite], before[finite])
-    assert not after[~finite].isfinite().any()
+    assert torch.equal(segment.weight.cpu(), before)
 
 
 @over([case for case in HALF_WEIGHTS if case.weight == torch.float16])

@@ -9,7 +9,7 @@ from shardq8.backends import cuda
 from shardq8.backends.cuda import nvrtc
 from shardq8.backends.work import BackendError
 from tests.kernels import machine_code, nvidia
-from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, LATTICE4, over
+from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, LATTICE4, Case, over
 
 ELF = b"\x7fELF"
 both_versions = pytest.mark.parametrize("major", [12, 13], indirect=True)
@@ -84,10 +84,30 @@ def test_the_machine_code_is_lean(case):
     figures = machine_code.measure(case.variant)
     assert 20 < figures.instructions_per_element <= 90
     assert figures.instructions_per_element < figures.slowest_dense <= 90
-    assert figures.registers <= 64
+    assert figures.registers <= (64 if case.codec_name == "lattice" else 72)
     assert figures.spills == figures.stack_bytes == 0
     assert figures.barriers == 0
     assert figures.wide_load_bytes == figures.elements * (case.weight.itemsize + case.grad.itemsize)
+
+
+@over([*ALL, Case("adamw", "dynamic", torch.bfloat16, torch.bfloat16, stochastic=True)])
+def test_no_variant_spills_registers(case):
+    assert machine_code.stack_bytes(case.variant) == 0
+
+
+def test_the_change_of_a_weight_does_not_flush_denormals():
+    ptx = nvrtc.build(cuda.defines(ADAMW.variant), "compute_90").decode()
+    step = ptx.split(".entry shardq8_step")[1].split(".entry")[0]
+    # Two for each of a lane's eight weights, in three kinds of tile.
+    assert step.count("fma.rn.f32") == 2 * 8 * 3
+
+
+def test_the_norms_are_added_to_the_census_after_the_last_tile():
+    opcodes, loops = machine_code.parsed(Case("lamb", "lattice").variant, "shardq8_measure")
+    atomics = {opcode for opcode in opcodes if opcode.startswith(("RED", "ATOM"))}
+    assert atomics
+    assert len(loops) >= 3
+    assert not any(atomics.intersection(loop) for loop in loops)
 
 
 @over([case for case in EACH_CODEC if case.variant.codec.name == "lattice"])

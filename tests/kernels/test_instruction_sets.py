@@ -36,6 +36,7 @@ def built_for(instruction_set, case, monkeypatch):
 def segments_to_step(case):
     segments = mixed_segments(case, 2048)
     segments[-1].weight.mul_(1e-4)  # fp16's subnormals
+    segments[5].weight[::37] = 1e-39  # and those of the other types
     return segments
 
 
@@ -44,6 +45,7 @@ def trained(kernel, case):
         """Every decade of the code book, the coarsest lattice, and overflow in fp32."""
         if segment.count == 1000:
             grad = grad * torch.logspace(-30, 0, 100).repeat(10).to(grad.dtype)
+            grad[::74] = 0
             grad[500] = min(1e21, torch.finfo(grad.dtype).max)
         return grad
 

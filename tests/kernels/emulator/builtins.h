@@ -37,6 +37,15 @@ inline int __float2int_rn(float x) {
   return x != x ? 0 : int(fmin(fmax(nearbyint(x), -0x1p31), 0x1p31 - 1));
 }
 
+// It ignores --ftz. Changing the mode is slow, and cannot matter to a sum this large.
+inline float __fmaf_ieee_rn(float a, float b, float c) {
+  const float flushed = fmaf(a, b, c);
+  if (fabsf(flushed) > 0x1p-60f) return flushed;
+  const sq::FlushDenormals keep(false);
+  const volatile float factor = a, result = fmaf(factor, b, c);
+  return result;
+}
+
 // As on a GPU, the reciprocal of a divisor above 2^126 is flushed to zero.
 inline float __fdividef(float a, float b) { return a * (1.0f / b); }
 
