@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.pretend_gpu import races
+
 ROOT = Path(__file__).parent.parent
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 
@@ -26,6 +28,13 @@ def torchrun(processes=2, *options):
 
 @contextlib.contextmanager
 def started(*command, cwd=ROOT, **variables):
+    """Yields the process, and ends it with its children. A race on a pretend GPU fails the test."""
+    with races.forbidden() as more, _started(command, cwd, variables | more) as process:
+        yield process
+
+
+@contextlib.contextmanager
+def _started(command, cwd, variables):
     path = os.pathsep.join(map(str, (ROOT / "tests/site", ROOT)))
     environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables}
     process = subprocess.Popen(

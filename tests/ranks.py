@@ -23,6 +23,7 @@ from shardq8.backends import selfcheck
 from shardq8.comm import side_group
 from shardq8.distributed import buckets
 from tests import pretend_gpu, programs
+from tests.pretend_gpu import races
 from tests.strict_collectives import strict_collectives
 
 # Forking from a server that has these imported starts a rank in milliseconds.
@@ -42,10 +43,11 @@ def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
     `transport` is "gloo", "nccl", "strict" for gloo behind the strict double, or "direct" for gloo
     with a test's small tensors sent as large ones would be. Under "nccl" each rank has a GPU: a
     pretend one, unless the machine has enough. As in many scripts, nothing calls `set_device`.
+    A race between the streams of a pretend GPU fails the run.
     """
     pretend = transport == "nccl" and torch.cuda.device_count() < size and pretend_gpu.library()
-    with tempfile.TemporaryDirectory() as folder:
-        details = (size, folder, transport, pretend, dict(os.environ), function, args)
+    with tempfile.TemporaryDirectory() as folder, races.forbidden() as variables:
+        details = (size, folder, transport, pretend, {**os.environ, **variables}, function, args)
         ranks = [CONTEXT.Process(target=_main, args=(rank, *details)) for rank in range(size)]
         deadline = time.monotonic() + timeout
         try:
@@ -85,14 +87,17 @@ def _script(port, script, arguments):
     return output.getvalue()
 
 
-def run_hollow(function, size, *args):
-    """Returns the result of rank 0 on a hollow pretend GPU. The other ranks do not exist."""
-    return run(_hollow, 1, pretend_gpu.library(), size, function, args, timeout=600)[0]
+def run_hollow(function, size, *args, timed=False):
+    """Returns the result of rank 0 on a hollow pretend GPU. The other ranks do not exist.
+
+    With `timed` nothing looks for races, since that would count as the host's time.
+    """
+    return run(_hollow, 1, pretend_gpu.library(), size, timed, function, args, timeout=600)[0]
 
 
-def _hollow(library, size, function, args):
+def _hollow(library, size, timed, function, args):
     dist.destroy_process_group()
-    pretend_gpu.plug_in(library, 1, hollow=True)
+    pretend_gpu.plug_in(library, 1, hollow=True, finds_races=not timed)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size)
     # Only background saves use it, and it would wait for the others.
     side_group.connect_or_warn = lambda group: None

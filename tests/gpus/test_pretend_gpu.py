@@ -1,5 +1,7 @@
 """The pretend GPU catches what it claims to."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -67,7 +69,6 @@ def _collectives():
         "Short": lambda: dist.broadcast(own.short(), 0),
         "would make another": lambda: dist.all_reduce(own.to(f"cuda:{1 - rank}")),
         "different calls": lambda: dist.all_reduce(own[: 1 + rank]),
-        "does not support send": lambda: dist.send(own, 1 - rank),
     }.items():
         with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
             misuse()
@@ -75,6 +76,70 @@ def _collectives():
 
 def test_nccls_restrictions_hold():
     ranks.run(_collectives, 2, transport="nccl")
+
+
+def _communicators():
+    rank, own = dist.get_rank(), torch.ones(4, device=ranks.device())
+    group = dist.new_group(timeout=timedelta(seconds=70))
+    world, made = pretend_gpu.communicators()
+    assert (world.timeout.seconds, made.timeout.seconds, made.connections) == (90, 70, [])
+    assert group._get_backend(own.device).options._timeout == made.timeout
+
+    def opened(call):
+        with pretend_gpu.watch() as seen:
+            call()
+        assert seen.launch_order == [made.number]
+        return [each.link for each in seen.connections]
+
+    def gather():
+        dist.gather(own, None if rank else [own.clone(), own.clone()], group=group)
+
+    assert opened(lambda: dist.all_reduce(own, group=group)) == [None]
+    assert opened(lambda: dist.broadcast(own, 0, group)) == []
+    assert opened(gather) == [("to", 0) if rank else ("from", 1)]
+    assert opened(gather) == []
+    own.fill_(rank + 5)
+    one_way = dist.recv if rank else dist.send
+    assert opened(lambda: one_way(own, 1 - rank, group)) == [("from", 0) if rank else ("to", 1)]
+    assert own.tolist() == [5] * 4
+    assert group._get_sequence_number_for_group() == 4, "sends are counted apart"
+    with pretend_gpu.watch() as seen:
+        dist.all_to_all_single(own.clone(), own)
+    assert [each.link for each in seen.connections] == [None, ("to", 1 - rank), ("from", 1 - rank)]
+
+
+def test_communicators_show_their_time_outs_counts_and_connections():
+    ranks.run(_communicators, 2, transport="nccl")
+
+
+def _memory():
+    def allocate(size, device="cuda:0", **options):
+        return torch.empty(size, dtype=torch.uint8, device=device, **options)
+
+    kept = allocate(1)
+    with pretend_gpu.watch() as outer:
+        allocate(1 << 20)
+        with pretend_gpu.watch() as inner:
+            storage = allocate(513).untyped_storage()
+            storage.resize_(0)
+            assert torch.cuda.memory_allocated(0) == 512
+            storage.resize_(1 << 17)
+            pinned = allocate(3000, "cpu", pin_memory=True), allocate(64, "cpu", pin_memory=True)
+    assert (outer.peak_bytes, inner.peak_bytes) == ({0: 512 + (1 << 20)}, {0: 512 + (1 << 17)})
+    assert outer.peak_pinned_bytes == pretend_gpu.pinned_bytes() == 4096 + 64
+    del kept, storage, pinned
+    assert torch.cuda.max_memory_allocated(0) == outer.peak_bytes[0]
+    torch.cuda.reset_peak_memory_stats(0)
+    assert torch.cuda.max_memory_allocated(0) == pretend_gpu.pinned_bytes() == 0
+    if torch.cuda.device_count() > 1:
+        with pretend_gpu.watch() as seen:
+            allocate(600, "cuda:1")
+        assert seen.peak_bytes == {1: 1024}
+
+
+def test_memory_is_counted_as_torch_counts_it():
+    ranks.run(_memory, 2, transport="nccl")
+    ranks.run_hollow(_memory, 8)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ import torch
 
 from shardq8.backends import compiler
 from tests.kernels import emulator, native
+from tests.pretend_gpu import races
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -29,6 +30,8 @@ CI_TORCH = re.search(r"TORCH \?= (\S+)", (ROOT / "Makefile").read_text())[1]
 
 _module = _driver = None
 _recorders = []
+"""The first Activity is for torch.cuda's own peaks, and the rest are of open `watch` blocks."""
+_communicators = []
 
 
 @functools.cache
@@ -36,10 +39,11 @@ def library():
     """The built module's path. Without it a test skips, or fails on the torch that CI uses."""
     if sys.platform != "linux" or torch.backends.cuda.is_built():
         pytest.skip("the pretend GPU needs Linux and a CPU build of torch")
-    folder = Path(torch.__file__).parent
+    folder = Path(torch.__file__).resolve().parent
     command = [*compiler.find_compiler().command, "-std=c++20", "-O1", "-w", "-shared", "-fPIC"]
     command += [f"-I{folder / 'include'}", f"-I{sysconfig.get_path('include')}"]
-    command += ["-DUSE_DISTRIBUTED", f"-DFOR_TORCH={torch.version.git_version}"]
+    # Some of torch's classes have other members without NDEBUG.
+    command += ["-DNDEBUG", "-DUSE_DISTRIBUTED", f"-DFOR_TORCH={torch.version.git_version}"]
     libraries = [f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     try:
         return native.build(command, "module.cpp", *libraries, folder=HERE)
@@ -55,25 +59,33 @@ def environment(devices=2):
     return {"PYTHONPATH": path, "PRETEND_GPUS": str(devices), "PRETEND_LIBRARY": str(library())}
 
 
-def plug_in(path, devices, hollow=False):
+def plug_in(path, devices, hollow=False, finds_races=True):
     """With `hollow`, large tensors have no memory, and kernels and collectives do nothing."""
-    from tests.pretend_gpu import batch_norm, nccl, torch_cuda
+    from tests.pretend_gpu import batch_norm, nccl, our_kernels, torch_cuda
 
     loader = importlib.machinery.ExtensionFileLoader("pretend_gpu", str(path))
     module = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))
     loader.exec_module(module)
     importlib.import_module("torch._dynamo")  # at import it would ask a real GPU for properties
     driver = emulator.stand_in_for_the_driver(hollow)
-    module.plug_in(devices, hollow, _note_wait)
-    torch_cuda.install(module, devices)
-    nccl.install(module, hollow)
-    batch_norm.install()
+    module.plug_in(devices, hollow, _note_wait, races.note if finds_races else None)
     global _module, _driver
     _module, _driver = module, driver
+    _recorders.append(since_reset := Activity())
+    torch_cuda.install(module, devices, _take_memory, since_reset)
+    nccl.install(module, hollow, _communicators, _note_connection)
+    batch_norm.install()
+    if finds_races:
+        our_kernels.install(module)
 
 
 def is_plugged_in():
     return _module is not None
+
+
+def communicators():
+    """This process's NCCL communicators, oldest first. See `nccl.Communicator`."""
+    return list(_communicators)
 
 
 class Activity:
@@ -85,6 +97,14 @@ class Activity:
         self.launches = 0
         """Of torch's kernels and copies, and of our kernels."""
         self.collectives = 0
+        self.launch_order = []
+        """For each collective, the `number` of its communicator."""
+        self.connections = []
+        """A `nccl.Connection` for each that NCCL would have opened."""
+        self.peak_bytes = collections.Counter()
+        """By a device's index, as `max_memory_allocated` counts: earlier tensors are included."""
+        self.peak_pinned_bytes = 0
+        """Each allocation is rounded up to a power of two, as torch does."""
 
 
 @contextlib.contextmanager
@@ -92,19 +112,43 @@ def watch():
     """Yields an Activity, which is complete after the block."""
     activity, launches, collectives = Activity(), _module.launches(), _module.collectives()
     _driver.take_calls()
+    _catch_up()
     _recorders.append(activity)
     try:
         yield activity
     finally:
+        _catch_up()
         _recorders.remove(activity)
         activity.launches = _module.launches() - launches + len(_driver.take_launches())
         activity.collectives = _module.collectives() - collectives
 
 
-def _note_wait(cause):
+def pinned_bytes():
+    """Those in use now. `torch.cuda.memory_allocated` gives a device's."""
+    return _take_memory()[-1]
+
+
+def _catch_up():
+    order = _module.take_launch_order()
+    for activity in _recorders[1:]:
+        activity.launch_order += order
+    _take_memory()
+
+
+def _take_memory():
+    """Updates every Activity's peaks. Returns the bytes in use by device, and last the pinned."""
+    in_use, (*peaks, pinned_peak) = _module.take_memory()
     for activity in _recorders:
-        frame, ours = sys._getframe(), f"{ROOT}/shardq8/"
-        while frame and not frame.f_code.co_filename.startswith(ours):
-            frame = frame.f_back
-        line = frame and f"{frame.f_code.co_filename.removeprefix(ours)}:{frame.f_lineno}"
-        activity.waits[cause, line] += 1
+        activity.peak_bytes |= collections.Counter(dict(enumerate(peaks)))
+        activity.peak_pinned_bytes = max(activity.peak_pinned_bytes, pinned_peak)
+    return in_use
+
+
+def _note_wait(cause):
+    for activity in _recorders[1:]:
+        activity.waits[cause, races.running_line("shardq8/")] += 1
+
+
+def _note_connection(connection):
+    for activity in _recorders:
+        activity.connections.append(connection)

@@ -5,19 +5,13 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <atomic>
-#include <map>
-#include <mutex>
+#include <chrono>
+
+#include "memory.h"
 
 namespace pretend {
 
-using c10::Device;
-using c10::DeviceIndex;
-using c10::kCUDA;
-using c10::Stream;
-
 inline DeviceIndex device_count = 0;
-inline thread_local DeviceIndex selected_device = 0;
 inline std::atomic<long> launches{0};
 inline std::function<void(std::string)> on_wait;
 
@@ -26,8 +20,18 @@ inline bool hollow = false;
 constexpr size_t kMostRealBytes = 1 << 16;
 constexpr uintptr_t kNowhere = 1ul << 52;
 
-inline void wait_for_device(const std::string& cause) {
+inline void wait_for(const Clock& moment, const std::string& cause) {
   if (on_wait) on_wait(cause);
+  host_passes(moment);
+}
+
+inline void wait_for_device(Device device, const std::string& cause) {
+  wait_for(end_of(current_stream(device)), cause);
+}
+
+inline void release(void* data) {
+  note_release(uintptr_t(data));
+  if (uintptr_t(data) < kNowhere) free(data);
 }
 
 struct DeviceMemory : c10::Allocator {
@@ -37,10 +41,13 @@ struct DeviceMemory : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     const size_t padded = (bytes + kAlignment - 1) / kAlignment * kAlignment;
     const Device device(kCUDA, selected_device);
-    if (hollow && bytes > kMostRealBytes) return {(void*)unbacked.fetch_add(padded), device};
+    if (!bytes) return {nullptr, nullptr, release, device};
     // All ones are NaN in every float format, so a read before a write shows.
-    void* data = bytes ? memset(aligned_alloc(kAlignment, padded), 0xFF, bytes) : nullptr;
-    return {data, data, free, device};
+    void* data = hollow && bytes > kMostRealBytes
+                     ? (void*)unbacked.fetch_add(padded)
+                     : memset(aligned_alloc(kAlignment, padded), 0xFF, bytes);
+    note_allocation(uintptr_t(data), bytes, selected_device);
+    return {data, data, release, device};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
@@ -48,26 +55,10 @@ struct DeviceMemory : c10::Allocator {
 };
 
 struct PinnedMemory : c10::Allocator {
-  static inline std::mutex lock;
-  static inline auto& sizes = *new std::map<const char*, size_t>;
-
   c10::DataPtr allocate(size_t bytes) override {
-    char* data = static_cast<char*>(aligned_alloc(64, bytes / 64 * 64 + 64));
-    const std::lock_guard guard(lock);
-    sizes[data] = bytes;
+    void* data = aligned_alloc(64, bytes / 64 * 64 + 64);
+    note_allocation(uintptr_t(data), std::max<size_t>(bytes, 1), kPinned);
     return {data, data, release, Device(c10::kCPU)};
-  }
-  static void release(void* data) {
-    const std::lock_guard guard(lock);
-    sizes.erase(static_cast<char*>(data));
-    free(data);
-  }
-  static bool holds(const void* data) {
-    const std::lock_guard guard(lock);
-    auto block = sizes.upper_bound(static_cast<const char*>(data));
-    if (block == sizes.begin()) return false;
-    --block;
-    return data <= block->first + block->second;
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
@@ -77,7 +68,12 @@ struct PinnedMemory : c10::Allocator {
 inline DeviceMemory device_memory;
 inline PinnedMemory pinned_memory;
 
-// Work runs when it is issued, so every stream is one and the same, and every event has passed.
+struct Event {
+  Clock moment;
+  std::chrono::steady_clock::time_point time;
+};
+
+// Work runs when it is issued, so whoever asks finds that it has finished.
 struct Guard : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
   Device getDevice() const override { return {kCUDA, selected_device}; }
   void setDevice(Device device) const override {
@@ -94,21 +90,55 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
   }
   DeviceIndex deviceCount() const noexcept override { return device_count; }
 
-  Stream getStream(Device device) const noexcept override {
-    return Stream(Stream::DEFAULT, device.has_index() ? device : getDevice());
+  Stream getStream(Device device) const noexcept override { return current_stream(device); }
+  Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
+  Stream getNewStream(Device device, int) const override { return new_stream(device); }
+  // As in torch, 32 streams take turns.
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    static std::atomic<c10::StreamId> pool[kMostDevices][32], turn;
+    auto& id = pool[index_of(device)][turn++ % 32];
+    if (!id) id = new_stream(device).id();
+    return stream_on(device, id);
   }
-  Stream getDefaultStream(Device device) const override { return getStream(device); }
-  Stream getNewStream(Device device, int) const override { return getStream(device); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
-  Stream exchangeStream(Stream stream) const noexcept override { return stream; }
+  Stream exchangeStream(Stream stream) const noexcept override {
+    const Stream before = current_stream(stream.device());
+    selected_streams[before.device_index()] = stream.id();
+    return before;
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& stream) const override {
+    record_stream(data.get(), stream);
+  }
 
-  void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  bool queryStream(const Stream&) const override { return true; }
-  void synchronizeEvent(void*) const override { wait_for_device("event"); }
-  void synchronizeStream(const Stream&) const override { wait_for_device("stream"); }
-  void synchronizeDevice(DeviceIndex) const override { wait_for_device("synchronize"); }
+  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
+    if (!*event) *event = new Event;
+    *static_cast<Event*>(*event) = {end_of(stream), std::chrono::steady_clock::now()};
+  }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+  void block(void* event, const Stream& stream) const override {
+    order_after(stream, moment_of(event));
+  }
+  double elapsedTime(void* first, void* last, DeviceIndex) const override {
+    const auto time = static_cast<Event*>(last)->time - static_cast<Event*>(first)->time;
+    return std::chrono::duration<double, std::milli>(time).count();
+  }
+  bool queryEvent(void* event) const override { return host_passes(moment_of(event)), true; }
+  bool queryStream(const Stream& stream) const override {
+    return host_passes(end_of(stream)), true;
+  }
+  void synchronizeEvent(void* event) const override { wait_for(moment_of(event), "event"); }
+  void synchronizeStream(const Stream& stream) const override {
+    wait_for(end_of(stream), "stream");
+  }
+  void synchronizeDevice(DeviceIndex device) const override {
+    wait_for(end_of_device(device < 0 ? selected_device : device), "synchronize");
+  }
+
+ private:
+  static Clock moment_of(void* event) {
+    return event ? static_cast<Event*>(event)->moment : Clock();
+  }
 };
 
 struct Hooks : at::CUDAHooksInterface {
@@ -118,7 +148,7 @@ struct Hooks : at::CUDAHooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return device_count; }
   DeviceIndex getCurrentDevice() const override { return selected_device; }
-  bool isPinnedPtr(const void* data) const override { return PinnedMemory::holds(data); }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
 };
 

@@ -15,6 +15,7 @@
 
 #include <set>
 
+#include "accesses.h"
 #include "device.h"
 
 namespace pretend {
@@ -67,8 +68,10 @@ inline Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<at:
 inline void resize_storage(const c10::Storage& storage, size_t bytes) {
   const c10::DeviceGuard guard(storage.device());
   c10::DataPtr moved = device_memory.allocate(bytes);
-  if (const size_t kept = std::min(bytes, storage.nbytes()); kept && !hollow)
-    memcpy(moved.get(), storage.data(), kept);
+  const size_t kept = std::min(bytes, storage.nbytes());
+  touch({{uintptr_t(storage.data()), kept}, false, "resize_"}, current_stream(storage.device()));
+  touch({{uintptr_t(moved.get()), kept}, true, "resize_"}, current_stream(storage.device()));
+  if (kept && !hollow) memcpy(moved.get(), storage.data(), kept);
   storage.set_data_ptr_noswap(std::move(moved));
   storage.set_nbytes(bytes);
 }
@@ -103,22 +106,44 @@ inline Tensor& set_whole(Tensor& tensor, c10::Storage storage) {
   return set_part(tensor, storage, 0, {int64_t(storage.nbytes() / tensor.itemsize())}, {});
 }
 
+// Between devices, torch orders the copy with the current streams of both.
+inline void enter_device_copy(const Tensor& to, const Tensor& from) {
+  const Stream source = current_stream(from.device()), target = current_stream(to.device());
+  if (source != target) order_after(source, end_of(target));
+  touch(from, false, "copy_", source);
+  touch(to, true, "copy_", source);
+  if (source != target) order_after(target, end_of(source));
+}
+
+inline void enter_host_copy(const Tensor& device, const Tensor& host, bool uploads, bool waits) {
+  const Stream stream = current_stream(device.device());
+  const bool pinned = is_pinned(host.storage().data());
+  touch(device, uploads, "copy_", stream);
+  if (pinned) touch(host, !uploads, "copy_", stream);
+  if (pinned && !waits) return record_stream(host.storage().data(), stream);
+  // The driver copies pageable memory in step with the host, whatever was asked for. An upload
+  // may still be on its way from the driver's own buffer.
+  wait_for(uploads && !waits ? Clock() : end_of(stream), uploads ? "upload" : "download");
+}
+
 inline Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
   if (!to.numel() || to.is_meta()) return to;
   TORCH_CHECK(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
   ++launches;
-  if (to.is_cuda() != from.is_cuda()) {
-    // The driver copies pageable memory in step with the host, whatever was asked for.
-    const bool pinned = PinnedMemory::holds((to.is_cuda() ? from : to).const_data_ptr());
-    if (!non_blocking || !pinned) wait_for_device(to.is_cuda() ? "upload" : "download");
-  }
+  if (to.is_cuda() && from.is_cuda())
+    enter_device_copy(to, from);
+  else
+    enter_host_copy(to.is_cuda() ? to : from, to.is_cuda() ? from : to, to.is_cuda(),
+                    !non_blocking);
+  const at::DisableRecordFunctionGuard not_the_hosts_work;
   if (is_hollow(to) || is_hollow(from)) return to;
   from._is_zerotensor() ? on_host(to).zero_() : on_host(to).copy_(on_host(from));
   return to;
 }
 
 inline at::Scalar item(const Tensor& tensor) {
-  wait_for_device("item");
+  touch(tensor, false, "item");
+  wait_for_device(tensor.device(), "item");
   return is_hollow(tensor) ? at::Scalar(0) : on_host(tensor).item();
 }
 
@@ -139,11 +164,12 @@ class Call {
       : op_(op), schema_(op.schema()), stack_(stack) {
     arguments_ = torch::jit::pop(stack, schema_.arguments().size());
     for (size_t i = 0; i < arguments_.size(); ++i) inspect(schema_.arguments()[i], arguments_[i]);
-    if (kReadBack.count(schema_.name())) wait_for_device(schema_.name());
+    if (kReadBack.count(schema_.name())) wait_for_device(device_.value_or(kCUDA), schema_.name());
     ++launches;
   }
 
   void run() {
+    const at::DisableRecordFunctionGuard not_the_hosts_work;
     if (skipped_ && written_.size() >= schema_.returns().size()) {
       if (schema_.name() == "aten::abs")  // it leaves the shape of its result to its kernel
         resize_(written_[0].toTensor(), arguments_[0].toTensor().sizes(), {});
@@ -159,8 +185,10 @@ class Call {
     op_.redispatchBoxed(c10::DispatchKeySet(skipped_ ? DispatchKey::Meta : DispatchKey::CPU),
                         &values);
     for (const auto& [real, alias] : lent_)
-      if (!skipped_ && (alias.sizes() != real.sizes() || alias.data_ptr() != real.data_ptr()))
+      if (!skipped_ && (alias.sizes() != real.sizes() || alias.data_ptr() != real.data_ptr())) {
         on_host(resize_(real, alias.sizes(), {})).copy_(alias);
+        touch(real, true, schema_.name());
+      }
     for (const IValue& result : values)
       stack_.push_back(map_tensors(result, [&](auto& t) { return take_back(t); }));
   }
@@ -179,8 +207,10 @@ class Call {
     if (is_written) written_.push_back(value);
     if (value.isDevice() && value.toDevice().has_index()) device_ = value.toDevice();
     map_tensors(value, [&](const Tensor& tensor) {
-      if (is_index && tensor.scalar_type() == at::kBool) wait_for_device("index by a mask");
-      if (is_index && tensor.is_cpu() && tensor.dim()) wait_for_device("upload of an index");
+      const Device device = device_.value_or(kCUDA);
+      if (is_index && tensor.scalar_type() == at::kBool) wait_for_device(device, "index by a mask");
+      if (is_index && tensor.is_cpu() && tensor.dim())
+        wait_for_device(device, "upload of an index");
       const bool is_scalar = value.isTensor() && !tensor.dim() && !is_written;
       if (tensor.is_cpu() && (is_index || is_scalar)) return tensor;
       TORCH_CHECK(!device_ || *device_ == tensor.device(),
@@ -188,6 +218,8 @@ class Call {
                   *device_, " and ", tensor.device(), ", in ", schema_.name());
       device_ = tensor.device();
       skipped_ |= is_hollow(tensor);
+      if (schema_.name() != "aten::set_" && schema_.name() != "aten::is_set_to")
+        touch(tensor, is_written, schema_.name());
       return tensor;
     });
   }
@@ -209,6 +241,7 @@ class Call {
     Tensor moved =
         empty_strided(dense.sizes(), dense.strides(), dense.scalar_type(), {}, device_, {});
     if (!skipped_ && !is_hollow(moved)) on_host(moved).copy_(dense);
+    touch(moved, true, schema_.name());
     return moved;
   }
 
@@ -238,6 +271,9 @@ inline void count_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stac
     fast &= arguments[1].toTensor().scalar_type() == lists[0][0].scalar_type();
 
   const long before = launches;
+  for (size_t i = 0; fast && is_hollow(lists[0][0]) && i < lists.size(); ++i)
+    for (const Tensor& tensor : lists[i])
+      touch(tensor, !i && op.schema().is_mutable(), op.schema().name());
   if (fast && is_hollow(lists[0][0]) && op.schema().returns().empty()) {
     torch::jit::drop(*stack, arguments.size());
   } else if (fast && is_hollow(lists[0][0])) {
@@ -266,7 +302,8 @@ inline void register_kernels() {
   aten.impl("set_.source_Storage_storage_offset", set_part);
   aten.impl("copy_", copy_);
   aten.impl("_local_scalar_dense", item);
-  aten.impl("record_stream", [](Tensor&, Stream) {});
+  aten.impl("record_stream",
+            [](Tensor& tensor, Stream stream) { record_stream(tensor.storage().data(), stream); });
   aten.impl("as_strided", at::native::as_strided_tensorimpl);
   aten.impl("view", at::native::view);
   aten.impl("view_as_real", at::native::view_as_real);

@@ -1,6 +1,8 @@
-// A c10d back end that hands each collective to `carry` in nccl.py, and has finished on return.
+// A c10d back end that hands each collective to `carry` in nccl.py, and keeps NCCL's streams.
 #pragma once
 
+#include <c10/core/StreamGuard.h>
+#include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -12,91 +14,184 @@ namespace pretend {
 using Tensors = std::vector<at::Tensor>;
 using Result = c10::intrusive_ptr<c10d::Work>;
 
-struct Finished : c10d::Work {
-  c10::intrusive_ptr<c10::ivalue::Future> future =
-      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-
-  explicit Finished(const Tensors& outputs) {
-    future->markCompleted(outputs);
+// As in ProcessGroupNCCL, waiting orders the current stream and does not stop the host. Until then
+// the work keeps its tensors from the allocator.
+class Queued : public c10d::Work {
+ public:
+  Queued(Stream stream, const Tensors& outputs, Tensors kept)
+      : stream_(stream), end_(end_of(stream)), kept_(std::move(kept)) {
+    const c10::StreamGuard guard(stream);
+    future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
+                                                       std::vector{stream.device()});
+    future_->markCompleted(outputs);
     finish();
   }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future; }
-  Tensors result() override { return future->value().toTensorVector(); }
+  // If nobody waits, the watchdog keeps the tensors until the collective has finished.
+  ~Queued() override {
+    for (const at::Tensor& tensor : kept_) record_stream(tensor.storage().data(), stream_);
+  }
+  bool wait(std::chrono::milliseconds timeout) override {
+    synchronize();
+    if (timeout.count()) wait_for(end_, "a collective with a time-out");
+    return true;
+  }
+  void synchronize() override {
+    order_after(current_stream(stream_.device()), end_);
+    kept_.clear();
+  }
+  bool isCompleted() override { return host_passes(end_), true; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  Tensors result() override { return future_->value().toTensorVector(); }
+
+ private:
+  Stream stream_;
+  Clock end_;
+  Tensors kept_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
 inline std::atomic<long> collectives{0};
+inline auto& launch_order = *new std::vector<int>;  // the communicator of each collective
 
 class Nccl : public c10d::Backend {
  public:
-  Nccl(int rank, int size) : Backend(rank, size) {}
+  Nccl(int rank, int size, int number, std::chrono::milliseconds timeout)
+      : Backend(rank, size),
+        number_(number),
+        options_(c10::make_intrusive<Options>("nccl", timeout)) {}
 
-  // torch frees a back end on any thread, so the function is leaked and needs no GIL then.
-  void connect(py::function carry) { carry_ = carry.release(); }
+  // torch frees a back end on any thread, so the communicator is leaked and needs no GIL then.
+  void connect(py::object communicator) { communicator_ = communicator.release(); }
 
   const std::string getBackendName() const override { return "nccl"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    options_->timeout = timeout;
+    const py::gil_scoped_acquire gil;
+    communicator_.attr("timeout") = timeout;
+  }
   void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return 0; }
+  uint64_t getSequenceNumberForGroup() override { return sequence_; }
+  void eagerConnectSingleDevice(Device) override { note_first("eager_connect", 0); }
 
   Result broadcast(Tensors& both, const c10d::BroadcastOptions& options) override {
-    return carry("broadcast", both, both, options.rootRank);
+    return carry("broadcast", options.asyncOp, both, both, options.rootRank);
   }
   Result allreduce(Tensors& both, const c10d::AllreduceOptions& options) override {
-    return carry("all_reduce", both, both, options.reduceOp.op_);
+    return carry("all_reduce", options.asyncOp, both, both, options.reduceOp.op_);
   }
   Result reduce(Tensors& both, const c10d::ReduceOptions& options) override {
-    return carry("reduce", both, both, options.rootRank);
+    return carry("reduce", options.asyncOp, both, both, options.rootRank);
   }
   Result alltoall_base(at::Tensor& to, at::Tensor& from, std::vector<int64_t>& sizes,
-                       std::vector<int64_t>&, const c10d::AllToAllOptions&) override {
+                       std::vector<int64_t>&, const c10d::AllToAllOptions& options) override {
     TORCH_CHECK(sizes.empty(), "The pretend NCCL has only the all-to-all of equal parts");
-    return carry("all_to_all", {to}, {from});
+    return carry("all_to_all", options.asyncOp, {to}, {from});
   }
   Result allgather(std::vector<Tensors>& to, Tensors& from,
-                   const c10d::AllgatherOptions&) override {
-    return carry("all_gather", to[0], from);
+                   const c10d::AllgatherOptions& options) override {
+    return carry("all_gather", options.asyncOp, to[0], from);
   }
-  Result _allgather_base(at::Tensor& to, at::Tensor& from, const c10d::AllgatherOptions&) override {
-    return carry("all_gather", {to}, {from});
+  Result _allgather_base(at::Tensor& to, at::Tensor& from,
+                         const c10d::AllgatherOptions& options) override {
+    return carry("all_gather", options.asyncOp, {to}, {from});
   }
   Result allgather_into_tensor_coalesced(Tensors& to, Tensors& from,
-                                         const c10d::AllgatherOptions&) override {
-    for (size_t i = 0; i < to.size(); ++i) carry("all_gather", {to[i]}, {from[i]});
-    return c10::make_intrusive<Finished>(to);
+                                         const c10d::AllgatherOptions& options) override {
+    return carry_each("all_gather", options.asyncOp, to, from, 0);
   }
   Result _reduce_scatter_base(at::Tensor& to, at::Tensor& from,
                               const c10d::ReduceScatterOptions& options) override {
-    return carry("reduce_scatter", {to}, {from}, options.reduceOp.op_);
+    return carry("reduce_scatter", options.asyncOp, {to}, {from}, options.reduceOp.op_);
   }
   Result reduce_scatter_tensor_coalesced(Tensors& to, Tensors& from,
                                          const c10d::ReduceScatterOptions& options) override {
-    for (size_t i = 0; i < to.size(); ++i) _reduce_scatter_base(to[i], from[i], options);
-    return c10::make_intrusive<Finished>(to);
+    return carry_each("reduce_scatter", options.asyncOp, to, from, options.reduceOp.op_);
   }
   Result gather(std::vector<Tensors>& to, Tensors& from,
                 const c10d::GatherOptions& options) override {
-    return carry("gather", to.empty() ? Tensors{} : to[0], from, options.rootRank);
+    return carry("gather", options.asyncOp, to.empty() ? Tensors{} : to[0], from, options.rootRank);
   }
   Result scatter(Tensors& to, std::vector<Tensors>& from,
                  const c10d::ScatterOptions& options) override {
-    return carry("scatter", to, from.empty() ? Tensors{} : from[0], options.rootRank);
+    return carry("scatter", options.asyncOp, to, from.empty() ? Tensors{} : from[0],
+                 options.rootRank);
   }
-  Result barrier(const c10d::BarrierOptions&) override {
-    wait_for_device("barrier");
-    return carry("barrier", {}, {});
+  Result barrier(const c10d::BarrierOptions& options) override {
+    const Result work = carry("barrier", options.asyncOp, {}, {});
+    work->wait();
+    wait_for_device(device_, "barrier");
+    return work;
+  }
+  Result send(Tensors& from, int peer, int) override {
+    return finish(launch("send", true, {}, from, peer), true, {}, from);
+  }
+  Result recv(Tensors& to, int peer, int) override {
+    return finish(launch("recv", true, to, {}, peer), true, to, {});
   }
 
  private:
   // `detail` is the root's rank, or the reduction.
-  Result carry(const char* name, const Tensors& outputs, const Tensors& inputs, int detail = 0) {
-    ++collectives;
-    if (std::none_of(inputs.begin(), inputs.end(), is_hollow)) {
-      const py::gil_scoped_acquire gil;
-      carry_(name, outputs, inputs, detail);
-    }
-    return c10::make_intrusive<Finished>(outputs);
+  Result carry(const std::string& name, bool is_async, const Tensors& outputs,
+               const Tensors& inputs, int detail = 0) {
+    ++sequence_;
+    return finish(launch(name, is_async, outputs, inputs, detail), is_async, outputs, inputs);
   }
 
-  py::handle carry_;
+  // Coalesced collectives share a sequence number.
+  Result carry_each(const std::string& name, bool is_async, const Tensors& to, const Tensors& from,
+                    int detail) {
+    ++sequence_;
+    Stream stream = current_stream(device_);
+    for (size_t i = 0; i < to.size(); ++i)
+      stream = launch(name, is_async, {to[i]}, {from[i]}, detail);
+    return finish(stream, is_async, to, from);
+  }
+
+  // An asynchronous collective runs on the communicator's stream, and any other on the caller's.
+  Stream launch(const std::string& name, bool is_async, const Tensors& outputs,
+                const Tensors& inputs, int detail) {
+    ++collectives;
+    {
+      const std::lock_guard lock(books);
+      launch_order.push_back(number_);
+    }
+    note_first(name, detail);
+    if (std::none_of(inputs.begin(), inputs.end(), is_hollow)) {
+      const py::gil_scoped_acquire gil;
+      communicator_.attr("carry")(name, outputs, inputs, detail);
+    }
+    if (!inputs.empty() || !outputs.empty())
+      device_ = (inputs.empty() ? outputs : inputs)[0].device();
+    const Stream caller = current_stream(device_);
+    if (!own_ || own_->device() != caller.device()) own_ = new_stream(device_);
+    const Stream stream = is_async ? *own_ : caller;
+    order_after(stream, end_of(caller));
+    const bool only_sends =
+        name == "broadcast" ? detail == rank_ : name == "reduce" && detail != rank_;
+    for (const at::Tensor& tensor : inputs) touch(tensor, false, "NCCL's " + name, stream);
+    for (const at::Tensor& tensor : outputs) touch(tensor, !only_sends, "NCCL's " + name, stream);
+    return stream;
+  }
+
+  static Result finish(Stream stream, bool is_async, const Tensors& outputs, Tensors inputs) {
+    inputs.insert(inputs.end(), outputs.begin(), outputs.end());
+    return c10::make_intrusive<Queued>(stream, outputs, is_async ? inputs : Tensors{});
+  }
+
+  // Only the first call of a kind can open a connection.
+  void note_first(const std::string& name, int detail) {
+    const py::gil_scoped_acquire gil;
+    if (seen_.emplace(name, detail).second) communicator_.attr("note_first")(name, detail);
+  }
+
+  const int number_;
+  const c10::intrusive_ptr<Options> options_;
+  py::handle communicator_;
+  std::atomic<uint64_t> sequence_{0};
+  std::set<std::pair<std::string, int>> seen_;
+  Device device_ = kCUDA;
+  optional<Stream> own_;
 };
 
 }  // namespace pretend

@@ -6,9 +6,12 @@ Every collective is an all-gather of the inputs, from which each rank works out 
 import types
 import zlib
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from tests.pretend_gpu import races
 
 _WITH_HEADER = 1 << 15  # bytes. Most of the tests' collectives then take one exchange.
 _AVG = dist.ReduceOp.AVG.value
@@ -20,16 +23,57 @@ _REDUCTIONS = {
 }
 
 
+class Connection(NamedTuple):
+    """Buffers that NCCL allocates at their first use, outside torch's cache and for good."""
+
+    communicator: int
+    call: str
+    link: tuple[str, int] | None
+    """("to", rank) or ("from", rank) within the group. None is the communicator itself."""
+    line: str | None
+    in_backward: bool
+
+
 class Communicator:
-    def __init__(self, on_host, store, rank, size, timeout):
-        self._on_host, self._rank, self._size = on_host, rank, size
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
-        self._device = None
+    def __init__(self, number, on_host, note_connection, store, rank, size, timeout):
+        self.number, self.size, self.timeout = number, size, timeout
+        self.connections = []
+        """It is empty until the first call, at which torch makes the real communicator."""
+        self.calls = set()
+        """The kinds of call that it has carried."""
+        self._on_host, self._note_connection, self._rank = on_host, note_connection, rank
+        self._gloo, self._device = self._connect(store), None
+
+    def _connect(self, store):
+        return dist.ProcessGroupGloo(store, self._rank, self.size, self.timeout)
+
+    def note_first(self, name, detail):
+        self.calls.add(name)
+        in_backward = torch._C._current_graph_task_id() != -1
+        where = races.running_line("shardq8/"), in_backward
+        opened = {each.link for each in self.connections}
+        for link in (None, *self._links(name, detail)):
+            if link not in opened:
+                self.connections.append(Connection(self.number, name, link, *where))
+                self._note_connection(self.connections[-1])
+
+    def _links(self, name, root):
+        """These calls are sends and receives, each with a connection of its own."""
+        peers = [rank for rank in range(self.size) if rank != self._rank]
+        if name == "all_to_all":
+            return [(way, peer) for peer in peers for way in ("to", "from")]
+        if name in ("gather", "scatter") and root == self._rank:
+            return [("from" if name == "gather" else "to", peer) for peer in peers]
+        way = {"gather": "to", "scatter": "from", "send": "to", "recv": "from"}.get(name)
+        return [(way, root)] if way else []
 
     def carry(self, name, outputs, inputs, detail):
-        """`detail` is the root's rank, or the reduction."""
+        """`detail` is the root's or the peer's rank, or the reduction."""
         for tensor in (*outputs, *inputs):
             self._check(tensor)
+        if name in ("send", "recv"):
+            getattr(self._gloo, name)([self._flat(*outputs, *inputs)], detail, 0).wait()
+            return
         each = (outputs if name == "scatter" else inputs)[:1]
         call = name, detail, [(one.numel(), one.dtype) for one in each]
         if not each:
@@ -37,7 +81,7 @@ class Communicator:
             return
         outputs, inputs = ([self._flat(one) for one in part] for part in (outputs, inputs))
         if name == "scatter" and not inputs:
-            inputs = outputs * self._size
+            inputs = outputs * self.size
         rows = self._everyones(torch.cat(inputs), call)
         result = self._result(name, rows, detail) if outputs else rows[0, :0]
         for output, part in zip(outputs, result.split(list(map(len, outputs))), strict=False):
@@ -47,7 +91,7 @@ class Communicator:
         if name in ("all_gather", "gather"):
             return rows.flatten()
         if name == "all_to_all":
-            return rows.view(self._size, self._size, -1)[:, self._rank].flatten()
+            return rows.view(self.size, self.size, -1)[:, self._rank].flatten()
         if name == "reduce":  # a sum, which only the root may read
             return rows.sum(0) if self._rank == detail else torch.full_like(rows[0], torch.nan)
         if name in ("broadcast", "scatter"):
@@ -56,8 +100,8 @@ class Communicator:
             result = rows[0]
             for row in rows[1:]:
                 result = _REDUCTIONS[detail](result, row)
-            result = result / self._size if detail == _AVG else result
-        return result.tensor_split(self._size)[self._rank] if "scatter" in name else result
+            result = result / self.size if detail == _AVG else result
+        return result.tensor_split(self.size)[self._rank] if "scatter" in name else result
 
     def _check(self, tensor):
         if not tensor.is_cuda:
@@ -84,12 +128,12 @@ class Communicator:
         padding = head.new_empty(_WITH_HEADER - len(head))
         frames = self._gathered(torch.cat([header.view(torch.uint8), head, padding]))
         calls, devices = frames.view(torch.int64)[:, :2].t().tolist()
-        if len(set(devices)) < self._size:
+        if len(set(devices)) < self.size:
             raise RuntimeError(f"Duplicate GPU detected: the ranks are on the devices {devices}")
         if len(set(calls)) > 1:
             raise RuntimeError(f"The ranks made different calls. This one's is {call}")
         if not len(flat):
-            return flat.new_empty(self._size, 0)
+            return flat.new_empty(self.size, 0)
         heads = frames.narrow(1, header.nbytes, len(head))
         return torch.cat([heads, self._gathered(tail)], dim=1).view(flat.dtype)
 
@@ -98,7 +142,7 @@ class Communicator:
         return self._on_host(tensor).as_strided((tensor.numel(),), (1,))
 
     def _gathered(self, content):
-        rows = content.new_empty(self._size, len(content))
+        rows = content.new_empty(self.size, len(content))
         if len(content):
             self._gloo._allgather_base(rows.view(-1), content).wait()
         return rows
@@ -107,26 +151,29 @@ class Communicator:
 class Echo(Communicator):
     """For a hollow device: the other ranks are taken to send what this one does."""
 
-    def __init__(self, on_host, store, rank, size, timeout):
-        self._on_host, self._rank, self._size, self._device = on_host, rank, size, None
+    def _connect(self, store):
+        return None
 
     def _everyones(self, flat, call):
-        return flat.expand(self._size, -1)
+        return flat.expand(self.size, -1)
 
     def _result(self, name, rows, detail):
         if name == "all_reduce":  # without a loop, which would count as host time
-            return rows[0] * self._size if detail == dist.ReduceOp.SUM.value else rows[0]
+            return rows[0] * self.size if detail == dist.ReduceOp.SUM.value else rows[0]
         return super()._result(name, rows, detail)
 
 
-def install(module, hollow):
+def install(module, hollow, communicators, note_connection):
     class ProcessGroupNCCL(module.Nccl):
         Options = types.SimpleNamespace
 
         def __init__(self, store, rank, size, options):
-            super().__init__(rank, size)
+            number, timeout = len(communicators), options._timeout
+            super().__init__(rank, size, number, timeout)
             kind = Echo if hollow else Communicator
-            self.connect(kind(module.on_host, store, rank, size, options._timeout).carry)
+            details = module.on_host, note_connection, store, rank, size, timeout
+            communicators.append(kind(number, *details))
+            self.connect(communicators[-1])
 
         def _set_sequence_number_for_group(self):
             pass

@@ -10,15 +10,19 @@ MEMORY = 80 << 30
 
 
 class Stream(torch.Stream):
-    cuda_stream = 0
+    def __new__(cls, device=None, priority=0, stream_id=None):
+        if stream_id is None:
+            return super().__new__(cls, torch.device("cuda", _index(device)))
+        return super().__new__(cls, stream_id=stream_id, device_index=_index(device), device_type=1)
 
-    def __new__(cls, device=None, priority=0):
-        return super().__new__(cls, torch.device("cuda", _index(device)))
+    @property
+    def cuda_stream(self):
+        return self.stream_id
 
 
 class Event(torch.Event):
-    def __new__(cls, *_, **__):
-        return super().__new__(cls, "cuda")
+    def __new__(cls, enable_timing=False, *_, **__):
+        return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
 
 def _index(device):
@@ -31,9 +35,24 @@ def _constant(value):
     return lambda *_, **__: value
 
 
-def install(module, devices):
+def install(module, devices, take_memory, since_reset):
+    def current_stream(device=None):
+        return Stream(device, stream_id=module.current_stream(_index(device)))
+
+    def set_stream(stream):
+        module.exchange_device(stream.device_index)
+        module.set_stream(stream.device_index, stream.stream_id)
+
+    def max_memory_allocated(device=None):
+        take_memory()
+        return since_reset.peak_bytes[_index(device)]
+
+    def reset_peak_memory_stats(device=None):
+        take_memory()
+        since_reset.peak_bytes[_index(device)] = 0
+
     card = types.SimpleNamespace(major=9, minor=0, name="pretend GPU", total_memory=MEMORY)
-    unneeded = ("_lazy_init", "_lazy_call", "init", "empty_cache", "set_stream")
+    unneeded = ("_lazy_init", "_lazy_call", "init", "empty_cache")
     # Random numbers come from the CPU's generator.
     unneeded += ("manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all")
     vars(torch.cuda).update(
@@ -52,11 +71,15 @@ def install(module, devices):
         set_device=lambda device: module.exchange_device(_index(device)),
         _exchange_device=module.exchange_device,
         _maybe_exchange_device=lambda index: module.exchange_device(index),
-        synchronize=lambda device=None: Stream(device).synchronize(),
+        synchronize=lambda device=None: module.synchronize(_index(device)),
         Stream=Stream,
         Event=Event,
-        current_stream=lambda device=None: Stream(device),
-        default_stream=lambda device=None: Stream(device),
+        current_stream=current_stream,
+        default_stream=lambda device=None: Stream(device, stream_id=0),
+        set_stream=set_stream,
+        memory_allocated=lambda device=None: take_memory()[_index(device)],
+        max_memory_allocated=max_memory_allocated,
+        reset_peak_memory_stats=reset_peak_memory_stats,
     )
     torch.cuda.nccl.version = _constant((2, 0, 0))
     dist.Logger.set_runtime_stats_and_log = _constant(None)  # DDP has no timer for this device
