@@ -11,6 +11,7 @@ import gc
 import logging
 import statistics
 import time
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -106,10 +107,16 @@ def _watching_reduce_scatters() -> Iterator[tuple[list[int], list[int]]]:
 
     def watched(output: Tensor, input: Tensor, **options: Any) -> Any:
         work, size, left_at = start(output, input, **options), input.nbytes, _Gradients.calls
-        if work is None:  # FSDP2 overlaps by streams, which a pretend GPU does not have
+        if work is None:  # FSDP2 overlaps by streams of its own
             return None
         scattered.append(size)
-        return mock.Mock(wait=lambda: _Gradients.calls == left_at and exposed.append(size))
+
+        def wait() -> None:
+            work.wait()
+            if _Gradients.calls == left_at:
+                exposed.append(size)
+
+        return types.SimpleNamespace(wait=wait)
 
     with mock.patch.object(dist, "reduce_scatter_single", watched):
         yield scattered, exposed
@@ -183,7 +190,7 @@ def main() -> None:
     rows: list[list[object]] = [[*titles, "waits", "exposed"]]
     for model in args.models:
         for size in args.ranks:
-            found = ranks.run_hollow(costs, size, model, CONTENDERS, args.rounds)
+            found = ranks.run_hollow(costs, size, model, CONTENDERS, args.rounds, timed=True)
             rows += [[model, name, size, *_row(cost, found)] for name, cost in found.items()]
     print(f"{measure.machine()}\n{format_table(rows, text_columns=2)}")
 
