@@ -75,6 +75,7 @@ class ShardedGrad(Tensor):
 
     @classmethod
     def standing_for(cls, like: Tensor, share: GradShare) -> "ShardedGrad":
+        _torch_private.allow_foreach(cls)
         grad = _torch_private.tensor_without_storage(cls, like, share.values.dtype)
         grad.share = share
         return grad
@@ -222,7 +223,6 @@ def _unscale(grads: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None
     _multiply_all(grads, inverse_scale.reshape(()))
 
 
-_torch_private.allow_foreach(ShardedGrad)
 _ON_LISTS: dict[str, Callable[..., Any]] = {
     "_foreach_mul_": _multiply_all,
     "_foreach_norm": _all_norms,
