@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8.codecs import FP32
+from shardq8.comm.group import device_of
 from shardq8.comm.hybrid import Groups
 from shardq8.distributed import backward_step
 from shardq8.distributed.backward_step import BackwardStepper
@@ -66,6 +67,7 @@ class GradientLayout(LaneLayout):
         # With several groups the slow links are those between them, and one coding is enough.
         self._step_count = step_count if self.replicas == 1 else None
         self.reducer = Reducer(groups, self.stepper, step_count)
+        self.reducer.home.move_to_current(device_of(module))
         self._replicated: set[Tensor] = set()
         """Those whose whole gradient every rank gets."""
 
@@ -87,6 +89,7 @@ class GradientLayout(LaneLayout):
     def before_forward(self) -> None:
         """Parameters may have been added to an optimizer, or unfrozen, since the last pass."""
         self.reducer.abandon_failed_pass()
+        self.reducer.home.move_to_current(device_of(self.module))
         for optimizer in list(self.unconverted):
             self.leave_whole(optimizer)
         for core in list(self.cores):

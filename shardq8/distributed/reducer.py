@@ -24,6 +24,7 @@ from shardq8.comm.hybrid import Groups
 from shardq8.distributed import across, compressed_wire, sparse
 from shardq8.distributed.backward_step import BackwardStepper, SteppingPass
 from shardq8.distributed.buckets import Bucket
+from shardq8.distributed.home_stream import HomeStream
 from shardq8.distributed.hooks import move_last, on_each_gradient
 from shardq8.distributed.pipeline import Job, Pipeline
 from shardq8.distributed.sharded_grad import GradShare, Norm, ShardedGrad, nothing
@@ -79,6 +80,7 @@ class Reducer:
     ) -> None:
         """With `step_count`, what crosses between the groups is compressed."""
         self.enabled, self.stepper = True, stepper
+        self.home = HomeStream()
         self._group, self._shards, self._replicas = groups
         self._step_count = step_count
         self._watched: dict[int, _Watched] = {}
@@ -140,17 +142,28 @@ class Reducer:
         if self._backward is not None and not _torch_private.in_backward():
             if self._backward.stepping:
                 self._backward.stepping.has_failed = True
-            self._backward.pipeline.abandon()
-            for watched in self._backward.blank:
-                if (share := self._backward.shares[watched]).spent is None:
-                    share.values = share.values.new_zeros(share.count)
+            with self.home.entered(is_awaited=True):
+                self._backward.pipeline.abandon()
+                for watched in self._backward.blank:
+                    if (share := self._backward.shares[watched]).spent is None:
+                        share.values = share.values.new_zeros(share.count)
             self._backward = None
 
     def _on_sparse(self, param: Tensor) -> None:
         if self.enabled and self._backward is None:
-            self._begin(param)
+            with self.home.entered(is_awaited=False):
+                self._begin(param)
 
     def _on_gradient(self, param: Tensor) -> None:
+        if self.home.is_current:
+            self._receive(param)
+            return
+        grad = param.grad
+        self.home.keep(grad.share.unreduced if isinstance(grad, ShardedGrad) else grad)
+        with self.home.entered(is_awaited=False):
+            self._receive(param)
+
+    def _receive(self, param: Tensor) -> None:
         if not self.enabled:
             if self.stepper:
                 self.stepper.note_uses((w.name, w.param) for w in self._watched.values())
@@ -194,7 +207,7 @@ class Reducer:
         if self.stepper and not self.stepper.is_accumulating:
             backward.stepping = SteppingPass(self.stepper, buckets, backward.pipeline)
         self._backward = backward
-        _torch_private.after_backward(self._finish)
+        _torch_private.after_backward(self._on_end)
         return backward
 
     def _queue(self, backward: _Backward, bucket: Bucket) -> None:
@@ -292,6 +305,10 @@ class Reducer:
             backward.stepping.on_reduced(bucket)
 
     @torch.no_grad()
+    def _on_end(self) -> None:
+        with self.home.entered(is_awaited=True):
+            self._finish()
+
     def _finish(self) -> None:
         backward = self._backward
         assert backward is not None
