@@ -1,19 +1,21 @@
-"""The demo's model and text under `ShardQ8Strategy`, on two GPUs."""
+"""The demo's model and text under `ShardQ8Strategy`, on two GPUs. Any race fails these."""
 
 import itertools
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from shardq8 import ShardQ8Strategy
+from shardq8 import AdamW8bit, ShardQ8Strategy
+from shardq8.backends.cuda.driver import Module
 from tests import pretend_gpu, programs, ranks
 from tests.lightning.common import trainer
 from tests.models import assert_identical
 
 pytestmark = pytest.mark.nccl
-STAGES_AND_LAYOUTS = list(itertools.product((1, 2), ("single", "sharded")))
+STAGES_AND_LAYOUTS = list(itertools.product((1, 2, 3), ("single", "sharded")))
 
 
 def _fit(stage, epochs, layout="single", resume=None):
@@ -31,11 +33,23 @@ def _fit(stage, epochs, layout="single", resume=None):
     return run, module
 
 
+def _held(run, module):
+    """This rank's weights and state."""
+    (optimizer,) = run.optimizers
+    weights = [getattr(param, "to_local", param.detach)() for param in module.parameters()]
+    assert isinstance(optimizer, AdamW8bit)
+    return weights, list(optimizer.state.values())
+
+
 def _unbroken_and_stopped(folder):
     results = {}
-    for stage in (1, 2):
-        run, module = _fit(stage, 2)
-        results[stage] = module.state_dict(), list(run.optimizers[0].state.values())
+    for stage in (1, 2, 3):
+        with mock.patch.object(
+            Module, "launch", autospec=True, side_effect=Module.launch
+        ) as launch:
+            run, module = _fit(stage, 2)
+        assert launch.call_count >= 2 * run.global_step, "each step is two of our CUDA kernels"
+        results[stage] = _held(run, module)
         final_loss = run.callback_metrics["mean_loss"]
         run, _ = _fit(stage, 1)
         assert final_loss < run.callback_metrics["mean_loss"] - 0.2
@@ -51,11 +65,11 @@ def _resumed(folder):
         assert (folder / f"{stage}-{layout}").is_dir() == (layout == "sharded")
         run, module = _fit(stage, 2, layout, folder / f"{stage}-{layout}")
         assert run.global_step == 6
-        results[stage, layout] = module.state_dict(), list(run.optimizers[0].state.values())
+        results[stage, layout] = _held(run, module)
     return results
 
 
-def test_it_stops_and_resumes_bit_for_bit_at_both_stages_from_both_layouts(tmp_path):
+def test_it_stops_and_resumes_bit_for_bit_at_every_stage_from_both_layouts(tmp_path):
     unbroken = ranks.run(_unbroken_and_stopped, 2, tmp_path, transport="nccl", timeout=300)
     resumed = ranks.run(_resumed, 2, tmp_path, transport="nccl", timeout=300)
     for rank, (stage, layout) in itertools.product((0, 1), STAGES_AND_LAYOUTS):
