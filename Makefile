@@ -1,9 +1,7 @@
 PYTHON ?= python3
-TORCH ?= 2.13.0
+CONSTRAINTS ?= .ci/constraints.txt
 BIN := .venv/bin
-# The oldest of each major version that torch's wheels bring.
-OLDEST_NVRTC := "nvidia-cuda-nvrtc==13.0.*; sys_platform == 'linux'" \
-	"nvidia-cuda-nvrtc-cu12==12.6.*; sys_platform == 'linux'"
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 
 # A file name reaches the demo through the environment, so neither make nor the shell reads it.
 unexport TEXT
@@ -31,13 +29,13 @@ lint: .venv/.installed-dev
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu_check
 
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile torch==$(TORCH)
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(INSTALL) torch
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' $(OLDEST_NVRTC)
-	$(BIN)/pip install --quiet --no-compile --no-deps timm  # its torchvision needs a CUDA torch
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps timm  # its torchvision needs a CUDA torch
 	touch $@

@@ -3,9 +3,11 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests import programs
 
@@ -64,6 +66,13 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(repository, tm
     assert "lattice" in programs.run(
         site / "bin/shardq8", "inspect", "runs/lightning/last.ckpt", **outside
     )
+
+
+def test_installing_never_replaces_a_newer_library():
+    project = tomllib.loads((programs.ROOT / "pyproject.toml").read_text())["project"]
+    lists = project["dependencies"], *project["optional-dependencies"].values()
+    bounds = [bound for lines in lists for line in lines for bound in Requirement(line).specifier]
+    assert {bound.operator for bound in bounds} == {">="}
 
 
 def test_importing_loads_no_framework_and_compiles_nothing(tmp_path):

@@ -26,7 +26,7 @@ from tests.pretend_gpu import races
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-CI_TORCH = re.search(r"TORCH \?= (\S+)", (ROOT / "Makefile").read_text())[1]
+CI_TORCH = re.search(r"^torch==(\S+)", (ROOT / ".ci/constraints.txt").read_text(), re.M)[1]
 
 _module = _driver = None
 _recorders = []
