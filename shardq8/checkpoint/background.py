@@ -31,6 +31,13 @@ class _Outcome(Future[None]):
         return super().exception()
 
 
+def finished() -> Future[None]:
+    """Stands for a background save that had to be written at once."""
+    done: Future[None] = Future()
+    done.set_result(None)
+    return done
+
+
 class _Task(NamedTuple):
     path: str | None
     done: _Outcome

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from shardq8 import _torch_private
 from shardq8._plain import plain_settings
 from shardq8.checkpoint import folders, lines, row_weights, sharded_write, single, tree
-from shardq8.checkpoint.background import BACKGROUND
+from shardq8.checkpoint.background import BACKGROUND, finished
 from shardq8.checkpoint.storage import Location, PathLike
 from shardq8.comm import side_group
 from shardq8.comm.group import Group
@@ -21,6 +21,11 @@ from shardq8.optim import saving
 from shardq8.optim.base import Optimizer8bit
 from shardq8.placement import dtensor
 from shardq8.state.source import Share
+
+EVERY_RANK_SAVES = (
+    "Each holds a part of the state, and they write one checkpoint between them. Move the call out "
+    "of any block such as `if rank == 0:`."
+)
 
 
 def check_layout(layout: object, background: bool = False) -> None:
@@ -108,12 +113,12 @@ def write(
         single.save(content, group, functools.partial(single.write_file, target))
         return None
     job = sharded_write.plan(content, replicated, group)
-    if not background:
+    if (side := side_group.if_reachable(group) if background else None) is None:
         sharded_write.write(job, target, group)
-        return None
+        return finished() if background else None
     with group.together():
         job = job.snapshot()
-    work = functools.partial(sharded_write.write, job, target, side_group.connect(group))
+    work = functools.partial(sharded_write.write, job, target, side)
     return BACKGROUND.save(target.path, work)
 
 

@@ -98,10 +98,7 @@ class Group:
     @property
     def transport(self) -> str:
         """The name of the back end that carries the parameters."""
-        return (
-            self._backends.get(self._home.type if self._home else "")
-            or self._backends[self.device.type]
-        )
+        return self._backends[self.accelerator.type]
 
     @property
     def device(self) -> torch.device:
@@ -111,6 +108,13 @@ class Group:
         if self._home is not None and self._home.type in self._backends:
             return self._home
         return torch.device(next(iter(self._backends)), torch.accelerator.current_device_index())
+
+    @property
+    def accelerator(self) -> torch.device:
+        """Where the parameters travel. With gloo beside NCCL, `device` is the host instead."""
+        if self._home is not None and self._home.type in self._backends:
+            return self._home
+        return self.device
 
     def reduces_natively(self, device: torch.device) -> bool:
         """gloo's reduce-scatter moves as many bytes as its all-reduce: twice what is needed."""
@@ -215,16 +219,22 @@ class Group:
         """Copies each rank's `own` tensors into rank 0's `targets[rank]`, which are on the host.
 
         All are flat. They travel packed end to end, and no rank has more than `most_bytes` of them.
+
+        NCCL's own gather would connect rank 0 to every other rank, and keep that memory for good.
+        An all-gather takes the connections that are open, and brings rank 0 as many bytes.
         """
         width = min(max(_STAGING_BYTES // self.size, _LEAST_MESSAGE_BYTES), max(most_bytes, 1))
         lane = torch.empty(width, dtype=torch.uint8, device=self.device)
-        rows = lane.new_empty(self.size if self.rank == 0 else 0, width)
+        rows = lane.new_empty(0 if self.rank and lane.is_cpu else self.size, width)
         sending, filling = _windows(own, width), [_windows(each, width) for each in targets]
         for _ in range(0, most_bytes, width):
             for column, piece in next(sending, ()):
                 lane[column : column + len(piece)] = piece
-            dist.gather(lane, list(rows) or None, group=self.handle, group_dst=0)
-            for row, windows in zip(rows.cpu(), filling, strict=True):
+            if lane.is_cpu:
+                dist.gather(lane, list(rows) or None, group=self.handle, group_dst=0)
+            else:
+                self.all_gather_into(rows.view(-1), lane)()
+            for row, windows in zip(() if self.rank else rows.cpu(), filling, strict=True):
                 for column, piece in next(windows, ()):
                     piece.copy_(row[column : column + len(piece)])
 
@@ -244,11 +254,14 @@ class Group:
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0, and an empty list elsewhere."""
-        values = [value] * self.size if self.rank == 0 else []
-        if self.size > 1:
-            with self._objects_at_home():
-                dist.gather_object(value, values or None, group=self.handle, group_dst=0)
-        return values
+        if self.size == 1:
+            return [value]
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        sizes = self.everyones(len(own))
+        buffers = [] if self.rank else [bytearray(size) for size in sizes]
+        targets = [[torch.frombuffer(each, dtype=torch.uint8)] for each in buffers]
+        self.gather([own], targets, max(sizes))
+        return list(map(pickle.loads, buffers))
 
     def rank_zeros(self, value: Any) -> Any:
         return self._value_of(0, value)

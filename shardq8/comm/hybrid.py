@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from shardq8.comm import private
 from shardq8.comm.group import Group
 
 _made: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
@@ -42,9 +43,13 @@ def split(world: Group, shard_size: int | None) -> Groups:
 
 
 def _own_of(partition: list[list[int]], main: Any) -> Any:
-    backend = dist.get_backend(main)
+    # A new group would otherwise get torch's default time-out, and not the job's.
+    like_main: dict[str, Any] = {
+        "backend": dist.get_backend(main),
+        "timeout": private.timeout(main),
+    }
     if main.size() == dist.get_world_size():
-        return dist.new_subgroups_by_enumeration(partition, backend=backend)[0]
+        return dist.new_subgroups_by_enumeration(partition, **like_main)[0]
     own = next(ranks for ranks in partition if dist.get_rank() in ranks)
     # The ranks outside `main` are not here to take part.
-    return dist.new_group(own, backend=backend, use_local_synchronization=True)
+    return dist.new_group(own, use_local_synchronization=True, **like_main)

@@ -36,12 +36,13 @@ class Lookout:
         self.progress = progress.Progress()
         self._world, self._rank = weakref.ref(world), dist.get_rank()
         self._pause = max(_LEAST_PAUSE_SECONDS, dist.get_world_size() / _READS_PER_SECOND)
-        self._store, self._server = innermost(world.get_group_store()), None
+        self._store: Any = innermost(world.get_group_store())
+        self._server = None
         if isinstance(self._store, dist.TCPStore):
             # torch logs a stack trace if we ask a server that has closed. This shows it quietly.
             self._server = socket.create_connection((self._store.host, self._store.port))
             # The main thread's connection blocks while it waits, and keeps rank 0's server alive.
-            self._store = self._store.clone()
+            self._store = self._store.clone()  # type: ignore[attr-defined]
         self._boards: list[Board] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="shardq8-lookout", daemon=True)

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardq8._torch_private import needed_for
+
+_for_meetings = needed_for("noticing a call on one rank")
+
 
 def backends(process_group: Any) -> dict[str, str]:
     """Gives the name of the back end for each type of device."""
@@ -23,15 +27,18 @@ def timeout(process_group: Any) -> timedelta:
     return dist.default_pg_timeout
 
 
+@_for_meetings
 def is_destroyed(process_group: Any) -> bool:
     return process_group not in dist.distributed_c10d._world.pg_map
 
 
+@_for_meetings
 def operations_issued(process_group: Any, device_type: str) -> int:
     """NCCL counts its collectives. gloo may count sends and receives too."""
     return process_group._get_backend(torch.device(device_type))._get_sequence_number_for_group()
 
 
+@_for_meetings
 def gloo_collectives_issued() -> dict[str, int]:
     """Counts them by the group's name, from the flight recorder. It takes some milliseconds."""
     record = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(True, False))  # type: ignore[attr-defined]

@@ -31,7 +31,10 @@ class Progress:
         then, counts = self._last_over_gloo
         if operations != then:
             issued = private.gloo_collectives_issued().items()
-            counts = {key: count for name, count in issued if (key := f"{name}/gloo") in operations}
+            recorded = {f"{name}/gloo": count for name, count in issued}
+            # Before a group's first operation, the record is of an earlier group of that name.
+            counts = {key: 0 for key, number in operations.items() if not number}
+            counts |= {key: count for key, count in recorded.items() if operations.get(key)}
             self._last_over_gloo = operations, counts
         return self.on_devices() | counts
 

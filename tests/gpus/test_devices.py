@@ -19,6 +19,7 @@ import shardq8
 import shardq8.fabric
 from shardq8.callbacks import QuantizedCheckpoint
 from shardq8.comm import group as collectives
+from shardq8.comm.group import Group
 from tests import pretend_gpu, ranks
 from tests.checkpoint.common import sharded_run, snapshot
 from tests.engines import common as engines
@@ -156,10 +157,11 @@ def _gathered(path, staging_bytes):
     model, optimizer = shardq8.shard(module, optimizer, bucket_cap_mb=0.03)
     train(alone, expected, 2)
     train(model, optimizer, 2)
+    carry = Group.all_gather_into
     sizes = {"_STAGING_BYTES": staging_bytes, "_LEAST_MESSAGE_BYTES": 1}
     with (
         mock.patch.multiple(collectives, **sizes),
-        mock.patch.object(dist, "gather", side_effect=dist.gather) as gather,
+        mock.patch.object(Group, "all_gather_into", autospec=True, side_effect=carry) as gather,
     ):
         shardq8.save(path, model, optimizer)
     saved = torch.load(path, "cpu")["optimizer_states"][0]
@@ -168,7 +170,7 @@ def _gathered(path, staging_bytes):
 
 
 def test_the_single_layout_gathers_packed_bytes_in_few_collectives(tmp_path):
-    assert on_gpus(_gathered, tmp_path / "ckpt", 1 << 24, size=3) == [1] * 3
+    assert on_gpus(_gathered, tmp_path / "ckpt", 1 << 24, size=3) == [2] * 3  # where, and what
     assert on_gpus(_gathered, tmp_path / "ckpt", 3 * 4099, size=3)[0] > 5
 
 
@@ -180,9 +182,15 @@ def _gloo_fails(folder):
         run = sharded_run(1)
     assert sum("GLOO_SOCKET_IFNAME" in str(each.message) for each in caught) == 1 - dist.get_rank()
     shardq8.save(folder / "ckpt", *run, "sharded", "kept")
-    with pytest.raises(ConnectionError, match="GLOO_SOCKET_IFNAME.*absent0"):
-        shardq8.save(folder / "ckpt", *run, "sharded", background=True)
     assert shardq8.load(folder / "ckpt", *run) == "kept"
+    for extra in ("first", "second"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            saved = shardq8.save(folder / "ckpt", *run, "sharded", extra, background=True)
+        said = sum("absent0" in str(each.message) for each in caught)
+        assert said == (extra == "first" and dist.get_rank() == 0)
+        assert saved.done()
+        assert shardq8.load(folder / "ckpt", *run) == extra
 
     module, callback = Plain(), QuantizedCheckpoint(folder, layout="sharded", background=True)
     with pytest.raises(ConnectionError, match="GLOO_SOCKET_IFNAME"):
