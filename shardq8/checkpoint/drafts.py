@@ -56,6 +56,12 @@ class Draft:
         self.require_claim()
         return self.claim.create(self.descriptor)
 
+    def take_permissions(self) -> None:
+        """A file that is overwritten stays as private as it was."""
+        if self.descriptor is not None and self.target.is_file():
+            with contextlib.suppress(OSError):  # not every file system has permissions
+                os.fchmod(self.descriptor, os.stat(self.target.path).st_mode & 0o777 | 0o600)
+
     def publish(self) -> None:
         try:
             storage.publish(self.claim, self.target)
@@ -74,6 +80,12 @@ class Draft:
 
 def is_draft(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
+
+
+def is_for(claim: Location, name: str) -> bool:
+    """Whether the save that made this claim was writing to that name."""
+    found = _NAME.fullmatch(claim.name)
+    return found is not None and found["target"] == _digest(name, 12)
 
 
 def claimed_tags(folder: Location) -> set[str]:

@@ -64,8 +64,17 @@ def _refusal(folder: Location, foreign: set[str]) -> OSError:
     )
 
 
+def _require_ordinary(target: Location) -> None:
+    if target.is_special() and not target.is_link():
+        raise FileExistsError(
+            f"Cannot save to {target}: it is a device, a pipe or a socket, which the checkpoint "
+            "would replace. Choose another path."
+        )
+
+
 def require_replaceable(target: Location) -> None:
     """For putting a file or a link where there may be a folder."""
+    _require_ordinary(target)
     if target.is_link() or not target.is_folder():
         return
     names = target.names()
@@ -77,6 +86,7 @@ def require_replaceable(target: Location) -> None:
 
 def writes_in_place(target: Location) -> bool:
     """For a sharded save. Otherwise it is written beside the target, and moved there."""
+    _require_ordinary(target)
     if target.is_link() or not target.is_folder():
         if not target.is_local and target.is_file():
             raise FileExistsError(f"Cannot safely turn the file {target} into a folder. Remove it.")
@@ -109,5 +119,7 @@ def link(source: Location, target: Location) -> None:
     require_replaceable(target)
     target.parent.make_folder()
     with drafts.claiming(target) as draft:
-        os.symlink(os.path.relpath(source.path, target.parent.path), draft.spare.path)
+        # The way leads from where the link really lies, which may be behind another link.
+        start, end = (os.path.realpath(each.parent.path) for each in (target, source))
+        os.symlink(os.path.relpath(os.path.join(end, source.name), start), draft.spare.path)
         storage.publish(draft.spare, target)

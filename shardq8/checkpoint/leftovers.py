@@ -5,10 +5,11 @@ be removed now is left for the next one.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import IO
 
-from shardq8.checkpoint import drafts, folders
+from shardq8.checkpoint import drafts, folders, uploads
 from shardq8.checkpoint.storage import Location
 
 
@@ -18,6 +19,7 @@ def clear_around(target: Location) -> None:
     with contextlib.suppress(OSError):
         for claim, its_target in drafts.abandoned(target.parent, target.name):
             # Until then the claim is what tells later saves to look inside.
+            uploads.abort_stale(target.parent, functools.partial(drafts.is_for, claim))
             if its_target is None or clear_inside(its_target):
                 with contextlib.suppress(OSError):
                     drafts.discard(claim) if claim.is_local else claim.delete()
@@ -30,6 +32,7 @@ def clear_inside(folder: Location, saving: bool = False) -> bool:
         if folder.is_link() or not folder.is_folder():
             return True
         for claim, _ in drafts.abandoned(folder, folders.MANIFEST if saving else None):
+            uploads.abort_stale(folder, folders.is_data_file)
             claim.delete()
         # In this order. A save claims its tag before it writes, and its manifest is in place
         # before the claim is gone. So a tag that is in neither place will never be needed.
@@ -49,6 +52,11 @@ def replacing_with_file(target: Location) -> Iterator[IO[bytes]]:
     folders.require_replaceable(target)
     clear_around(target)
     with drafts.claiming(target) as draft:
+        if target.is_on_s3:
+            with uploads.committed_at_end(target) as file:
+                yield file
+            return
         with draft.create() as file:
+            draft.take_permissions()
             yield file
         draft.publish()

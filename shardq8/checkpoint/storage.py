@@ -11,6 +11,7 @@ import glob
 import os
 import pathlib
 import posixpath
+import re
 import secrets
 import shutil
 import stat
@@ -25,6 +26,23 @@ from shardq8._text import printable
 
 PathLike = str | os.PathLike[str]
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_URL = re.compile(r"[^/]*://")  # also a chain, such as simplecache::s3://
+
+
+def _absolute(path: str) -> str:
+    """`..` leads out of where a link points, and not out of the folder that holds the link."""
+    parts = pathlib.PurePath(path).parts
+    if ".." not in parts:
+        return os.path.abspath(path)
+    reached = ""
+    for part in parts:
+        if part == "..":
+            with contextlib.suppress(FileNotFoundError):  # a save makes the folders that it needs
+                os.stat(os.path.join(reached, part))  # it raises if `reached` is a file
+            reached = os.path.dirname(os.path.realpath(reached))
+        else:
+            reached = os.path.join(reached, part)
+    return os.path.abspath(reached)
 
 
 @dataclass(frozen=True)
@@ -34,19 +52,20 @@ class Location:
 
     @classmethod
     def of(cls, path: PathLike) -> "Location":
-        text = os.fspath(path)
+        """A local path means what it does to `open`, except that `~` is the home folder."""
+        text = os.fsdecode(path)
         if not text:
             raise ValueError("The checkpoint's path is empty.")
-        if "://" not in text:
+        if not _URL.match(text):
             protocol, colon, _ = text.partition(":/")
             if colon and protocol in fsspec.available_protocols():
                 raise ValueError(
                     f"{text!r} looks like a URL that has lost a slash, as in pathlib.Path. Pass "
                     f"'{protocol}://...' as a string, or an absolute path for a local folder."
                 )
-            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+            return cls(LocalFileSystem(), _absolute(os.path.expanduser(text)))
         fs, inner = fsspec.core.url_to_fs(text)
-        return cls(fs, inner.rstrip("/"))
+        return cls(fs, _absolute(inner) if isinstance(fs, LocalFileSystem) else inner.rstrip("/"))
 
     def __str__(self) -> str:
         return printable(self.path if self.is_local else self.fs.unstrip_protocol(self.path))
@@ -57,6 +76,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def is_on_s3(self) -> bool:
+        protocols = self.fs.protocol
+        return "s3" in ([protocols] if isinstance(protocols, str) else protocols)
 
     @property
     def parent(self) -> "Location":
@@ -90,6 +114,10 @@ class Location:
             return "directory" if self.fs.info(self.path)["type"] == "directory" else "file"
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def is_special(self) -> bool:
+        """Whether it is a device, a pipe or a socket."""
+        return self.is_local and os.path.exists(self.path) and self.kind() is None
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path) if self.is_local else self.kind() == "file"

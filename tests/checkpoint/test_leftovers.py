@@ -1,5 +1,6 @@
 """What killed saves leave must go before the next save needs the room. A live save's must stay."""
 
+import gc
 import os
 import signal
 import time
@@ -27,6 +28,19 @@ def _before_publishing(action):
     return mock.patch.object(storage, "publish", lambda *places: (action(), publish(*places)))
 
 
+def _before_committing_an_upload(action):
+    import s3fs
+
+    commit = s3fs.S3File.commit
+
+    def noted(file):
+        if not file.autocommit:
+            action()
+        commit(file)
+
+    return mock.patch.object(s3fs.S3File, "commit", noted)
+
+
 def _killed_saves(paths, host):
     """Each rank is a job of its own, which dies when it has written all but the last step."""
     rank = dist.get_rank()
@@ -34,12 +48,14 @@ def _killed_saves(paths, host):
     path, old, new = paths[rank]
     if path.startswith(s3.BUCKET):
         s3.connect()
+    is_upload = path.startswith(s3.BUCKET) and new == "single"
+    before_last_step = _before_committing_an_upload if is_upload else _before_publishing
     if old:
         shardq8.save(path, *run, old, "old")
     dist.barrier()
     with (
         mock.patch("socket.gethostname", return_value=host or os.uname().nodename),
-        _before_publishing(lambda: os.kill(os.getpid(), signal.SIGKILL)),
+        before_last_step(lambda: os.kill(os.getpid(), signal.SIGKILL)),
     ):
         shardq8.save(path, *run, new)
 
@@ -90,18 +106,47 @@ def test_another_machines_save_to_another_name_goes_once_it_has_long_been_idle(t
         assert len(list(folder.rglob("rank-*"))) == (CASES[number][0] == "sharded")
 
 
+def _unfinished_uploads(fs, folder):
+    bucket, prefix, _ = fs.split_path(folder)
+    keys = [upload["Key"] for upload in fs.list_multipart_uploads(bucket)]
+    return [key for key in keys if key.startswith(f"{prefix}/")]
+
+
+def test_on_s3_a_single_file_is_uploaded_in_place(s3_folder, s3_requests):
+    fs, path, run = s3.connect(), f"{s3_folder}/last.ckpt", sharded_run(1)
+    first = len(s3_requests)
+    shardq8.save(path, *run, extra="old")
+    sent = [each.path for each in s3_requests[first:] if each.method == "PUT"]
+    assert [path.endswith("/last.ckpt") for path in sent] == [False, True]  # a claim, and one part
+    assert not fs.transaction.files
+
+    with pytest.raises(TypeError, match="pickle"):
+        shardq8.save(path, *run, extra=(each for each in "new"))
+    with _before_committing_an_upload(mock.Mock(side_effect=KeyboardInterrupt)):  # noqa: SIM117
+        with pytest.raises(KeyboardInterrupt):
+            shardq8.save(path, *run, extra="new")
+    gc.collect()  # an fsspec file closes itself when it is freed
+    assert shardq8.load(path, *run) == "old"
+    assert not _unfinished_uploads(fs, s3_folder)
+    assert len(fs.find(s3_folder)) == 1
+
+
 def test_on_s3_a_killed_save_goes_after_a_day(s3_folder):
     _kill(s3_folder, CASES[:2])
     fs, run = s3.connect(), sharded_run(1)
-    for number, (old, _) in enumerate(CASES[:2]):
+    for number, (old, new) in enumerate(CASES[:2]):
         folder = f"{s3_folder}/{number}"
         left = fs.find(folder)
+        bucket, prefix, _ = fs.split_path(folder)
+        fs.call_s3("create_multipart_upload", Bucket=bucket, Key=f"{prefix}/the user's")
+        assert len(_unfinished_uploads(fs, folder)) == 1 + (new == "single")
         shardq8.save(f"{folder}/other.ckpt", *run)
         assert len(fs.find(folder)) == len(left) + 1
         with mock.patch.object(drafts, "time") as clock:
             clock.time.return_value = time.time() + drafts.REMOTE_IDLE_SECONDS + 5
             shardq8.save(f"{folder}/other.ckpt", *run)
         assert len(fs.find(folder)) == 1 + 3 * bool(old)
+        assert _unfinished_uploads(fs, folder) == [f"{prefix}/the user's"]
     assert shardq8.load(f"{s3_folder}/0/last.ckpt", *run) == "old"
 
 
