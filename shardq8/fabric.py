@@ -7,7 +7,7 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from shardq8.checkpoint import layouts, restoring, sealed
+from shardq8.checkpoint import layouts, restoring, sealed, undo
 from shardq8.comm import side_group
 from shardq8.distributed import api
 from shardq8.distributed.wrappers import unwrapped
@@ -34,6 +34,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
             super().module_to_device(module)
 
     def setup_module(self, module: nn.Module) -> Any:
+        self._group.meet("fabric.setup")
         private.FabricSyncControl().install(self)
         wrapper = self._wrap(module)
         side_group.connect_or_warn(self._group)
@@ -55,6 +56,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
     def save_checkpoint(  # type: ignore[override]
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
+        self._group.meet("fabric.save", way_out=layouts.EVERY_RANK_SAVES)
         models = [each for each in state.values() if isinstance(each, nn.Module)]
         self._saving = True
         try:
@@ -70,6 +72,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
     def load_checkpoint(  # type: ignore[override]
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        self._group.meet("fabric.load")
         content = self._read(path, weights_only)
         if isinstance(state, nn.Module | Optimizer):  # fabric.load_raw
             state, content = {"": state}, {"": content}
@@ -83,19 +86,20 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         found = {key: live for key, live in state.items() if key in content}
         models = {k: unwrapped(live) for k, live in found.items() if isinstance(live, nn.Module)}
         optimizers = {k: live for k, live in found.items() if isinstance(live, Optimizer)}
-        restoring.restore(
-            path,
-            self._group,
-            [(model, content[key]) for key, model in models.items()],
-            [(optimizer, content[key]) for key, optimizer in optimizers.items()],
-            strict,
-        )
         rest = layouts.detach({k: v for k, v in content.items() if k not in models | optimizers})
-        for key in found.keys() & rest.keys():
-            if hasattr(state[key], "load_state_dict"):
-                state[key].load_state_dict(rest.pop(key))
-            else:
-                state[key] = rest.pop(key)
+        others = {key: live for key, live in found.items() if key in rest}
+        stateful = {k: live for k, live in others.items() if hasattr(live, "load_state_dict")}
+        weights = [(model, content[key]) for key, model in models.items()]
+        states = [(optimizer, content[key]) for key, optimizer in optimizers.items()]
+        with (
+            restoring.restoring(path, self._group, weights, states, strict),
+            undo.undoing([undo.AttributesUndo(*stateful.values())]),
+            self._group.together(),
+        ):
+            for key, live in stateful.items():
+                live.load_state_dict(rest.pop(key))
+        for key in others.keys() - stateful.keys():
+            state[key] = rest.pop(key)
         return rest
 
 

@@ -41,6 +41,7 @@ def save(
     """
     optimizers, spread_over = _listed(model, optimizer)
     group, module = spread_over or _all_ranks(model), unwrapped(model)
+    group.meet("shardq8.save", way_out=layouts.EVERY_RANK_SAVES)
     with group.together():
         require_finished_steps([module])
         content = {
@@ -64,6 +65,7 @@ def load(
     """
     optimizers, spread_over = _listed(model, optimizer)
     group = spread_over or _all_ranks(model)
+    group.meet("shardq8.load")
     is_whole = not any(map(dtensor.is_stage_3, model.parameters()))
     content, location, *_ = reading.read(path, group, weights_only, whole_weights=is_whole)
     with group.together(), sealed.blaming(location):

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardq8 import _torch_private
-from shardq8.checkpoint import lines, row_weights, sealed, weight_names
+from shardq8 import _interrupts, _torch_private
+from shardq8.checkpoint import lines, private, row_weights, sealed, tensorfile, weight_names
+from shardq8.checkpoint.undo import AttributesUndo, Undo, is_writable, undoing
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim import loading
@@ -23,46 +24,6 @@ WEIGHT_KEYS = ("state_dict", "model", "model_state_dict")
 OPTIMIZER_KEYS = ("optimizer_states", "optimizer", "optimizer_state_dict")
 
 
-class Undo:
-    """A host copy of a model's tensors, to put back if the load fails later."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._copies = {name: t.detach().to("cpu", copy=True) for name, t in self._tensors()}
-
-    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        named = (*self._module.named_parameters(), *self._module.named_buffers())
-        real = ((name, t) for name, t in named if not nn.parameter.is_lazy(t) and not t.is_meta)
-        return ((name, dtensor.local(tensor)) for name, tensor in real)
-
-    @torch.no_grad()
-    def apply(self) -> None:
-        for name, tensor in self._tensors():
-            if name in self._copies and self._copies[name].shape == tensor.shape:
-                tensor.copy_(self._copies[name])
-
-
-class _OptimizerUndo:
-    """torch's loader replaces an optimizer's containers, and leaves the old ones as they were."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._attributes = [(each, dict(vars(each))) for each in with_inner(optimizer)]
-
-    def apply(self) -> None:
-        for optimizer, attributes in self._attributes:
-            vars(optimizer).update(attributes)
-
-
-@contextmanager
-def undoing(undos: Sequence[Undo | _OptimizerUndo]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        for undo in undos:
-            undo.apply()
-        raise
-
-
 def _matched(module: nn.Module, weights: object) -> tuple[Mapping[str, Any], bool]:
     """The weights under the module's own names, and whether loading them is sure to succeed."""
     if not isinstance(weights, Mapping):
@@ -73,18 +34,51 @@ def _matched(module: nn.Module, weights: object) -> tuple[Mapping[str, Any], boo
             "CPU, give it memory with to_empty(), or shard it at stage 3"
         )
     live = module.state_dict()
-    weights = row_weights.own_parts(live, weight_names.renamed(weights, live))
-    return weights, _fits(live, weights)
+    weights = weight_names.renamed(weights, live)
+    for name, saved in weights.items():
+        is_cut = name in live and dtensor.is_stage_3(live[name])
+        if is_cut and isinstance(saved, Tensor) and not _is_ordinary(saved):
+            raise CheckpointError(
+                f"its weight {name!r} is not an ordinary dense tensor, so it cannot be divided "
+                "among the ranks. Save it as one, as with to_dense()"
+            )
+    weights = row_weights.own_parts(live, weights)
+    return weights, _fits(live, weights) and not _has_own_loading_code(module)
 
 
 def _fits(live: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
-    """If not, the module's own hooks may yet make them."""
-    return live.keys() == weights.keys() and all(
+    """Whether every copy will succeed. If not, the module's own hooks may yet make them fit."""
+    return live.keys() == weights.keys() and all(_takes(live[n], weights[n]) for n in live)
+
+
+def _takes(ours: object, saved: object) -> bool:
+    if isinstance(saved, row_weights.Rows):
+        return _is_ordinary(saved.values)
+    return (
         isinstance(ours, Tensor)
-        and isinstance(weights[name], Tensor | row_weights.Rows)
-        and not nn.parameter.is_lazy(ours)
-        and ours.shape == weights[name].shape
-        for name, ours in live.items()
+        and isinstance(saved, Tensor)
+        and _is_ordinary(ours)
+        and _is_ordinary(saved)
+        and is_writable(ours)
+        and ours.shape == saved.shape
+    )
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+        and (tensor.dtype in tensorfile.DTYPE_NAMES or tensor.dtype == torch.complex128)
+    )
+
+
+def _has_own_loading_code(model: nn.Module) -> bool:
+    """Code that is not torch's may refuse the weights after some have been copied."""
+    return any(
+        not str(getattr(code, "__module__", "")).startswith(("torch.", "shardq8."))
+        for module in model.modules()
+        for code in private.loading_code(module)
     )
 
 
@@ -141,7 +135,23 @@ def restore(
     models: Sequence[tuple[nn.Module, Any]] = (),
     optimizers: Sequence[tuple[Any, Any]] = (),
     strict: bool = True,
+    copies: Sequence[Undo] = (),
 ) -> None:
+    """A collective. `copies` are those of the models, if the caller has taken them already."""
+    with restoring(source, group, models, optimizers, strict, copies):
+        pass
+
+
+@contextmanager
+def restoring(
+    source: object,
+    group: Group,
+    models: Sequence[tuple[nn.Module, Any]] = (),
+    optimizers: Sequence[tuple[Any, Any]] = (),
+    strict: bool = True,
+    copies: Sequence[Undo] = (),
+) -> Iterator[None]:
+    """As `restore`, but the block loads other things, and nothing changes if that fails."""
     unconverted = [
         (optimizer, copy.deepcopy(lines.materialise(state)))
         for optimizer, state in optimizers
@@ -157,19 +167,23 @@ def restore(
             return staged, [(module, *_matched(module, weights)) for module, weights in models]
 
     staged, matched = lines.with_state_at_hand([states, list(models)], group, stage)
-    undos: list[Undo | _OptimizerUndo] = []
-    with undoing(undos), group.together(), sealed.blaming(source):
-        # A copy is the price of trying what may not fit, so the usual load makes none.
-        doubtful = not all(fits for *_, fits in matched)
-        if doubtful:
-            undos += [Undo(module) for module, _ in models]
-            for module, weights, _ in matched:
-                load_weights(module, weights, strict)
-        for optimizer, state in unconverted:  # there is no trying these out first
-            undos.append(_OptimizerUndo(optimizer))
-            _load_unconverted(optimizer, state)
-    for module, weights, _ in () if doubtful else matched:
-        load_weights(module, weights, strict)
+    undos: list[Undo | AttributesUndo] = []
+    # A copy is the price of trying what may not fit, so the usual load makes none.
+    doubtful = not all(fits for *_, fits in matched)
+    with undoing(undos):
+        with group.together(), sealed.blaming(source):
+            if doubtful:
+                undos += copies or [Undo(module) for module, _ in models]
+                for module, weights, _ in matched:
+                    load_weights(module, weights, strict)
+            for optimizer, state in unconverted:  # there is no trying these out first
+                undos.append(AttributesUndo(*with_inner(optimizer)))
+                _load_unconverted(optimizer, state)
+        yield
+    with _interrupts.deferred():
+        for module, weights, _ in () if doubtful else matched:
+            load_weights(module, weights, strict)
+        for each in staged:
+            each.commit(quiet=group.rank != 0)
     for each in staged:
-        each.commit(quiet=group.rank != 0)
         each.announce()

@@ -83,8 +83,10 @@ def blaming(location: object) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        named = CheckpointError(f"Cannot load {printable(location)}: {str(error).rstrip('.')}.")
-        raise named from error.__cause__
+        named = CheckpointError(printable(f"Cannot load {location}: {str(error).rstrip('.')}."))
+        # A traceback would print the cause, and names from the file with it, as they are.
+        is_harmless = str(error.__cause__).replace("\n", "").replace("\t", "").isprintable()
+        raise named from (error.__cause__ if is_harmless else None)
     except MemoryError as error:
         raise CheckpointError(
             f"Cannot load {printable(location)}: it needs more host memory than this process can "

@@ -32,10 +32,14 @@ _BLOCK = max(codec.block for codec in CODECS.values())
 @dataclass(frozen=True)
 class _AllRanks(Owners):
     group: Group
+    world: Group
 
     def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
         self.group.all_reduce(tensor, op)
         return tensor
+
+    def meet(self, call: str, note: str = "") -> list[str]:
+        return self.world.meet(call, note)
 
 
 class LaneLayout(ModelLayout):
@@ -54,7 +58,7 @@ class LaneLayout(ModelLayout):
         """Those that have a place although no optimizer steps them."""
         self._loads = [0] * self.ranks
         self.view_guard: BucketViewGuard | None = None
-        self._bucket_bytes, self._owners = bucket_bytes, _AllRanks(self.shards)
+        self._bucket_bytes, self._owners = bucket_bytes, _AllRanks(self.shards, self.group)
 
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self.require_members(codecs)

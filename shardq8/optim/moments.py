@@ -43,6 +43,12 @@ def moments(optimizer: Optimizer, param: Tensor) -> Iterator[dict[str, Any]]:
     core = core_of(ours)
     core.require_finished_step()
     spec = next(spec for spec in core.plan().specs if spec.param is param)
+    asked = spec.placement.owners.meet("shardq8.moments", spec.label)
+    if other := next((label for label in asked if label != spec.label), None):
+        raise ValueError(
+            f"This rank called moments for {spec.label}, and another for {other}. Every rank must "
+            "open the same parameters, in the same order."
+        )
     with torch.no_grad():
         stored = param_state.stored_in(fitting.usable(spec, ours.state.get(param, {})))
         state = {"step": stored["step"].to("cpu", torch.float32), **_gathered(spec, stored)}

@@ -16,6 +16,10 @@ class Owners:
         """Counts each part once, however many replicas it has. It may overwrite `tensor`."""
         return tensor
 
+    def meet(self, call: str, note: str = "") -> list[str]:
+        """Comes before the collectives of a user's call, which may be on one rank alone."""
+        return [note]
+
 
 ALONE = Owners()
 
@@ -51,6 +55,10 @@ class Placement:
     def grad_for_norm(self, param: Tensor, grad: Tensor, order: float) -> Tensor:
         """`local_grad`, or any tensor that has the same norm."""
         return self.local_grad(param, grad)
+
+    def knows_norm(self, grad: Tensor) -> bool:
+        """Whether `grad` can give the L2 norm of the whole gradient without other processes."""
+        return False
 
     def check(self, param: Tensor, label: str) -> None:
         """Raises if the parameter cannot be stepped or loaded here."""

@@ -1,5 +1,6 @@
 """`shardq8.transformers.shard` on an Accelerator, against a plain one."""
 
+import copy
 import os
 import pathlib
 import signal
@@ -8,7 +9,10 @@ import pytest
 import torch
 
 import shardq8
+from shardq8.errors import LoneCallError
+from tests.checkpoint.common import snapshot
 from tests.engines import hugging_face as hf
+from tests.models import assert_identical
 
 
 class _Job:
@@ -80,6 +84,46 @@ def _resumes(folder, expected):
 
 def test_it_trains_as_a_plain_accelerator_does_and_resumes_on_fewer_ranks(tmp_path):
     hf.run(_resumes, 1, tmp_path, hf.run(_trains, 2, tmp_path)[0])
+
+
+def _held(job):
+    return [snapshot(job.module, job.optimizer), copy.deepcopy(job.schedule.state_dict())]
+
+
+def _makes_mistakes(folder):
+    os.chdir(folder)
+    os.environ["HOME"] = str(folder / "home")
+    job = _Job({"stage": 2})
+    accelerator = job.accelerator
+    for step, name in enumerate(("save_state", "load_state")):
+        if accelerator.is_main_process:
+            with pytest.raises(LoneCallError, match=f"{name} must be called on every rank"):
+                getattr(accelerator, name)("alone")
+        job.train(step)
+    assert not os.path.exists("alone")
+
+    accelerator.save_state("~/saved")
+    assert not os.path.exists("~")
+    expected = job.train(2)
+    hf.assert_equal(_Job({"stage": 2}).load("~/saved").train(2), expected)
+
+    # To Accelerate's project folder, and so to all that is saved there, ~ is an ordinary name.
+    first = _Job({}, **_numbered("~/project"))
+    first.train(0)
+    first.accelerator.save_state()
+    assert not (folder / "home/project").exists()
+    hf.assert_equal(_Job({}, **_numbered("~/project")).load().train(1), first.train(1))
+
+    # Accelerate counts such objects last, when it has loaded all else.
+    accelerator.register_for_checkpointing(torch.nn.Linear(1, 1))
+    before = _held(job)
+    with pytest.raises(RuntimeError, match="Number of custom checkpoints"):
+        job.load("~/saved")
+    assert_identical(_held(job), before)
+
+
+def test_lone_calls_a_tilde_and_a_refused_load_do_no_harm(tmp_path):
+    hf.run(_makes_mistakes, 2, tmp_path)
 
 
 def _numbered(folder):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import shardq8
 from shardq8.cli import main
+from shardq8.errors import LoneCallError
 from tests.engines import hugging_face as hf
 from tests.engines.hugging_face import shard, tiny_model, trained, trainer_for
 
@@ -83,6 +84,39 @@ def _resumes_exactly(folder):
 
 def test_it_resumes_bit_for_bit(tmp_path):
     hf.run(_resumes_exactly, 2, tmp_path)
+
+
+def _makes_mistakes(folder, checkpoint):
+    from transformers import Trainer, TrainerCallback
+
+    trainer = shard(_trainer(folder), 2)
+    with pytest.raises(shardq8.CheckpointError, match="optimizer.pt"):
+        trainer.train(checkpoint)
+    hf.assert_equal(hf.weights_of(trainer.model), hf.weights_of(tiny_model()))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(Trainer, "_save_rng_state")
+        with pytest.raises(RuntimeError, match="'_save_rng_state', which transformers"):
+            shard(_trainer(folder))
+
+    class SavesAlone(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_save = state.is_world_process_zero
+
+    trainer = shard(_trainer(folder, given={"callbacks": [SavesAlone()]}), 2)
+    if dist.get_rank() == 0:
+        with pytest.raises(LoneCallError, match="must be called on every rank.*should_save"):
+            trainer.train()
+    else:
+        with pytest.raises(RuntimeError, match="by peer"):  # once rank 0 has exited
+            trainer.train()
+
+
+def test_a_refused_resume_and_a_save_on_one_rank_do_no_harm(saved, tmp_path):
+    checkpoint = shutil.copytree(saved[0] / "lattice/checkpoint-2", tmp_path / "checkpoint-2")
+    os.truncate(checkpoint / "optimizer.pt", 1000)
+    hf.run(_makes_mistakes, 2, tmp_path / "run", checkpoint)
+    assert not list(tmp_path.glob("run/checkpoint-*"))
 
 
 def _killed_in_save(folder, step, method):

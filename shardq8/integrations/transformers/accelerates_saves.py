@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardq8.checkpoint.storage import Location
 from shardq8.comm.group import Group
 from shardq8.integrations.transformers import folder
 
@@ -24,7 +23,7 @@ def named(target: Path, group: Group, leads_node: bool) -> Iterator[Path]:
     with group.together():
         if leads_node:
             with contextlib.suppress(OSError):  # a node that shares the disk may be at it too
-                Location.of(target / _DRAFT).delete()
+                folder.at(target / _DRAFT).delete()
     if not group.rank_zeros(_is_finished(target)):
         yield target
         return
@@ -46,8 +45,8 @@ def finish(target: Path, group: Group, leads_node: bool) -> None:
                     final = target / path.relative_to(ready)
                     final.parent.mkdir(parents=True, exist_ok=True)
                     path.replace(final)
-                Location.of(target).sync_folder()
-                Location.of(ready).delete()
+                folder.at(target).sync_folder()
+                folder.at(ready).delete()
 
 
 def _turns(group: Group, leads_node: bool) -> tuple[bool, bool]:
@@ -81,7 +80,7 @@ def newest(project: Any, group: Group) -> str | None:
     """None leaves the choice to Accelerate."""
     with group.together():
         finished = filter(_is_finished, _newest_first(project) if group.rank == 0 else ())
-        found = next(map(str, finished), None)
+        found = next((str(each.absolute()) for each in finished), None)
     return group.rank_zeros(found)
 
 

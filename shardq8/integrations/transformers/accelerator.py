@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from shardq8.checkpoint import undo
 from shardq8.comm.group import Group
 from shardq8.distributed import api
 from shardq8.distributed.settings import Settings
@@ -27,6 +28,11 @@ from shardq8.integrations.transformers import (
 )
 from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector
+
+_EVERY_PROCESS_SAVES = (
+    "Each holds a part of the optimizer's state, and they write one folder between them. Move the "
+    "call out of any block such as `if accelerator.is_main_process:`."
+)
 
 
 @dataclass(frozen=True)
@@ -103,6 +109,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         # That mode places, autocasts and compiles, and leaves out only DDP.
         module = super().prepare_model(model, device_placement, evaluation_mode=True)
         private.forget_preparation(module)
+        group.meet("accelerator.prepare")
         wrapper = api.wrap(module, request.settings, group, _ddp_options(self, request))
         wrappers.append(wrapper)
         if self.ddp_handler and isinstance(wrapper, DistributedDataParallel):
@@ -146,15 +153,17 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         """Accelerate would remove or overwrite an earlier save before it began this one."""
         project, group = self.project_configuration, self.shardq8.group
+        group.meet("accelerator.save_state", way_out=_EVERY_PROCESS_SAVES)
         save = functools.partial(self._save_whole, args=args, kwargs=kwargs)
         if project.automatic_checkpoint_naming:
             with accelerates_saves.numbered(project, group):
                 return save(None)
         if output_dir is None:
             raise ValueError("save_state needs a folder, unless automatic_checkpoint_naming is on.")
-        with accelerates_saves.named(Path(output_dir), group, self.is_local_main_process) as draft:
+        target = Path(output_dir).expanduser()  # as Accelerate's `load_state` does
+        with accelerates_saves.named(target, group, self.is_local_main_process) as draft:
             save(str(draft))
-        return Path(output_dir)
+        return target
 
     def _save_whole(self, output_dir: str | None, args: Any, kwargs: Any) -> Any:
         group = self.shardq8.group
@@ -176,6 +185,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         project, group = self.project_configuration, self.shardq8.group
+        group.meet("accelerator.load_state")
         weights_only = (load_kwargs or {}).get("weights_only", True)
         if input_dir is not None:
             accelerates_saves.finish(
@@ -184,16 +194,25 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         elif project.automatic_checkpoint_naming:
             input_dir = accelerates_saves.newest(project, group)
 
-        def load_optimizers(_models: object, input_dir: str) -> None:
+        def check_optimizers(_models: object, input_dir: str) -> None:
             for index, each in enumerate(optimizers):
                 path = Path(input_dir, folder.accelerates_optimizer(index))
-                state_files.load(each, path, group, weights_only)
+                loads.enter_context(state_files.loading(each, path, group, weights_only))
+            loads.enter_context(group.together())  # for the files that Accelerate reads next
 
         with (
+            undo.undoing(self._copies()),
+            contextlib.ExitStack() as loads,
             private.optimizers_hidden(self) as optimizers,
-            self.register_load_state_pre_hook(load_optimizers),
+            self.register_load_state_pre_hook(check_optimizers),
         ):
             super().load_state(input_dir, load_kwargs, **kwargs)
+
+    def _copies(self) -> list[undo.Undo | undo.AttributesUndo]:
+        """Accelerate loads one file after another, and any of them may turn out not to fit."""
+        schedulers = [each.scheduler for each in private.prepared_schedulers(self)]
+        models = map(undo.Undo, private.prepared_models(self))
+        return [*models, undo.AttributesUndo(*schedulers, self.scaler)]
 
     def free_memory(self, *objects: Any) -> Any:
         self.shardq8.wrappers.clear()  # one that the user still holds goes on working, as DDP does

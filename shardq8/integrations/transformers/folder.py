@@ -16,6 +16,11 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
+def at(path: str | Path) -> Location:
+    """Both libraries give their paths to `open`, to which `~` is an ordinary name."""
+    return Location.of(Path(path).absolute())
+
+
 def accelerates_optimizer(index: int) -> str:
     return f"optimizer_{index}.bin" if index else "optimizer.bin"
 
@@ -58,4 +63,4 @@ def discard(saved: Path, last_file: str) -> None:
     """The file that marks it as finished goes first, in case this is killed halfway."""
     if not saved.is_symlink():
         (saved / last_file).unlink(missing_ok=True)
-    Location.of(saved).delete()
+    at(saved).delete()

@@ -7,15 +7,30 @@ from typing import Any
 
 from torch import nn
 
+from shardq8._library import Library
 
+_for_accelerators = Library("accelerate").needed_for("shardq8.transformers")
+
+
+@_for_accelerators
 def prepared_optimizers(accelerator: Any) -> list[Any]:
     return accelerator._optimizers
+
+
+@_for_accelerators
+def prepared_models(accelerator: Any) -> list[nn.Module]:
+    return accelerator._models
+
+
+@_for_accelerators
+def prepared_schedulers(accelerator: Any) -> list[Any]:
+    return accelerator._schedulers
 
 
 @contextmanager
 def optimizers_hidden(accelerator: Any) -> Iterator[list[Any]]:
     """Inside, `save_state` and `load_state` leave the optimizers out."""
-    optimizers, accelerator._optimizers = accelerator._optimizers, []
+    optimizers, accelerator._optimizers = prepared_optimizers(accelerator), []
     try:
         yield optimizers
     finally:
@@ -25,6 +40,16 @@ def optimizers_hidden(accelerator: Any) -> Iterator[list[Any]]:
 def forget_preparation(module: nn.Module) -> None:
     """An Accelerator does nothing to a module with this mark, and would not wrap it in DDP."""
     vars(module).pop("_is_accelerate_prepared", None)
+
+
+def require_trainer_internals(trainer_class: type) -> None:
+    """If one were renamed, our override would never run, and one rank's state would be saved."""
+    Library("transformers").require(
+        trainer_class,
+        *("_inner_training_loop", "_get_output_dir", "_save_checkpoint", "_save_rng_state"),
+        *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
+        feature="shardq8.transformers",
+    )
 
 
 class TrainerInternals:

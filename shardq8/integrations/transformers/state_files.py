@@ -3,6 +3,8 @@
 Each function is a collective.
 """
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 from shardq8.checkpoint import layouts, reading, restoring
 from shardq8.comm.group import Group
+from shardq8.integrations.transformers import folder
 
 
 def bare(optimizer: Any) -> Any:
@@ -21,9 +24,12 @@ def bare(optimizer: Any) -> Any:
 def save(optimizer: Any, path: Path, group: Group) -> None:
     with group.together():
         shares = layouts.shares_of(bare(optimizer), group, replicated=True)
-    layouts.write(shares, path, group, "single")
+    layouts.write(shares, folder.at(path).path, group, "single")
 
 
-def load(optimizer: Any, path: Path, group: Group, weights_only: bool = True) -> None:
-    content, location, *_ = reading.read(path, group, weights_only)
-    restoring.restore(location, group, optimizers=[(bare(optimizer), content)])
+@contextlib.contextmanager
+def loading(optimizer: Any, path: Path, group: Group, weights_only: bool = True) -> Iterator[None]:
+    """Checks the file at once. The optimizer changes only if the block succeeds."""
+    content, location, *_ = reading.read(folder.at(path).path, group, weights_only)
+    with restoring.restoring(location, group, optimizers=[(bare(optimizer), content)]):
+        yield

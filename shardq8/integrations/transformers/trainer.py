@@ -10,7 +10,8 @@ from torch import optim
 from transformers import Trainer
 
 from shardq8._log import log
-from shardq8.checkpoint import layouts, reading
+from shardq8._text import printable
+from shardq8.checkpoint import layouts, reading, undo
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.integrations.transformers import (
@@ -22,10 +23,11 @@ from shardq8.integrations.transformers import (
     subclassing,
     trainers_saves,
 )
-from shardq8.integrations.transformers.private import TrainerInternals
+from shardq8.integrations.transformers.private import TrainerInternals, require_trainer_internals
 from shardq8.optim.base import Optimizer8bit
 
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
+_EVERY_RANK_SHOULD_SAVE = "A callback that sets control.should_save must do so on all of them."
 
 
 def adapt(trainer: Any, request: accelerator.Request) -> None:
@@ -34,6 +36,7 @@ def adapt(trainer: Any, request: accelerator.Request) -> None:
             "shardq8.transformers.shard takes a Trainer or an Accelerator that you have "
             f"constructed, not a {type(trainer).__name__}. For a model, use shardq8.shard."
         )
+    require_trainer_internals(Trainer)
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         refusals.check_engine(trainer, request.settings, request.ddp_options)
         subclassing.insert(trainer, EngineTrainer)
@@ -58,6 +61,7 @@ class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         group, output_dir = self._ranks, Path(self.args.output_dir)
+        group.meet("trainer.train")
         with group.together():
             if self.args.should_save:
                 trainers_saves.settle(output_dir)
@@ -85,6 +89,7 @@ class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
     @contextlib.contextmanager
     def _around_save(self, checkpoint: Path) -> Iterator[None]:
         group, limit = self._ranks, self.args.save_total_limit
+        group.meet("The Trainer's save", way_out=_EVERY_RANK_SHOULD_SAVE)
         with group.together():
             if self.args.should_save:
                 trainers_saves.make_way(checkpoint)
@@ -127,9 +132,9 @@ def _to_resume(choice: Any, output_dir: Path) -> str:
         return trainers_saves.newest(output_dir).name
     if Path(choice).is_dir() and not trainers_saves.is_finished(Path(choice)):
         raise CheckpointError(
-            f"Cannot resume from {choice}: it has no whole {folder.TRAINER_STATE}, so it is no "
-            "checkpoint or its save did not finish. resume_from_checkpoint=True takes the newest "
-            "finished one."
+            f"Cannot resume from {printable(choice)}: it has no whole {folder.TRAINER_STATE}, so "
+            "it is no checkpoint or its save did not finish. resume_from_checkpoint=True takes the "
+            "newest finished one."
         )
     return Path(choice).name
 
@@ -137,9 +142,18 @@ def _to_resume(choice: Any, output_dir: Path) -> str:
 class ShardedTrainer(_Common):
     """In place of DDP. Its Accelerator shards, and its checkpoints hold the state of all ranks."""
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    _before_resuming: list[undo.Undo]
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         refusals.check_trainer(self, self.shardq8.settings)  # the arguments may have been changed
-        return super().train(*args, **kwargs)
+        # The Trainer loads the weights before there is an optimizer, which may refuse its state.
+        copies = [undo.Undo(self.model, with_frozen=False)] if resume_from_checkpoint else []
+        self._before_resuming = copies
+        try:
+            with undo.undoing(copies):
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            copies.clear()
 
     @contextlib.contextmanager
     def _around_run(self) -> Iterator[None]:
@@ -156,17 +170,21 @@ class ShardedTrainer(_Common):
     def _save_state(self, checkpoint: Path) -> None:
         state_files.save(self.optimizer, checkpoint / folder.OPTIMIZER, self._ranks)
         schedule = self.lr_scheduler.state_dict()
-        layouts.write(schedule, checkpoint / folder.SCHEDULER, self._ranks, "single")
+        layouts.write(
+            schedule, folder.at(checkpoint / folder.SCHEDULER).path, self._ranks, "single"
+        )
 
     def _load_state(self, checkpoint: Path) -> None:
-        paths = checkpoint / folder.OPTIMIZER, checkpoint / folder.SCHEDULER
-        if not any(self._ranks.everyones(any(path.exists() for path in paths))):
-            if self._ranks.rank == 0:  # as after save_only_model
-                log.warning("%s has no optimizer state or schedule: both start afresh.", checkpoint)
-            return
-        schedule = layouts.detach(reading.read(paths[1], self._ranks).content)
-        state_files.load(self.optimizer, paths[0], self._ranks)
-        self.lr_scheduler.load_state_dict(schedule)
+        group, paths = self._ranks, (checkpoint / folder.OPTIMIZER, checkpoint / folder.SCHEDULER)
+        if any(group.everyones(any(path.exists() for path in paths))):
+            schedule = layouts.detach(reading.read(folder.at(paths[1]).path, group).content)
+            with state_files.loading(self.optimizer, paths[0], group):
+                self.lr_scheduler.load_state_dict(schedule)
+        elif group.rank == 0:  # as after save_only_model
+            log.warning(
+                "%s has no optimizer state or schedule: both start afresh.", printable(checkpoint)
+            )
+        self._before_resuming.clear()
 
 
 class EngineTrainer(_Common):

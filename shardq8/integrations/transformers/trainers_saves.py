@@ -9,14 +9,14 @@ from pathlib import Path
 from transformers.trainer_utils import sort_checkpoints
 
 from shardq8._log import log
-from shardq8.checkpoint.storage import Location
+from shardq8._text import printable
 from shardq8.integrations.transformers import folder
 
 _ASIDE = "replaced-"  # the Trainer looks only at names that start with "checkpoint-"
 
 
 def is_finished(checkpoint: Path) -> bool:
-    return folder.finished_step(Location.of(checkpoint)) is not None
+    return folder.finished_step(folder.at(checkpoint)) is not None
 
 
 def make_way(checkpoint: Path) -> None:
@@ -55,11 +55,12 @@ def rotate(newest: Path, limit: int, best: str | None) -> None:
 
 
 def newest(output_dir: Path) -> Path:
-    for name in folder.checkpoints(Location.of(output_dir)):
+    for name in folder.checkpoints(folder.at(output_dir)):
         if is_finished(output_dir / name):
             return output_dir / name
-        log.warning("shardq8 passes over %s, whose save did not finish.", output_dir / name)
+        passed = printable(output_dir / name)
+        log.warning("shardq8 passes over %s, whose save did not finish.", passed)
     raise ValueError(
-        f"There is no finished checkpoint in {output_dir}. To start afresh, leave "
+        f"There is no finished checkpoint in {printable(output_dir)}. To start afresh, leave "
         "resume_from_checkpoint out."
     )
