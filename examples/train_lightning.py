@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--steps-per-epoch", type=int, default=150)
     parser.add_argument("--devices", type=int, default=min(torch.cuda.device_count(), 2) or 2)
-    parser.add_argument("--stage", type=int, default=1, choices=(1, 2))
+    parser.add_argument("--stage", type=int, default=1, choices=(1, 2, 3))
     parser.add_argument("--layout", default="single", choices=("single", "sharded"))
     args = parser.parse_args()
     try:

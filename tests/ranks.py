@@ -29,6 +29,8 @@ from tests.strict_collectives import strict_collectives
 # Forking from a server that has these imported starts a rank in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preloaded"])
+SHARING = "RANKS_SHARE_GPUS_OVER"
+"""Set to "nccl" or "gloo", this variable lets ranks that outnumber the GPUs share the first."""
 _device = torch.device("cpu")
 
 
@@ -45,7 +47,10 @@ def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
     pretend one, unless the machine has enough. As in many scripts, nothing calls `set_device`.
     A race between the streams of a pretend GPU fails the run.
     """
-    pretend = transport == "nccl" and torch.cuda.device_count() < size and pretend_gpu.library()
+    gpus, pretend = torch.cuda.device_count(), None
+    if transport == "nccl" and gpus < size:
+        transport = "shared" if SHARING in os.environ else transport
+        pretend = None if transport == "shared" and gpus else pretend_gpu.library()
     with tempfile.TemporaryDirectory() as folder, races.forbidden() as variables:
         details = (size, folder, transport, pretend, {**os.environ, **variables}, function, args)
         ranks = [CONTEXT.Process(target=_main, args=(rank, *details)) for rank in range(size)]
@@ -135,10 +140,12 @@ def _main(rank, size, folder, transport, pretend, environment, function, args):
             buckets.DIRECT_ELEMENTS = 256
         if transport == "nccl":
             _device = torch.device("cuda", rank)
+        if transport == "shared":
+            _device = _pose_as_a_host(rank)
         if pretend:
-            pretend_gpu.plug_in(pretend, size)
+            pretend_gpu.plug_in(pretend, 1 if transport == "shared" else size)
         dist.init_process_group(
-            "nccl" if transport == "nccl" else "gloo",
+            {"nccl": "nccl", "shared": os.environ.get(SHARING)}.get(transport, "gloo"),
             store=dist.FileStore(f"{folder}/store", size),
             rank=rank,
             world_size=size,
@@ -149,6 +156,14 @@ def _main(rank, size, folder, transport, pretend, environment, function, args):
         torch.save(result, f"{folder}/{rank}.result")
     except BaseException:
         Path(folder, f"{rank}.failed").write_text(traceback.format_exc())
+
+
+def _pose_as_a_host(rank):
+    """NCCL refuses two ranks on one GPU only if their hosts' ids are the same too."""
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", LOCAL_RANK="0", GROUP_RANK=str(rank))
+    # Otherwise it would look for a network card, or an NVLink, between the two.
+    os.environ.update(NCCL_NET="Socket", NCCL_SOCKET_IFNAME=_loopback(), NCCL_MNNVL_ENABLE="0")
+    return torch.device("cuda", 0)
 
 
 def _loopback():

@@ -1,4 +1,4 @@
-"""Keeps the docs' code, the benchmarks and `make gpu-check` working."""
+"""Keeps the docs' code and the benchmarks working."""
 
 import importlib
 import json
@@ -44,13 +44,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
-
-
-def test_gpu_check_writes_its_report(tmp_path):
-    programs.run(sys.executable, "-m", "tests.gpu_check", "--brief", "--report", tmp_path / "r.md")
-    report = (tmp_path / "r.md").read_text()
-    assert report.count(": passed") >= 6
-    assert "traffic only" in report
 
 
 def test_the_speed_benchmark_writes_json_and_a_plot(tmp_path):

@@ -27,6 +27,8 @@ def _fit(stage, epochs, layout="single", resume=None):
     module = LanguageModel()
     strategy = ShardQ8Strategy(stage, checkpoint_layout=layout)
     options = {"use_distributed_sampler": True, "gradient_clip_val": 1.0}
+    if torch.cuda.device_count() < 2:  # the ranks share it, as if from two hosts
+        options |= {"devices": 1, "num_nodes": 2}
     run = trainer(strategy, max_epochs=epochs, limit_val_batches=0, **options)
     windows = tiny_lm.random_windows(tiny_lm.read_text(None), count=12, length=64, seed=0)
     run.fit(module, DataLoader(windows, batch_size=2), ckpt_path=resume)

@@ -3,6 +3,7 @@
 Every collective is an all-gather of the inputs, from which each rank works out its own result.
 """
 
+import os
 import types
 import zlib
 from datetime import timedelta
@@ -122,6 +123,7 @@ class Communicator:
     def _everyones(self, flat, call):
         """A row for each rank, once it is clear that all are making the same call."""
         index = -1 - self._rank if self._device is None else self._device.index
+        index += zlib.crc32(os.environ.get("NCCL_HOSTID", "").encode())
         header = torch.tensor([zlib.crc32(repr(call).encode()), index], device="cpu")
         content = flat.view(torch.uint8)
         head, tail = content[:_WITH_HEADER], content[_WITH_HEADER:]

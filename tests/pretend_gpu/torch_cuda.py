@@ -22,7 +22,7 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, *_, **__):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        return torch.Event("cuda", enable_timing=enable_timing)  # it times no subclass
 
 
 def _index(device):

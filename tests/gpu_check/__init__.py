@@ -1,0 +1,1 @@
+"""`make gpu-check`: the most that ten minutes on this machine's GPUs can tell."""

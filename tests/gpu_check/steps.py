@@ -1,0 +1,90 @@
+"""What the check runs. The steps of a phase share its time limit, and may run side by side."""
+
+import shutil
+import sys
+from typing import NamedTuple
+
+from tests import programs
+from tests.gpu_check.running import MEASURED, Step
+
+_MODULE = (sys.executable, "-m")
+PYTEST = (*_MODULE, "pytest", "-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider")
+PYTEST += ("-p", "tests.gpu_check.outcomes")
+PROBE = Step("two ranks", (*_MODULE, "tests.gpu_check.probe"))
+PROBE_SECONDS = 35
+"""For each of two transports. The second is tried only if the first fails."""
+
+ON_RANKS = {
+    "the demo's model at each stage": ("gpus/test_main_job.py", "every_stage"),
+    "gradients": ("distributed/test_gradients.py", ""),
+    "the bits of one process": ("distributed/test_same_bits.py", ""),
+    "stage 3": ("engines/test_stage_3.py", ""),
+    "side streams in the model": ("gpus/test_side_branches.py", ""),
+    "checkpoints": ("checkpoint/test_resharding.py", ""),
+    "stepping in backward": ("distributed/test_step_in_backward.py", ""),
+    "compression": ("distributed/test_compress.py", ""),
+    "groups of ranks": ("distributed/test_shard_size.py", ""),
+    "offload": ("gpus/test_offload.py", ""),
+}
+"""A file of tests, and which of those that are marked `nccl` to take."""
+
+
+class Phase(NamedTuple):
+    seconds: int
+    """Together with the two probes these come to less than 10 minutes."""
+    steps: list[Step]
+    most_jobs: int = 1
+
+
+def _tests(name, path, selection, *options, lacking=None):
+    return Step(name, (*PYTEST, f"tests/{path}", "-k", selection, *options), lacking=lacking)
+
+
+def _kernels(is_rehearsal):
+    needs_real = "a pretend GPU cannot" if is_rehearsal else None
+    files = sorted(programs.ROOT.glob("tests/kernels/test_contract_*.py"))
+    parts = {path.stem.removeprefix("test_contract_"): f"kernels/{path.name}" for path in files}
+    contract = {part: _tests(f"kernels: {part}", path, "cuda") for part, path in parts.items()}
+    tool = "compute-sanitizer"
+    found = shutil.which(tool) or shutil.which(f"/usr/local/cuda/bin/{tool}")
+    uncached = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")  # or an overrun would stay in a block
+    sanitized = (*uncached, found, "--error-exitcode=1", *contract["layouts"].command)
+    return [
+        Step("self-checks", (*_MODULE, "shardq8", "check")),
+        Step(
+            tool, sanitized, lacking=needs_real or (None if found else f"{tool} is not installed")
+        ),
+        *contract.values(),
+        _tests("a step on a side stream", "test_side_streams.py", "", lacking=needs_real),
+        _tests("graph capture", "optim/test_cuda_graphs.py", "real_graph", lacking=needs_real),
+    ]
+
+
+def phases(scratch, is_rehearsal):
+    """A rehearsal has the same steps, at sizes that suit a pretend GPU."""
+
+    def sized(real, small):
+        return small if is_rehearsal else real
+
+    def benchmark(name, module, *options):
+        return Step(name, (*_MODULE, f"benchmarks.{module}", *options), MEASURED)
+
+    compiling = Step("compiling", (*_MODULE, "tests.gpu_check.compiling", *sized((), ["--brief"])))
+    bandwidth = benchmark(
+        "a step's speed", "bandwidth", *sized((), ["--model=gpt-1m", "--steps=1"])
+    )
+    # torchao would spend the whole time limit compiling.
+    peers = ("--peers", "bitsandbytes", "flashoptim", "--models", "lora", "resnet50", "gpt2")
+    small = ("--peers", "--models=gpt-1m", "--rounds=1")
+    speed = benchmark("smaller models' speed", "speed", *sized(peers, small))
+    memory = benchmark("memory beside the plan", "peak_memory", *sized((), ["--width=128"]))
+    steps_per_epoch = f"--steps-per-epoch={sized(50, 1)}"
+    demo = Step("demo", (sys.executable, "examples/demo.py", "--runs", scratch, steps_per_epoch))
+    on_ranks = [_tests(name, *where, "-m", "nccl") for name, where in ON_RANKS.items()]
+    return [
+        Phase(70, [compiling]),
+        Phase(80, [bandwidth, speed]),
+        Phase(110, _kernels(is_rehearsal), most_jobs=12),
+        # NCCL's kernels spin while they wait, so ranks that share a GPU slow each other down.
+        Phase(240, [memory, demo, *on_ranks], most_jobs=6),
+    ]
