@@ -48,6 +48,9 @@ class _WithItsGradient(Placement):
             return grad.share.for_norm
         return values
 
+    def knows_norm(self, grad: Tensor) -> bool:
+        return isinstance(grad, ShardedGrad) and grad.share.norm is not None
+
     def grad_shape(self, param: Tensor) -> tuple[int, ...]:
         return (self.stop - self.start,)
 
