@@ -32,6 +32,18 @@ from shardq8.distributed.tally import Facts, tally
 from shardq8.distributed.wire import Grads, Reduced, Wire, copy_each
 from shardq8.step import checks
 
+_AFTER_ITS_STEP = (
+    "A gradient came after step_in_backward=True had stepped its weight. If the model runs again "
+    "during backward, as under a gradient-cached loss, use that loss from the first step on, "
+    "through the model that shard returned, or leave step_in_backward out. If reentrant activation "
+    "checkpointing has begun to reuse a weight, pass use_reentrant=False."
+)
+_ON_SOME_RANKS_ONLY = (
+    "A weight has begun to get several gradients in one backward pass on some ranks only, too late "
+    "to be reduced. Under reentrant activation checkpointing, pass use_reentrant=False. Use a "
+    "gradient-cached loss on every rank, or stage=1."
+)
+
 
 @dataclass(eq=False, slots=True)
 class _Watched:
@@ -358,17 +370,11 @@ class Reducer:
         if sums is not None:
             again = [bucket for bucket, count in zip(buckets, sums.late, strict=True) if count]
             if backward.stepping and not backward.stepping.stepped.isdisjoint(again):
-                raise RuntimeError(
-                    "Reentrant activation checkpointing has begun to reuse a weight, so a gradient "
-                    "came after step_in_backward=True had stepped it. Pass use_reentrant=False."
-                )
+                raise RuntimeError(_AFTER_ITS_STEP)
             if sums.listeners == self._group.size:
                 self._learn(backward, sums, arrivals)
             elif again:
-                raise RuntimeError(
-                    "Reentrant activation checkpointing has begun to reuse a weight on some ranks "
-                    "only, so its gradient came too late to be reduced. Pass use_reentrant=False."
-                )
+                raise RuntimeError(_ON_SOME_RANKS_ONLY)
             if again:
                 return again
             for watched, users in zip(shares, sums.used, strict=True):
