@@ -3,14 +3,29 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from shardq8._text import printable
 from shardq8._version import __version__
 from shardq8.cli import check, convert, inspect, plan
 
+_LONGEST_LINE = 1000
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(_one_line(message))
+
+
+def _one_line(message: str) -> str:
+    """A name from a file can have any length. The advice comes last, so the middle is cut."""
+    if len(message) > _LONGEST_LINE:
+        message = f"{message[: _LONGEST_LINE // 2]} ... {message[-_LONGEST_LINE // 2 :]}"
+    return printable(message)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("shardq8", description="Sharded 8-bit optimizer state.")
+    parser = _Parser("shardq8", description="Sharded 8-bit optimizer state.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (check, plan, inspect, convert):
@@ -22,6 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except (OSError, ValueError, ImportError) as error:
-        message = printable(error).replace("pass weights_only=False", "pass --trust")
+        message = _one_line(str(error)).replace("pass weights_only=False", "pass --trust")
         print(f"shardq8: {message}", file=sys.stderr)
         return 1

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from shardq8.checkpoint import layouts, leftovers, lines, sealed, tensorfile, tree
+from shardq8.checkpoint import layouts, leftovers, lines, tensorfile, tree
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.storage import Location
-from shardq8.cli import reading, trainer_folder
+from shardq8.cli import limits, reading, trainer_folder
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim.export import export_state_dict
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         required=True,
+        type=str.lower,
         choices=("single", "sharded", "torch", "safetensors"),
         help="a layout, one file with fp32 state, or the weights alone",
     )
@@ -41,8 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise FileExistsError(f"{output} exists. Pass --force to replace it.")
     if arguments.to == "safetensors" and output.resolved() == source.resolved():
         raise ValueError("The weights alone would replace the checkpoint. Choose another output.")
-    content, location, *_ = reading.read(arguments, keep=True)
-    with sealed.blaming(location):
+    content, location, _, size = reading.read(arguments, keep=True)
+    with reading.blaming(location):
+        if not arguments.trust:
+            tensors = tree.find(content, reading.is_dense).values()
+            limits.check_growth(size, sum(values.nbytes for values in tensors))
         if arguments.to == "safetensors":
             _write_weights(content, output)
         else:
@@ -63,13 +67,15 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
         def convert(_: tree.Path, state: Mapping[str, Any]) -> Any:
             if schema.HEADER not in state:
                 return state
+            for entry in state["state"].values():
+                limits.check_shape(entry["shape"])
             converted = converters[to](state)
             bar.update()
             return converted
 
         converted = tree.replace(content, reading.is_optimizer, convert)
         weights = content.get("state_dict") if isinstance(content, Mapping) else None
-        alike = list(tree.find(weights, lambda node: isinstance(node, Tensor)).values())
+        alike = list(tree.find(weights, reading.is_dense).values())
         layout = "sharded" if to == "sharded" else "single"
         layouts.write(converted, output, Group(alone=True), layout, alike)
         bar.update()
@@ -92,18 +98,14 @@ def _write_weights(content: Any, output: Location) -> None:
     if not isinstance(weights, Mapping):
         raise CheckpointError(f"it has no weights under any of {list(WEIGHT_KEYS)}")
     for name, values in weights.items():
-        if (
-            type(values) is not Tensor
-            or values.is_sparse
-            or values.dtype not in tensorfile.DTYPE_NAMES
-        ):
+        if not reading.is_dense(values) or values.dtype not in tensorfile.DTYPE_NAMES:
             raise CheckpointError(f"safetensors cannot hold {name!r}. Use --to single")
     total = sum(values.nbytes for values in weights.values())
     with tqdm(desc="writing", total=total, unit="B", unit_scale=True, disable=None) as bar:
 
         def counted(values: Tensor) -> Tensor:
             bar.update(values.nbytes)
-            return values
+            return values.detach()
 
         entries = [
             tensorfile.Entry(

@@ -2,19 +2,18 @@
 
 import argparse
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardq8._text import format_bytes, format_table, printable
-from shardq8.checkpoint import sealed, tree
+from shardq8.checkpoint import tree
 from shardq8.checkpoint.manifest import Manifest
 from shardq8.checkpoint.reading import Loaded
 from shardq8.checkpoint.storage import Location
-from shardq8.cli import reading, trainer_folder
-from shardq8.errors import CheckpointError
+from shardq8.cli import limits, reading, trainer_folder
 from shardq8.state import schema
 from shardq8.state.source import Deferred
 
@@ -28,11 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     if found := trainer_folder.look_at(Location.of(arguments.path)):
         arguments.path = f"{arguments.path.rstrip('/')}/{found.optimizer}"
     loaded = reading.read(arguments, keep=False)
-    with sealed.blaming(loaded.location):
-        try:
-            report = _report(loaded)
-        except (AttributeError, KeyError, TypeError) as error:
-            raise CheckpointError(f"an optimizer's state is malformed ({error!r})") from error
+    with reading.blaming(loaded.location):
+        report = _report(loaded)
     if found:
         report |= found.facts
         for each in report["optimizers"]:
@@ -58,7 +54,7 @@ def _report(loaded: Loaded) -> dict[str, Any]:
         "layout": layout,
         "version": version,
         "ranks": len(source.files) if isinstance(source, Manifest) else None,
-        "step": step if isinstance(step, int) else max(steps, default=None),
+        "step": step if isinstance(step, int) and 0 <= step < 2**63 else max(steps, default=None),
         "checksums": checksums,
         "bytes": size,
         "weight_bytes": _bytes(top["state_dict"]) if "state_dict" in top else None,
@@ -75,7 +71,8 @@ def _optimizer(path: tree.Path, state_dict: Mapping[str, Any]) -> dict[str, Any]
     for entry in entries:
         sums = codecs.setdefault(str(entry.get("codec", "foreign")).partition(" {")[0], {})
         tensors = [values for values in entry.values() if isinstance(values, Tensor)]
-        count = math.prod(entry["shape"]) if header else max(map(Tensor.numel, tensors), default=0)
+        largest = max(map(Tensor.numel, tensors), default=0)
+        count = limits.check_shape(entry["shape"]) if header else largest
         for key, number in (("tensors", 1), ("parameters", count), ("bytes", _bytes(entry))):
             sums[key] = sums.get(key, 0) + number
     steps = [schema.read_step(entry["step"]) for entry in entries if "step" in entry]
@@ -91,8 +88,17 @@ def _optimizer(path: tree.Path, state_dict: Mapping[str, Any]) -> dict[str, Any]
 def _bytes(content: Any) -> int:
     """Tied weights count once."""
     found = tree.find(content, lambda node: isinstance(node, Tensor | Deferred)).values()
-    distinct = {(t.data_ptr(), t.numel()) if type(t) is Tensor else id(t): t for t in found}
-    return sum(values.numel() * values.dtype.itemsize for values in distinct.values())
+    distinct = {(t.data_ptr(), t.numel()) if reading.is_dense(t) else id(t): t for t in found}
+    return sum(map(_stored_bytes, distinct.values()))
+
+
+def _stored_bytes(values: Tensor | Deferred) -> int:
+    if isinstance(values, Tensor) and values.is_meta:
+        return 0
+    if isinstance(values, Tensor) and values.layout != torch.strided:
+        entries = values.to_sparse_coo().coalesce()
+        return entries.values().nbytes + entries.indices().nbytes
+    return values.numel() * values.dtype.itemsize
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", type=int, default=1, help="how many cards (default: 1)")
     parser.add_argument(
         "--dtype",
+        type=quantities.dtype_name,
         choices=_ITEMSIZES,
         help="of the weights, so fp32 under autocast (default: the file's, or else fp32)",
     )

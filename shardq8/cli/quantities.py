@@ -1,11 +1,19 @@
-"""Numbers as people write them: 7B parameters, 24GB of memory."""
+"""Values as people write them: 7B parameters, 24GB of memory, bfloat16 weights."""
 
 import re
 from fractions import Fraction
 
 _QUANTITY = re.compile(r"(\d+(?:[_,]\d{3})*(?:\.\d+)?(?:e\+?\d{1,2})?) ?([a-z]*)", re.ASCII)
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_BYTES = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_COUNTS |= {"bn": 10**9, "million": 10**6, "billion": 10**9}
+_BYTES = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_BYTES |= {f"{unit}b": size for unit, size in _BYTES.items()}
+# Under Lightning's mixed precision, the weights stay in fp32.
+_DTYPES = {
+    "fp32": ("f32", "float32", "float", "32", "32-true", "bf16-mixed"),
+    "bf16": ("bfloat16", "bf16-true"),
+    "fp16": ("f16", "float16", "half", "16-true"),
+}
 
 
 def _read(text: str, units: dict[str, int]) -> Fraction | None:
@@ -28,3 +36,9 @@ def card_bytes(text: str) -> int:
     if size is None or not 1 <= size < 2**63:
         raise ValueError(f"--memory takes a size with its unit, like 24GB or 80GiB, not {text!r}.")
     return int(size)
+
+
+def dtype_name(text: str) -> str:
+    """Gives our spelling, or the text itself if it is none that we know."""
+    spelled = text.strip().lower().removeprefix("torch.")
+    return next((ours for ours, others in _DTYPES.items() if spelled in (ours, *others)), text)

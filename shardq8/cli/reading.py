@@ -1,13 +1,19 @@
 """What the commands that read a checkpoint share."""
 
 import argparse
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from shardq8.checkpoint import reading, tree
+from shardq8.checkpoint import reading, sealed, tree
+from shardq8.checkpoint.storage import Location
+from shardq8.cli import limits
 from shardq8.comm.group import Group
+from shardq8.errors import CheckpointError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,19 +23,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--trust", action="store_true", help="unpickle any object, which lets the file run code"
+        "--trust",
+        action="store_true",
+        help="unpickle any object, which lets the file run code, and lift the limits on its size",
     )
 
 
 def read(arguments: argparse.Namespace, keep: bool) -> reading.Loaded:
     """Its progress bar appears only on a terminal."""
+    if not arguments.trust:
+        limits.check_checkpoint(Location.of(arguments.path))
     with tqdm(desc="checking", unit="B", unit_scale=True, disable=None) as bar:
 
         def progress(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
-        return reading.read(arguments.path, Group(alone=True), not arguments.trust, progress, keep)
+        try:
+            alone = Group(alone=True)
+            return reading.read(arguments.path, alone, not arguments.trust, progress, keep)
+        except (CheckpointError, OSError, ImportError):
+            raise
+        except Exception:
+            with blaming(arguments.path):  # the reader has named the file in its own errors
+                raise
 
 
 def is_optimizer(node: Any) -> bool:
@@ -39,3 +56,27 @@ def is_optimizer(node: Any) -> bool:
 def optimizers(content: Any) -> dict[tree.Path, Any]:
     """Wherever they are: Fabric lets users choose their own keys."""
     return tree.find(content, is_optimizer)
+
+
+@contextlib.contextmanager
+def blaming(location: object) -> Iterator[None]:
+    """A file can hold anything in any place, so every error in using it is the file's."""
+    with sealed.blaming(location):
+        try:
+            yield
+        except (CheckpointError, MemoryError, OSError, ImportError):
+            raise
+        except RecursionError as error:
+            raise CheckpointError("it nests containers too deeply") from error
+        except Exception as error:
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            raise CheckpointError(f"its content is malformed ({cause})") from error
+
+
+def is_dense(values: Any) -> bool:
+    """Whether it is a tensor with one number in memory for each element."""
+    return (
+        type(values) in (Tensor, torch.nn.Parameter)
+        and values.layout == torch.strided
+        and not (values.is_meta or values.is_nested or values.is_quantized)
+    )

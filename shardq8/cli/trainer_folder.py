@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from shardq8.checkpoint import folders
+from shardq8.checkpoint import folders, manifest
 from shardq8.checkpoint.storage import Location
+from shardq8.cli import reading
 from shardq8.errors import CheckpointError
 from shardq8.integrations.transformers import folder
 
@@ -24,7 +25,7 @@ def look_at(location: Location) -> Found | None:
         (name for name in (folder.OPTIMIZER, folder.accelerates_optimizer(0)) if name in names),
         None,
     )
-    step = folder.finished_step(location) if names else None
+    step = _finished_step(location) if folder.TRAINER_STATE in names else None
     is_trainers = folder.is_checkpoint(location.name) and "training_args.bin" in names
     if is_trainers and step is None:
         raise CheckpointError(
@@ -52,3 +53,11 @@ def look_at(location: Location) -> Found | None:
         "weight_bytes": sum(weights) or None,
     }
     return Found(optimizer, facts if step is None else facts | {"step": step})
+
+
+def _finished_step(location: Location) -> int | None:
+    state = location / folder.TRAINER_STATE
+    if not state.is_file() or state.size() > manifest.MOST_BYTES:
+        raise CheckpointError(f"{state} is no file of up to {manifest.MOST_BYTES} bytes.")
+    with reading.blaming(state):
+        return folder.finished_step(location)

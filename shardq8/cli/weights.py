@@ -15,7 +15,7 @@ from shardq8.checkpoint import folders, manifest, sealed, sharded_read, tree
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.storage import Location
 from shardq8.checkpoint.tensorfile import DTYPE_NAMES
-from shardq8.cli import reading
+from shardq8.cli import limits, reading
 from shardq8.errors import CheckpointError
 
 # In the order in which transformers looks for them.
@@ -26,6 +26,7 @@ _HUGGING_FACE = (
     "pytorch_model.bin.index.json",
 )
 _TORCH_SIGNATURES = (b"PK", b"\x80\x02")
+_LONGEST_KEY = 200
 _OR_COUNT = "or the number of parameters, like 7B"
 
 
@@ -83,7 +84,7 @@ def _in_sharded(folder: Location, trust: bool) -> list[Weight]:
 def _indexed(index: Location) -> list[Location]:
     with sealed.blaming(index):
         try:
-            names = sorted(set(json.loads(index.read())["weight_map"].values()))
+            names = sorted(set(_json(index)["weight_map"].values()))
             files = [index.parent / name for name in names]
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
             raise CheckpointError(
@@ -95,8 +96,12 @@ def _indexed(index: Location) -> list[Location]:
     return files
 
 
+def _json(file: Location) -> Any:
+    return json.loads(file.read(0, manifest.MOST_BYTES)) if file.is_file() else None
+
+
 def _in_file(file: Location, trust: bool) -> list[Weight]:
-    with sealed.blaming(file):
+    with reading.blaming(file):
         start = file.read(0, 9)
         if start[8:] == b"{":
             return _in_safetensors(file, int.from_bytes(start[:8], "little"))
@@ -104,6 +109,8 @@ def _in_file(file: Location, trust: bool) -> list[Weight]:
             with file.open() as opened, torch.serialization.skip_data():
                 if start.startswith(b"PK") and not zipfile.is_zipfile(opened):
                     raise CheckpointError(f"it is truncated. Pass a whole copy, {_OR_COUNT}")
+                if not trust:
+                    limits.check_torch_file(opened)
                 return _in_content(sealed.load(opened, not trust, mapped=False))
         if start == b"version h":
             raise CheckpointError("it is a Git LFS pointer. Run `git lfs pull`, or pass a count")
@@ -117,8 +124,7 @@ def _in_safetensors(file: Location, header_bytes: int) -> list[Weight]:
         weights = [
             Weight(name, str(at["dtype"]), tuple(at["shape"])) for name, at in header.items()
         ]
-        are_sizes = all(type(size) is int and size >= 0 for w in weights for size in w.shape)
-        if are_sizes and sum(weight.numel for weight in weights) < 2**63:
+        if sum(limits.check_shape(weight.shape) for weight in weights) < 2**63:
             return weights
     except (KeyError, RecursionError, TypeError, ValueError):
         pass
@@ -136,11 +142,10 @@ def _in_content(content: Any) -> list[Weight]:
     for path, values in found.items():
         if isinstance(values, Tensor):
             dtype = DTYPE_NAMES.get(values.dtype, str(values.dtype))
-            weight = Weight(".".join(map(str, path)), dtype, tuple(values.shape))
-            is_dense = type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided
-            distinct.setdefault(
-                ((is_dense and values.data_ptr()) or id(values), weight.numel), weight
-            )
+            name = ".".join(str(key)[:_LONGEST_KEY] for key in path)
+            memory = (reading.is_dense(values) and values.data_ptr()) or id(values)
+            count = limits.check_shape(values.shape)
+            distinct.setdefault((memory, count), Weight(name, dtype, tuple(values.shape)))
     return list(distinct.values())
 
 
@@ -151,6 +156,6 @@ def _without_tied_head(weights: list[Weight], config: Location) -> list[Weight]:
     if head is None or all(weight.shape != head.shape for weight in others):
         return weights
     try:
-        return others if json.loads(config.read())["tie_word_embeddings"] is True else weights
-    except (KeyError, OSError, TypeError, ValueError):
+        return others if _json(config)["tie_word_embeddings"] is True else weights
+    except (KeyError, OSError, RecursionError, TypeError, ValueError):
         return weights
