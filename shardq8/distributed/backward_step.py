@@ -49,6 +49,9 @@ class BackwardStepper:
         """Those that wait for the end of the pass, on every rank."""
         self.uses = UseWatcher()
         self._needed_late: set[int] = set()
+        self.has_begun = False
+        """Whether a backward pass that steps is under way."""
+        self._built_a_graph = self._loss_replays = False
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -62,6 +65,29 @@ class BackwardStepper:
     def seems_unused(self, param: Tensor) -> bool:
         """In the backward pass that is beginning."""
         return not (self.uses.has_hidden_use(param) or _torch_private.will_get_gradient(param))
+
+    def note_forward(self, is_first_pass: bool) -> None:
+        """A gradient-cached loss runs the model without gradients, and with them during backward.
+
+        It does so in pieces. Each needs the old weights, and nothing tells which is the last.
+        """
+        if not _torch_private.in_backward():
+            self._built_a_graph, self.has_begun = torch.is_grad_enabled(), False
+        elif self._built_a_graph or self._loss_replays or not torch.is_grad_enabled():
+            return
+        elif self.has_begun:
+            raise RuntimeError(
+                "The model ran again during backward, as under a gradient-cached loss, after "
+                "step_in_backward=True had begun to step its weights. Use that loss from the first "
+                "step on, or leave step_in_backward out."
+            )
+        elif is_first_pass:
+            self._loss_replays = True
+            if self.world.rank == 0:
+                log.info(
+                    "shardq8 steps all parameters at the end of the backward pass, since the loss "
+                    "runs the model during it. So step_in_backward saves no memory here."
+                )
 
     def note_uses(self, named: Iterable[tuple[str | None, Tensor]]) -> None:
         """When a backward pass begins, whose forward passes are then all over."""
@@ -79,7 +105,8 @@ class BackwardStepper:
     def agree_on_held(self, buckets: Sequence[Bucket], unawaited: set[Bucket]) -> None:
         """A collective that waits for the device. `unawaited` ones may get a gradient late."""
         own = [
-            bucket in unawaited
+            self._loss_replays
+            or bucket in unawaited
             or not self._needed_late.isdisjoint(map(id, bucket.members.values()))
             for bucket in buckets
         ]
@@ -96,6 +123,7 @@ class SteppingPass:
         self, stepper: BackwardStepper, buckets: Sequence[Bucket], pipeline: Pipeline
     ) -> None:
         self._stepper, self._pipeline, self._buckets = stepper, pipeline, buckets
+        stepper.has_begun = True
         holders: dict[int, list[Core]] = defaultdict(list)
         for core in stepper.cores:
             for key in set(map(id, core.params())):
@@ -138,6 +166,7 @@ class SteppingPass:
 
     def finish(self) -> None:
         """Once every gradient is final."""
+        self._stepper.has_begun = False
         for bucket in self._params:
             if bucket not in self.stepped:
                 self._step(bucket)

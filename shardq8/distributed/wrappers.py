@@ -30,13 +30,18 @@ class _EvenInputs:
     join_hook = join
 
 
-class LocalModel(_EvenInputs, nn.Module):
-    """Stage 1 in a single process, where there is nothing to reduce."""
+class LocalModel(_EvenInputs, nn.DataParallel[nn.Module]):
+    """Stage 1 in a single process, where there is nothing to reduce.
 
+    Libraries unwrap a model only if its class is one of torch's wrappers. A DataParallel without
+    devices just calls its module, so this is one.
+    """
+
+    device_ids = []  # noqa: RUF012
     _inputs_to: torch.device | None = None  # for a pickle that has none
 
     def __init__(self, module: nn.Module, inputs_to: torch.device | None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # DataParallel's constructor would take every GPU
         self.module, self._inputs_to = module, inputs_to
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -163,6 +168,8 @@ class Stage2Model(WithoutDdp):
     @_torch_private.eager
     def _before_forward(self) -> UseWatcher | None:
         self._share_buffers(self._layout.reducer.enabled)
+        if self._layout.stepper:
+            self._layout.stepper.note_forward(self._layout.reducer.has_unobserved)
         if not torch.is_grad_enabled():
             return None
         self._layout.before_forward()

@@ -140,6 +140,32 @@ def test_any_habit_gives_the_bits_of_plain_stage_2_on_gpus(tmp_path):
     ranks.run(_habits, 2, tmp_path / "ckpt", transport="nccl")
 
 
+def _gradient_cached(model, step):
+    """As sentence-transformers' cached losses: the pieces are run once backward has begun."""
+
+    def replay(_):
+        with torch.enable_grad():
+            for piece in range(2 + step % 2):
+                model(10 * step + piece).backward()
+
+    with torch.no_grad():
+        loss = model(10 * step)
+    loss.requires_grad_().register_hook(replay)
+    (loss * 1).backward()
+
+
+def _cached_losses(path):
+    _follows_plain(Net(), _adamw, path, _gradient_cached)
+    model, optimizer = _early(Net())
+    _train(model, optimizer, range(1))
+    with pytest.raises(RuntimeError, match="gradient-cached loss"):
+        _gradient_cached(model, 1)
+
+
+def test_a_gradient_cached_loss_trains_or_is_named(on_devices, tmp_path):
+    on_devices(_cached_losses, 2, tmp_path / "ckpt")
+
+
 def _mixed(module):
     weights = [layer.weight for layer in module.layers]
     biases = [layer.bias for layer in module.layers]
