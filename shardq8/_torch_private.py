@@ -159,6 +159,23 @@ def hooks(optimizer: Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
     return getattr(optimizer, name).values()
 
 
+class SteppedByEarlierReference:
+    """Makes a `step` that was taken from torch's optimizer before its conversion run ours.
+
+    That method asks `_init_group` to list each group's tensors, and gets none to step.
+    """
+
+    def _step_without_hooks(self) -> None:
+        raise NotImplementedError
+
+    def _init_group(self: Any, *args: Any, **_: Any) -> Any:
+        group = args[0]
+        if group is self.param_groups[0]:
+            self._step_without_hooks()
+        # No tensor is sparse or complex. Adagrad alone asks for both.
+        return (False, False) if "lr_decay" in group else False
+
+
 @needed_for("convert")
 def install_step_hooks(optimizer: Optimizer) -> None:
     optimizer._patch_step_function()
@@ -200,10 +217,10 @@ def shard_offsets(dtensor: Any) -> tuple[int, ...]:
     return tuple(chunk.offsets)
 
 
-def steps_only_to_make_state() -> bool:
-    """Whether the caller is `get_state_dict` or its kin, which step on zero gradients at lr 0.
+def called_by_dcp() -> bool:
+    """Whether the caller is `get_state_dict` or its kin, which step only to make state.
 
-    The values alone cannot tell: a warm-up starts at lr 0, and a shard's gradients may all be 0.
+    Their zero gradients at lr 0 are no proof: a warm-up starts at lr 0, and a shard's may all be 0.
     """
     return any(
         frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
@@ -260,6 +277,11 @@ def default_store() -> dist.Store:
 def module_versions(state_dict: Any) -> dict[str, Any]:
     """By module name. A module's `load_state_dict` reads them to upgrade old weights."""
     return getattr(state_dict, "_metadata", {})
+
+
+def came_from_fsdp(state_dict: Any) -> bool:
+    """The first FSDP takes its wrapper out of the weights' names, but not out of these."""
+    return any("_fsdp_wrapped_module" in str(name) for name in module_versions(state_dict))
 
 
 def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:

@@ -80,9 +80,7 @@ def test_torchs_step_that_only_makes_state_is_recognised(setting):
     model, seen = nn.Linear(2, 2), []
     saved = dcp.get_optimizer_state_dict(model, torch.optim.Adam(model.parameters()))
     optimizer = torch.optim.Adam(model.parameters())
-    optimizer.register_step_pre_hook(
-        lambda *_: seen.append(_torch_private.steps_only_to_make_state())
-    )
+    optimizer.register_step_pre_hook(lambda *_: seen.append(_torch_private.called_by_dcp()))
     if setting:
         dcp.set_optimizer_state_dict(model, optimizer, saved)
     else:

@@ -18,7 +18,7 @@ MIN_8BIT_SIZE = 4096
 _PICKLED = {"_fp32_params": "fp32_params", "_skipped": "skipped", "_partitions": "swap"}
 
 
-class Optimizer8bit(Optimizer):
+class Optimizer8bit(_torch_private.SteppedByEarlierReference, Optimizer):
     """Steps with 8-bit state. It takes its rule's usual arguments, and these.
 
     Args:
@@ -87,15 +87,18 @@ class Optimizer8bit(Optimizer):
     @_torch_private.reports_to_schedulers
     @_torch_private.eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        _torch_private.note_step(self)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._step_without_hooks()
+        return loss
+
+    def _step_without_hooks(self) -> None:
+        _torch_private.note_step(self)
         with torch.no_grad():
             # GradScaler sets these two for the length of the step.
             self._core.step(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._core.clip.drop()

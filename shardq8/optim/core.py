@@ -56,6 +56,8 @@ class Core:
         self.fp32_params: set[Tensor] = set()
         self.clip, self.skipped = PendingClip(), SkipCount()
         self.swap = deepspeed_flat.SwapDetector()
+        self.blank_names: dict[str, str] = {}
+        """The very strings that blank entries got as their codec. A load puts others there."""
         self._admitted: dict[int, int] | None = None
         self.restart()
 
@@ -75,8 +77,8 @@ class Core:
             rule = self.family.rule(group)
             for param in filter(states.get, group["params"]):
                 if codec := codec_of(rule, states[param]):
-                    shape = None if dtensor.is_dtensor(param) else param.shape
-                    states[param] = ParamState(states[param], rule, codec, shape)
+                    is_whole = not dtensor.is_dtensor(param)
+                    states[param] = ParamState(states[param], rule, codec, param.shape, is_whole)
 
     def groups(self) -> list[dict[str, Any]]:
         """Copies, with the defaults for whatever a user's own dict lacks."""
@@ -229,7 +231,7 @@ class Core:
         if self._settings_in_backward is not None:
             left = [spec.param for spec in plan.specs if not self.layout.is_stepped(spec.param)]
             plan = plan.part(None, left)
-        if is_blank := is_first and _torch_private.steps_only_to_make_state():
+        if is_blank := is_first and _torch_private.called_by_dcp():
             self.require_whole("state_dict()")
         step = plan.bind(states, capturing, functools.partial(self._check_partitions, groups))
         self.is_blank = is_blank

@@ -18,7 +18,7 @@ from shardq8.optim.core import core_of
 from shardq8.optim.family import OPTION_NAMES
 from shardq8.placement import dtensor
 from shardq8.rules.adagrad import Adagrad
-from shardq8.state import casts, dtensor_entry, fitting, matching, schema
+from shardq8.state import casts, dtensor_entry, fitting, matching, noise, numbering, schema
 from shardq8.state.source import Saved
 from shardq8.state.spec import ParamSpec
 
@@ -44,6 +44,8 @@ class Staged:
             live.update(group)
         self.optimizer.state.clear()
         self.optimizer.state.update(self.state)
+        for param, state in self.state.items():
+            noise.note(param, state)
         core_of(self.optimizer).restart()
         core_of(self.optimizer).skipped.reset(self.skipped_steps)
         if self.recoded and not quiet:
@@ -72,9 +74,17 @@ def stage(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
     skipped_steps = schema.read_step((state_dict.get(schema.HEADER) or {}).get("skipped_steps", 0))
     from_bitsandbytes = schema.HEADER not in state_dict and bitsandbytes.wrote(state_dict)
     groups = _merged_groups(optimizer, state_dict, from_bitsandbytes)
+    model = getattr(core_of(optimizer).layout, "module", None)
+    if model is not None and schema.HEADER not in state_dict:
+        members = [group["params"] for group in groups]
+        state_dict = numbering.in_optimizer_order(state_dict, members, list(model.parameters()))
     specs = {spec.param: spec for spec in core_of(optimizer).specs_for(groups)}
     entries, warnings = _pair_up(optimizer, state_dict, groups)
-    warnings += _what_is_missing(groups, state_dict["param_groups"], list(entries.values()))
+    warnings += _what_is_missing(groups, state_dict["param_groups"])
+    left_blank = _left_blank(optimizer, list(entries.values()))
+    from_torch = left_blank and _has_loaded_settings(optimizer, state_dict["param_groups"])
+    if left_blank and not from_torch:
+        warnings.append("shardq8 loaded the blank state that get_state_dict had just made.")
     staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps, warnings)
     for param, entry in entries.items():
         spec = specs[param]
@@ -84,6 +94,8 @@ def stage(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
                 schema.check_shape(entry.get("shape"), tuple(param.shape))
                 preferred = groups[spec.group]["codec"]
                 entry = casts.as_before_torch(entry, spec.rule, preferred, param.numel())
+            if from_torch and spec.rule.slots:
+                entry = {**entry, "step": 1}  # torch's SGD and Muon save no step count
             saved = _read(entry, spec, from_bitsandbytes)
         except CheckpointError as error:
             raise CheckpointError(f"The state of {spec.label} does not fit: {error}") from None
@@ -102,9 +114,7 @@ def stage(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
 
 
 def _what_is_missing(
-    groups: list[dict[str, Any]],
-    saved_groups: Sequence[Mapping[str, Any]],
-    entries: Sequence[Mapping[str, Any]],
+    groups: list[dict[str, Any]], saved_groups: Sequence[Mapping[str, Any]]
 ) -> Iterator[str]:
     """What the user may have meant to load, and will not get."""
     # By the groups, since torch.distributed.checkpoint reads only the tensors that we have.
@@ -118,10 +128,24 @@ def _what_is_missing(
             "shardq8 dropped the checkpoint's master weights, and goes on from the 16-bit ones. "
             "To keep them, pass master_weights=True."
         )
-    # torch's SGD counts no steps, so this is all that shows of it. An untrained run looks the same.
-    is_blank = entries and all(map(schema.is_blank, entries))
-    if is_blank and not any(schema.read_step(entry.get("step")) for entry in entries):
-        yield f"shardq8 loaded moments that are all blank. {schema.BLANK_ADVICE}."
+
+
+def _left_blank(optimizer: Optimizer, entries: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether these are the entries that `get_state_dict` made, and none of ours replaced them."""
+    given = list(map(id, core_of(optimizer).blank_names.values()))
+    return bool(entries) and all(
+        id(entry.get("codec")) in given and not schema.read_step(entry.get("step"))
+        for entry in entries
+    )
+
+
+def _has_loaded_settings(optimizer: Optimizer, saved_groups: Sequence[Mapping[str, Any]]) -> bool:
+    """torch.distributed.checkpoint puts a new object in the place of each number that it finds."""
+    return any(
+        type(value) is float and saved.get(key, value) is not value
+        for live, saved in zip(optimizer.param_groups, saved_groups, strict=True)
+        for key, value in live.items()
+    )
 
 
 def _read(entry: Mapping[str, Any], spec: ParamSpec, from_bitsandbytes: bool) -> Saved:

@@ -48,14 +48,21 @@ def write_with_hooks(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
 def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
     core = core_of(optimizer)
     specs = core.specs_for(core.groups())
+    # While gradients exist, `get_state_dict` makes no state, and would then load none.
+    needs_blanks = not optimizer.state and _torch_private.called_by_dcp()
     state = {}
     for spec in specs:
-        if held := fitting.settled(spec, optimizer.state.get(spec.param, {})):
+        held = optimizer.state.get(spec.param, {})
+        if needs_blanks and spec.param.requires_grad:
+            held = fitting.usable(spec, held)
+        if held := fitting.settled(spec, held):
             if param_state.is_unstarted(spec.rule, held):
                 if not param_state.others_in(spec.rule, held):
                     continue
                 held = fitting.usable(spec, held)  # an entry needs moments
-            entry = schema.write_entry(spec, held, as_shares, core.is_blank)
+            entry = schema.write_entry(spec, held, as_shares, core.is_blank or needs_blanks)
+            if schema.is_blank(entry):
+                entry["codec"] = core.blank_names.setdefault(entry["codec"], entry["codec"])
             state[spec.position] = {k: _own_part(v, core.layout) for k, v in entry.items()}
     positions = {spec.param: spec.position for spec in specs}
     groups = [

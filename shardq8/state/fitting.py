@@ -90,8 +90,8 @@ def _with_assigned(
 
 def _state(spec: ParamSpec, codec: Codec, stored: Mapping[str, Any]) -> ParamState:
     # Not by this rank's run: what users may do must not depend on the rank.
-    shape = spec.param.shape if spec.placement.owners is ALONE else None
-    return ParamState(stored, spec.rule, codec, shape, spec.offloaded_from)
+    is_whole = spec.placement.owners is ALONE
+    return ParamState(stored, spec.rule, codec, spec.param.shape, is_whole, spec.offloaded_from)
 
 
 def _moments(spec: ParamSpec, held: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from shardq8 import _torch_private
 from shardq8.codecs.dynamic import code_book
 
 ADVICE = "To read or change it, use `with shardq8.moments(optimizer, param) as state:`."
@@ -19,6 +20,24 @@ class Guarded(Tensor):
     """It shares the stored tensor's memory, and refuses some operations."""
 
     reason: ClassVar[str]
+    whole_shape: Sequence[int] = ()
+    """The parameter's, where a loop over the state could be looking for it."""
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        shape = unguarded(self).shape
+        if not self.whole_shape:
+            return shape
+        return torch.Size([_Length(length, self.whole_shape[0]) for length in shape])
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def is_floating_point(self) -> bool:
+        """A loop that picks floats would pass over the codes, and change some of the scales."""
+        if self.whole_shape and not self.dtype.is_floating_point:
+            raise RuntimeError(f"shardq8 keeps these moments as integer codes. {ADVICE}")
+        return self.dtype.is_floating_point
 
     @classmethod
     def allows(cls, name: str, is_first: bool) -> bool:
@@ -37,6 +56,30 @@ class Guarded(Tensor):
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return unguarded(self).clone()
+
+
+class _Length(int):
+    """Of a flat tensor. Looking for a moment by its parameter's shape would find nothing."""
+
+    _rows: int
+
+    def __new__(cls, length: int, rows: int) -> "_Length":
+        new = super().__new__(cls, length)
+        new._rows = rows
+        return new
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is int and other == self._rows != int(self):
+            raise RuntimeError(f"shardq8 keeps no moment in its parameter's shape. {ADVICE}")
+        return int(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+    def __reduce__(self) -> Any:
+        return int, (int(self),)
 
 
 class Key(str):
@@ -82,6 +125,16 @@ class OwnPart(Guarded):
     @classmethod
     def allows(cls, name: str, is_first: bool) -> bool:
         return name in _PYTHONS | _FACTS | _MEMORY | _COPIES
+
+
+class Encoded(Guarded):
+    """Codes or scales, as a loop over the state gets them. What it computes from them is plain."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.is_floating_point and args:
+            return args[0].is_floating_point()
+        return _torch_private.disabled_torch_function(func, types, args, kwargs or {})
 
 
 class OffsetCodes(Guarded):

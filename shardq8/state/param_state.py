@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardq8.codecs import CORRECTION, FP32, Codec, codecs_for, lattice4
 from shardq8.rules import Rule
-from shardq8.state import guards, offload
+from shardq8.state import guards, noise, offload
 
 # Turning off momentum or amsgrad keeps their state, as in torch.
 _MAY_REST = ("momentum_buffer", "max_exp_avg_sq")
@@ -26,11 +26,13 @@ class ParamState(dict[str, Any]):
         stored: Mapping[str, Any],
         rule: Rule,
         codec: Codec,
-        shape: torch.Size | None,
+        shape: torch.Size,
+        is_whole: bool,
         offloaded_from: torch.device | None = None,
     ) -> None:
-        """`shape` is the parameter's, if all of its state is here."""
-        self.rule, self.codec, self._shape = rule, codec, shape
+        """`shape` is the parameter's, and `is_whole` says whether all of its state is here."""
+        self.rule, self.codec, self._whole_shape = rule, codec, shape
+        self._shape = shape if is_whole else None
         self.offloaded_from = offloaded_from
         super().__init__(
             {key: self._placed(key, value) for key, value in stored_in(stored).items()}
@@ -46,8 +48,14 @@ class ParamState(dict[str, Any]):
         return super().__contains__(key) or self._is_encoded(key)
 
     def __getitem__(self, key: str) -> Any:
+        in_loop = isinstance(key, guards.Key)
         self._require_stored(key := guards.unguarded(key))
-        return self._shown(key, super().__getitem__(key))
+        shown = self._shown(key, super().__getitem__(key))
+        if in_loop and self._is_field(key) and isinstance(shown, Tensor) and self.codec != FP32:
+            shown = shown.as_subclass(guards.Encoded) if type(shown) is Tensor else shown
+        if isinstance(shown, guards.OwnPart) or (in_loop and isinstance(shown, guards.Guarded)):
+            shown.whole_shape = self._whole_shape
+        return shown
 
     def __setitem__(self, key: str, value: Any) -> None:
         """Any other value under one of torch's names is encoded before the next step or save."""
@@ -96,12 +104,17 @@ class ParamState(dict[str, Any]):
 
     def _placed(self, key: str, value: Any) -> Any:
         """Lightning assigns every tensor anew, on the GPU, where there may be no room."""
+        if key == noise.KEY and isinstance(value, Tensor):
+            return value.cpu()  # the host reads it
         if self.offloaded_from is None or type(value) is not Tensor:
             return value
         if key == "step":
             return value.to(self.offloaded_from)
-        is_ours = key in (CORRECTION.name, *(field.name for field in self.codec.fields(self.rule)))
+        is_ours = key == CORRECTION.name or self._is_field(key)
         return offload.pinned(value, self.offloaded_from) if is_ours else value
+
+    def _is_field(self, key: str) -> bool:
+        return any(key == field.name for field in self.codec.fields(self.rule))
 
     def _is_encoded(self, key: object) -> bool:
         """Whether it is torch's name for state that is here under other names."""

@@ -21,10 +21,10 @@ OTHERS = "others"
 # torch.distributed.checkpoint fills in a state dict of ours, and may leave what it does not find.
 # This prefix of `codec` shows that it did, in the same way on every rank.
 _BLANK = "blank "
-BLANK_ADVICE = (
-    "torch.distributed.checkpoint leaves them so when it loads another optimizer's state. Load "
-    "that state into the optimizer that saved it, and then call shardq8.convert"
-)
+# torch's SGD and Muon start afresh where this key is missing, and fail on anything but a tensor.
+# The value has no leaves, so torch.distributed.checkpoint does not look for it in older files.
+_MOMENTUM = "momentum_buffer"
+_NOT_FOR_TORCH = "torch.optim cannot read this: use shardq8.export_state_dict"
 
 
 def write_entry(
@@ -47,6 +47,8 @@ def write_entry(
             entry[field.name] = Share(values, start, total) if as_shares else values
     if blank:
         entry["codec"] = _BLANK + entry["codec"]
+    elif spec.rule.torch_names == [_MOMENTUM]:
+        entry.setdefault(_MOMENTUM, {_NOT_FOR_TORCH: {}})
     if others := others_in(spec.rule, state):
         entry[OTHERS] = others
     return {"name": spec.name, "shape": list(param.shape), **entry}
@@ -103,7 +105,9 @@ def read_entry(
     filled_by_torch = [field.name for field in codec.fields(rule)] == rule.torch_names
     if saved.step and is_blank(entry) and not filled_by_torch:
         raise CheckpointError(
-            f"it has taken {saved.step} steps, yet its moments are blank. {BLANK_ADVICE}"
+            "it has been trained, yet its moments are blank. torch.distributed.checkpoint leaves "
+            "them so when it loads another optimizer's state. Load that state into the optimizer "
+            "that saved it, and then call shardq8.convert"
         )
     if layout or sharded is not None:
         saved = dtensor_entry.narrow(saved, layout, shape, sharded)

@@ -9,6 +9,7 @@ from shardq8.codecs import FP32, Codec
 from shardq8.placement.base import Placement
 from shardq8.rules import Rule
 from shardq8.rules.muon import MuonWeights
+from shardq8.state import noise
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -50,8 +51,8 @@ class ParamSpec:
 
     def segment(self, weight: Tensor, stored: Mapping[str, Tensor], variant: Variant) -> Segment:
         place, at = self.placement, self.position
-        origin = place.origin(self.param)
-        return Segment(weight, stored, variant, place.start, place.stop, at, at, origin)
+        origin, seed = place.origin(self.param), noise.seed(at, stored)
+        return Segment(weight, stored, variant, place.start, place.stop, seed, at, origin)
 
 
 def label(name: str | None, position: int, shape: Sequence[int]) -> str:

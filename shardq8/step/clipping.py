@@ -1,5 +1,6 @@
 """The clip factor, between `clip_grad_norm_` and the kernel that applies it."""
 
+import contextlib
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -14,17 +15,20 @@ class PendingClip:
     """It holds for the gradients that it was measured on, and never for later ones.
 
     The optimizer cannot count on being told: GradScaler skips `step`, and a module has a
-    `zero_grad` of its own.
+    `zero_grad` of its own. Once a step has found its gradients changed, later factors are applied
+    to the gradients at once, as by torch's function.
     """
 
     def __init__(self) -> None:
+        self._is_eager = False
         self._factor: Tensor | None = None
         self._versions: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def hold(self, factor: Tensor, params: Sequence[Tensor]) -> None:
         version, grads = _torch_private.version, _grads(params)
-        if any(grad.is_inference() for grad in grads):  # these do not tell when they change
-            with torch.inference_mode():
+        is_inference = any(grad.is_inference() for grad in grads)  # these hide their changes
+        if is_inference or self._is_eager:
+            with torch.inference_mode() if is_inference else contextlib.nullcontext():
                 for grad in grads:
                     grad.mul_(factor.to(grad.device))
             return
@@ -55,13 +59,14 @@ class PendingClip:
         if len(untouched) == len(grads):
             return factor
         self.drop()
+        self._is_eager |= stepping
         for grad in untouched:
             grad.mul_(factor.to(grad.device))
         # Outside this range nothing was clipped, or the gradients had overflowed.
         if (edited or stepping) and 0 < factor < 1:
             warnings.warn(
                 "Gradients changed after optimizer.clip_grad_norm_, which takes effect "
-                "in the step, so they were not clipped. Call it last, or use "
+                "in the step, so this once they were not clipped. Call it last, or use "
                 "torch.nn.utils.clip_grad_norm_.",
                 RuntimeWarning,
                 stacklevel=1,

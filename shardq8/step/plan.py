@@ -13,7 +13,7 @@ from torch import Tensor
 from shardq8 import backends
 from shardq8.backends.work import Controls, Hyper, Kernel, Segment, Start
 from shardq8.placement.base import Owners
-from shardq8.state import fitting, offload, param_state
+from shardq8.state import fitting, noise, offload, param_state
 from shardq8.state.param_state import ParamState
 from shardq8.state.spec import ParamSpec
 from shardq8.step import checks
@@ -155,6 +155,7 @@ class StepPlan:
                 offload.wait_before_freeing(self, gpu)
             for spec, (weight, grad, segment, kernel, state) in fresh.items():
                 param_state.keep(states, spec.param, state)
+                noise.note(spec.param, state)
                 marks = signature(weight, grad, states[spec.param])
                 self._bindings[spec] = _Binding(marks, segment, kernel)
 
@@ -180,5 +181,7 @@ def _bind(
 ) -> tuple[Segment, Kernel, ParamState]:
     checks.check_tensors(spec, weight, grad)
     state, variant = fitting.usable(spec, held), spec.variant(grad.dtype)
+    if spec.stochastic and "step" not in held:
+        state.update(noise.for_fresh_state(spec.param))
     kernel = backends.kernel_for(spec.backend, variant, weight.device)
     return spec.segment(weight, param_state.for_kernels(state), variant), kernel, state

@@ -106,12 +106,13 @@ def _partial_loads(folder, wrap):
         dcp.save(dcp_state(*theirs), checkpoint_id=folder / name)
         for codec in ("lattice", "dynamic"):
             ours = build(getattr(shardq8, f"{name}8bit"), **options, codec=codec)
-            if name == "SGD":  # it saves no step count
-                (line,) = dcp_load(*ours, folder / name, allow_partial_load=True)
-                assert "all blank" in line
-                continue
             with pytest.raises(shardq8.CheckpointError, match="blank.*shardq8.convert"):
                 dcp_load(*ours, folder / name, allow_partial_load=True)
+
+    # Our own state, which was saved before any step.
+    first, second = (build(shardq8.SGD8bit, momentum=0.9) for _ in range(2))
+    dcp.save(dcp_state(*first), checkpoint_id=folder / "untrained")
+    assert not dcp_load(*second, folder / "untrained")
 
     # Our own state, of which one parameter has none yet.
     first, second = build(shardq8.AdamW8bit), build(shardq8.AdamW8bit)
@@ -150,6 +151,25 @@ def _partial_fp32_loads(folder):
 
 def test_fp32_shards_take_torchs_state_where_the_fields_are_the_same(on_devices, tmp_path):
     on_devices(_partial_fp32_loads, 2, tmp_path)
+
+
+def _with_gradients_at_hand(folder):
+    first, second = (fsdp(Weights(ALIGNED, torch.bfloat16)) for _ in range(2))
+    unbroken = shardq8.SGD8bit(first.parameters(), momentum=0.9)
+    train(first, unbroken, 2)
+    dcp.save(dcp_state(first, unbroken), checkpoint_id=folder)
+    train(second, shardq8.SGD8bit(second.parameters()), 1)  # as a trial of the memory does
+    resumed = shardq8.SGD8bit(second.parameters(), momentum=0.9)
+    assign_grads(second, 0)
+    assert not dcp_load(second, resumed, folder)
+    resumed.zero_grad()
+    train(first, unbroken, 2, first=2)
+    train(second, resumed, 2, first=2)
+    assert_identical(whole(second), whole(first))
+
+
+def test_state_is_loaded_although_gradients_exist(on_devices, tmp_path):
+    on_devices(_with_gradients_at_hand, 2, tmp_path)
 
 
 def _back_to_torch():

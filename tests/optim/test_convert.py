@@ -11,6 +11,7 @@ import shardq8
 from shardq8 import Adam8bit, AdamW8bit
 from shardq8.optim.convert import as_selectors, select
 from tests.models import assert_identical
+from tests.optim import common
 from tests.optim.common import next_update_error, parameters, snapshot, through_a_file, train
 
 
@@ -125,3 +126,36 @@ def test_selectors_pick_by_type_and_by_name():
     assert not select(model, "tail")
     with pytest.raises(TypeError, match="module types and name patterns"):
         as_selectors([3])
+
+
+@pytest.mark.parametrize(
+    "name", ["Adam", "AdamW", "NAdam", "RAdam", "Adamax", "SGD", "RMSprop", "Adagrad", "Muon"]
+)
+def test_a_reference_to_step_from_before_the_conversion_takes_our_step(name):
+    def build():
+        groups = [{"params": [param]} for param in common.parameters(common.SHAPES[:2])]
+        return getattr(torch.optim, name)(groups, **{"momentum": 0.9} if name == "SGD" else {})
+
+    optimizer, expected = build(), common.train(shardq8.convert(build()), 2)
+    step = optimizer.step
+    shardq8.convert(optimizer)
+    for number in range(2):
+        common.set_grads(optimizer, number)
+        assert step(lambda: 7) == 7
+    assert_identical(common.snapshot(optimizer), common.snapshot(expected))
+
+
+@pytest.mark.parametrize("name", ["SGD", "Muon"])
+@pytest.mark.parametrize("foreach", [False, True])
+def test_torch_cannot_restart_its_momentum_from_our_state_dict(name, foreach):
+    params = common.parameters(common.SHAPES[:2])
+    ours = common.train(getattr(shardq8, f"{name}8bit")(params, momentum=0.9))
+    theirs = getattr(torch.optim, name)(common.clones(ours), momentum=0.9)
+    theirs.load_state_dict(common.through_a_file(ours.state_dict()))
+    theirs.param_groups[0]["foreach"] = foreach
+    with pytest.raises((AttributeError, TypeError, RuntimeError), match="dict"):
+        common.train(theirs, 1)
+    assert_identical(common.params_of(theirs), params)
+
+    common.train(shardq8.convert(theirs), 1, first=3)
+    assert_identical(common.params_of(theirs), common.params_of(common.train(ours, 1, first=3)))

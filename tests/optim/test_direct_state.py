@@ -8,6 +8,7 @@ from torch import nn
 
 import shardq8
 from shardq8 import AdamW8bit, cli
+from tests import ranks
 from tests.models import assert_identical
 from tests.optim.common import (
     clones,
@@ -157,3 +158,35 @@ def test_moments_that_were_set_before_the_first_step_are_converted():
             moments = {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.ones_like(param)}
             optimizer.state[param].update(step=torch.tensor(0.0), **moments)
     assert next_update_error(shardq8.convert(pair[0]), pair[1]) < 0.01
+
+
+PICKS = {
+    "shape": lambda values, param: values.shape == param.shape,
+    "shape, reversed": lambda values, param: param.size() == values.size(),
+    "not another shape": lambda values, param: not values.shape != param.shape,  # noqa: SIM202
+    "floats": lambda values, _: values.is_floating_point(),
+    "torch's floats": lambda values, _: torch.is_floating_point(values) and values.dim(),
+}
+
+
+@pytest.mark.parametrize("codec", ["lattice", "lattice4", "dynamic"])
+@pytest.mark.parametrize("picks", PICKS)
+def test_a_loop_that_picks_moments_by_shape_or_as_floats_is_sent_to_moments(codec, picks):
+    optimizer = train(AdamW8bit(parameters([(64, 128), (67, 71), (5000,)]), codec=codec))
+    for param, state in optimizer.state.items():
+        with pytest.raises(RuntimeError, match="shardq8.moments"):
+            [values for values in state.values() if PICKS[picks](values, param)]
+        assert all(values.shape == values.clone().shape for values in state.values())
+
+
+def _picks_parts(codec):
+    layer = nn.Linear(128, 64, bias=False)
+    model, optimizer = shardq8.shard(layer, AdamW8bit(layer.parameters(), codec=codec))
+    model(torch.ones(128)).sum().backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="shardq8.moments"):
+        [each for each in optimizer.state[layer.weight].values() if each.shape == (64, 128)]
+
+
+def test_so_is_a_loop_over_sharded_fp32_state():
+    ranks.run(_picks_parts, 2, "fp32")

@@ -71,3 +71,38 @@ def test_weights_overwritten_by_hand_are_not_spoilt_by_old_corrections():
     for param in params_of(optimizer):
         param.data.mul_(0)
     assert all(param.abs().max() < 1e-30 for param in params_of(train(optimizer, 1)))
+
+
+def _rounds(weight, count, steps, restart, optimizer=None):
+    """Adam moves by lr under a constant gradient: here a tenth of the weights' spacing."""
+    for _ in range(count):
+        if restart == "clear" and optimizer:
+            optimizer.state.clear()
+        else:
+            optimizer = AdamW8bit([weight], torch.finfo(weight.dtype).eps / 10, weight_decay=0)
+        for _ in range(steps):
+            weight.grad = -torch.ones_like(weight)
+            optimizer.step()
+    return optimizer
+
+
+@each_half
+@pytest.mark.parametrize(("steps", "restart"), [(1, "new"), (3, "new"), (2, "clear")])
+def test_fresh_state_every_few_steps_moves_every_weight_as_far_as_fp32(dtype, steps, restart):
+    weight = torch.nn.Parameter(torch.ones(4096, dtype=dtype))
+    _rounds(weight, 120 // steps, steps, restart)
+    moved = (weight.double() - 1) / torch.finfo(dtype).eps
+    assert moved.mean().item() == pytest.approx(12, abs=0.1)
+    assert (moved - 12).abs().max() <= 4
+
+
+@pytest.mark.parametrize("steps_after_loading", [0, 2])
+def test_a_run_of_many_optimizers_resumes_to_the_same_bits(steps_after_loading):
+    (weight,) = parameters([(5000,)], torch.bfloat16)
+    unbroken = _rounds(weight, 3, 2, "new")
+    resumed = AdamW8bit(clones(unbroken))
+    resumed.load_state_dict(through_a_file(unbroken.state_dict()))
+    for optimizer in (unbroken, resumed):
+        train(optimizer, steps_after_loading)
+        _rounds(params_of(optimizer)[0], 2, 2, "new")
+    assert_identical(params_of(resumed)[0], weight)

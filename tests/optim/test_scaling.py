@@ -117,6 +117,21 @@ def test_gradients_changed_in_place_lose_the_factor_with_a_warning():
     assert_close_weights(actual, expected)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_loop_that_edits_clipped_gradients_gets_torchs_steps_after_its_first():
+    actual, expected = sgd_pair()
+    for step in range(4):
+        backward(actual, step)
+        backward(expected, step)
+        actual.clip_grad_norm_(1.0 if step else 1e9)
+        nn.utils.clip_grad_norm_(params_of(expected), 1.0 if step else 1e9)
+        for optimizer in (actual, expected):
+            params_of(optimizer)[0].grad.add_(0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close_weights(actual, expected)
+
+
 @pytest.mark.parametrize("options", [{}, {"fused": True}, {"capturable": True}], ids=str)
 @pytest.mark.parametrize("clip_until", [0, 2, 4])
 @pytest.mark.filterwarnings("error")
