@@ -15,6 +15,8 @@ from shardq8.cli import limits
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 
+_OF_ODD_VALUES = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="a checkpoint of either layout: a path or a URL")
@@ -60,15 +62,15 @@ def optimizers(content: Any) -> dict[tree.Path, Any]:
 
 @contextlib.contextmanager
 def blaming(location: object) -> Iterator[None]:
-    """A file can hold anything in any place, so every error in using it is the file's."""
+    """A file can hold anything in any place, so an error in using it is the file's."""
     with sealed.blaming(location):
         try:
             yield
-        except (CheckpointError, MemoryError, OSError, ImportError):
+        except CheckpointError:
             raise
         except RecursionError as error:
             raise CheckpointError("it nests containers too deeply") from error
-        except Exception as error:
+        except _OF_ODD_VALUES as error:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
             raise CheckpointError(f"its content is malformed ({cause})") from error
 
