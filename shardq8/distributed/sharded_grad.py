@@ -92,6 +92,7 @@ class ShardedGrad(Tensor):
     def full_tensor(self) -> Tensor:
         """A copy of the whole gradient. Call it on every rank."""
         share = _reduced(self)
+        share.group.meet("p.grad.full_tensor")
         whole = share.values.new_zeros(self.numel())
         whole[share.start : share.start + share.values.numel()] = share.values
         share.group.all_reduce(whole)

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardq8 import _torch_private
 from shardq8.backends import census
 from shardq8.placement.base import ALONE, Owners
+from shardq8.placement.dtensor import Spread
 from shardq8.state.spec import ParamSpec
 
 
@@ -22,12 +23,20 @@ def grad_norm(specs: Sequence[ParamSpec], order: float) -> Tensor:
     if not order > 0:
         raise ValueError(f"norm_type must be positive for sharded gradients, not {order}.")
     held: dict[Owners, list[Tensor]] = defaultdict(list)
+    known: list[Tensor] = []
     for spec, grad in grads:
-        held[spec.placement.grad_owners].append(
-            spec.placement.grad_for_norm(spec.param, grad, order)
-        )
+        local = spec.placement.grad_for_norm(spec.param, grad, order)
+        if order == 2 and spec.placement.knows_norm(grad):
+            known.append(grad)
+        else:
+            held[spec.placement.grad_owners].append(local)
+    if known:
+        held[ALONE].append(torch.stack(list(_torch_private.each_norm(known))))
     if not held:
         held[asked[0].placement.grad_owners].append(torch.zeros(1, device=asked[0].param.device))
+    for owners in held:
+        if not isinstance(owners, Spread):  # whose collective is part of every step that clips
+            owners.meet("optimizer.grad_norm or clip_grad_norm_")
     parts = [_norm(local, owners, order) for owners, local in held.items()]
     together = torch.stack([part.to(parts[0].device) for part in parts])
     return torch.linalg.vector_norm(together, order).float()

@@ -334,7 +334,7 @@ def _misuse(path):
     del core
 
     for habit, message in [
-        ("checkpointed, reentrant, reused", "Pass use_reentrant=False"),
+        ("checkpointed, reentrant, reused", "pass use_reentrant=False"),
         ("detached", "modified by an inplace operation"),
     ]:
         model, optimizer = _early(module := Net())
