@@ -20,22 +20,23 @@ class Guarded(Tensor):
     """It shares the stored tensor's memory, and refuses some operations."""
 
     reason: ClassVar[str]
-    whole_shape: Sequence[int] = ()
-    """The parameter's, where a loop over the state could be looking for it."""
+    in_loop = False
+    rows: int | None = None
+    """The parameter's first size, where a search by its shape would find nothing."""
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         shape = unguarded(self).shape
-        if not self.whole_shape:
+        if self.rows is None:
             return shape
-        return torch.Size([_Length(length, self.whole_shape[0]) for length in shape])
+        return torch.Size([_Length(length, self.rows) for length in shape])
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def is_floating_point(self) -> bool:
         """A loop that picks floats would pass over the codes, and change some of the scales."""
-        if self.whole_shape and not self.dtype.is_floating_point:
+        if self.in_loop and not self.dtype.is_floating_point:
             raise RuntimeError(f"shardq8 keeps these moments as integer codes. {ADVICE}")
         return self.dtype.is_floating_point
 

@@ -31,8 +31,9 @@ class ParamState(dict[str, Any]):
         offloaded_from: torch.device | None = None,
     ) -> None:
         """`shape` is the parameter's, and `is_whole` says whether all of its state is here."""
-        self.rule, self.codec, self._whole_shape = rule, codec, shape
-        self._shape = shape if is_whole else None
+        self.rule, self.codec, self._shape = rule, codec, shape if is_whole else None
+        # A whole vector's codes have its shape. DeepSpeed looks for them so in its flat partitions.
+        self._rows = shape[0] if len(shape) > int(is_whole) else None
         self.offloaded_from = offloaded_from
         super().__init__(
             {key: self._placed(key, value) for key, value in stored_in(stored).items()}
@@ -54,7 +55,7 @@ class ParamState(dict[str, Any]):
         if in_loop and self._is_field(key) and isinstance(shown, Tensor) and self.codec != FP32:
             shown = shown.as_subclass(guards.Encoded) if type(shown) is Tensor else shown
         if isinstance(shown, guards.OwnPart) or (in_loop and isinstance(shown, guards.Guarded)):
-            shown.whole_shape = self._whole_shape
+            shown.in_loop, shown.rows = in_loop, self._rows
         return shown
 
     def __setitem__(self, key: str, value: Any) -> None:

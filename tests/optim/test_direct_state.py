@@ -172,7 +172,7 @@ PICKS = {
 @pytest.mark.parametrize("codec", ["lattice", "lattice4", "dynamic"])
 @pytest.mark.parametrize("picks", PICKS)
 def test_a_loop_that_picks_moments_by_shape_or_as_floats_is_sent_to_moments(codec, picks):
-    optimizer = train(AdamW8bit(parameters([(64, 128), (67, 71), (5000,)]), codec=codec))
+    optimizer = train(AdamW8bit(parameters([(64, 128), (67, 71), (5000, 1)]), codec=codec))
     for param, state in optimizer.state.items():
         with pytest.raises(RuntimeError, match="shardq8.moments"):
             [values for values in state.values() if PICKS[picks](values, param)]
