@@ -16,6 +16,7 @@ from shardq8.checkpoint.sharded_read import Progress
 from shardq8.checkpoint.storage import Location, PathLike
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
+from shardq8.state import numbering
 
 ATTEMPTS = 100
 
@@ -125,6 +126,7 @@ def _attempt(
     assert verified is not None
     with group.together(), sealed.blaming(location):
         content = sealed.load(file, weights_only, mapped=verified.plain)
+        numbering.note_origin(content)
     progress(size := opened.size_of(file), size)
     return Loaded(content, location, verified, size)
 

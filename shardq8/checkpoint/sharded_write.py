@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardq8 import _rowmajor
@@ -121,7 +122,8 @@ def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
 
 
 def _is_storable(node: Any) -> bool:
-    plain = type(node) in (Tensor, nn.Parameter) and not (node.is_sparse or node.is_conj())
+    plain = type(node) in (Tensor, nn.Parameter) and node.layout == torch.strided
+    plain = plain and not (node.is_conj() or node.is_meta or node.is_nested)
     return plain and node.dtype in tensorfile.DTYPE_NAMES and node.numel() > 0
 
 

@@ -65,6 +65,15 @@ def _more_rules():
     return shardq8.shard(module, optimizers)
 
 
+def _as_then(optimizer):
+    """Without the dict that keeps torch's SGD and Muon from restarting, which holds no state."""
+    state_dict = optimizer.state_dict()
+    for entry in state_dict["state"].values():
+        if isinstance(entry.get("momentum_buffer"), dict):
+            del entry["momentum_buffer"]
+    return state_dict
+
+
 def _freeze_more_rules(folder):
     model, optimizers = _more_rules()
     optimizers[0].state[model.module["nadam"]]["slow"] = torch.arange(3.0)
@@ -81,7 +90,7 @@ def test_the_frozen_state_of_more_rules_takes_the_step_it_took_then(version):
     expected = shardq8.load(FROZEN / version / "more-rules", model, optimizers)
     saved = torch.load(FROZEN / version / "more-rules")["optimizer_states"]
     for optimizer, state_dict in zip(optimizers, saved, strict=True):
-        assert_identical(without_names(optimizer.state_dict()), without_names(state_dict))
+        assert_identical(without_names(_as_then(optimizer)), without_names(state_dict))
     _step(model, optimizers, 4)
     for rule in MORE_RULES:  # processors round bf16 products in different ways
         atol = 1e-4 if rule == "muon" else 1e-6
@@ -143,7 +152,7 @@ def test_a_frozen_checkpoint_opens_whole_and_takes_the_step_it_took_then(version
     saved = torch.load(FROZEN / version / "single")
     assert_identical(model.module.state_dict(), saved["state_dict"])
     for optimizer, state_dict in zip(optimizers, saved["optimizer_states"], strict=True):
-        assert_identical(optimizer.state_dict()["state"], state_dict["state"])
+        assert_identical(_as_then(optimizer)["state"], state_dict["state"])
     _step(model, optimizers, 4)
     expected = torch.load(FROZEN / version / "expected.pt")["plain"]
     torch.testing.assert_close(model.module.state_dict(), expected)

@@ -44,7 +44,9 @@ def finished_step(checkpoint: Location) -> int | None:
     """The Trainer's step, or None if its save did not finish."""
     try:
         return int(json.loads((checkpoint / TRAINER_STATE).read())["global_step"])
-    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return None
+    except (KeyError, OverflowError, RecursionError, TypeError, ValueError):  # it is damaged
         return None
 
 
