@@ -88,6 +88,29 @@ def test_ranks_meet_or_learn_why_not(on_devices):
     on_devices(_scenarios, 3)
 
 
+def _at_random(rounds):
+    """A meeting succeeds on all ranks or on none, whatever the ones before it have left."""
+    with (
+        mock.patch.object(lookout, "_LEAST_PAUSE_SECONDS", 0.002),
+        mock.patch.object(meeting, "_MOMENT_SECONDS", 0.002),
+    ):
+        group, plan = Group(home=ranks.device()), random.Random(0)
+        for number in range(rounds):
+            choices = ["save"] * plan.choice([1, 20]) + ["load", None]
+            calls = plan.choices(choices, k=group.size)
+            time.sleep([plan.choice([0, 0, 0.001, 0.02]) for _ in calls][group.rank])
+            if (call := calls[group.rank]) and len(set(calls)) == 1:
+                assert group.meet(call, str(number)) == [str(number)] * group.size
+            elif call:
+                with pytest.raises(LoneCallError):
+                    group.meet(call)
+            _sum(group)
+
+
+def test_random_mistakes_never_spoil_a_later_meeting(on_devices):
+    on_devices(_at_random, 3, 30)
+
+
 def _on_subgroups():
     world, shards, replicas = hybrid.split(Group(home=ranks.device()), 2)
     _sum(shards)
