@@ -133,3 +133,18 @@ def test_what_it_cannot_step_is_refused_before_anything_changes():
     with pytest.raises(ValueError, match="less than 100"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_infinite_and_denormal_weights_decay_as_in_torch(backend, dtype):
+    start = torch.ones(8, 8, dtype=dtype)
+    start[0] = torch.tensor([-torch.inf, torch.inf, 0, 2.0**-130] * 2)
+    ours, theirs = start.clone(), start.clone()
+    settings = {"lr": 0.5, "weight_decay": 1.0}
+    for weight in (ours, theirs):
+        weight.grad = torch.eye(8, dtype=dtype).index_fill(0, torch.tensor(0), 0)
+    shardq8.Muon8bit([ours], backend=backend, **settings).step()
+    torch.optim.Muon([theirs], **settings).step()
+    assert theirs[0, 3] == 2.0**-131
+    assert torch.equal(ours[0], theirs[0])
