@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from shardq8 import _torch_private
 from shardq8._plain import plain_settings
 from shardq8.optim.core import core_of
-from shardq8.placement.layout import Layout
 from shardq8.state import fitting, param_state, schema
 from shardq8.state.source import Share
 
@@ -63,7 +62,8 @@ def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
             entry = schema.write_entry(spec, held, as_shares, core.is_blank or needs_blanks)
             if schema.is_blank(entry):
                 entry["codec"] = core.blank_names.setdefault(entry["codec"], entry["codec"])
-            state[spec.position] = {k: _own_part(v, core.layout) for k, v in entry.items()}
+            copies = core.layout.copies_of(spec.param)
+            state[spec.position] = {k: _own_part(v, copies) for k, v in entry.items()}
     positions = {spec.param: spec.position for spec in specs}
     groups = [
         plain_settings(group, optimizer.defaults)  # a scheduler may have left numpy's numbers
@@ -76,5 +76,5 @@ def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
     return {"state": state, "param_groups": groups, schema.HEADER: header}
 
 
-def _own_part(value: Any, layout: Layout) -> Any:
-    return value.divided(layout.replica, layout.replicas) if isinstance(value, Share) else value
+def _own_part(value: Any, copies: tuple[int, int]) -> Any:
+    return value.divided(*copies) if isinstance(value, Share) else value

@@ -27,6 +27,10 @@ class Layout:
     def placement(self, param: Tensor, undivided: bool) -> Placement:
         return dtensor.Shard.of(param) if dtensor.is_dtensor(param) else Placement(0, param.numel())
 
+    def copies_of(self, param: Tensor) -> tuple[int, int]:
+        """Returns which copy of the parameter's state this process has a part of, and how many."""
+        return self.replica, self.replicas
+
     def name(self, param: Tensor) -> str | None:
         return None
 
