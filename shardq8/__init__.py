@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from shardq8._version import __version__
 from shardq8.checkpoint.api import load, save
 from shardq8.distributed.api import shard
-from shardq8.errors import CheckpointError
+from shardq8.distributed.gathered import gathered
+from shardq8.errors import CheckpointError, LoneCallError
 from shardq8.integrations.lightning.registry import register_names as _register_names
 from shardq8.nn import StableEmbedding
 from shardq8.optim import classes as _classes
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError",
+    "LoneCallError",
     "ShardQ8Strategy",
     "StableEmbedding",
     "__version__",
     "convert",
     "dequantize",
     "export_state_dict",
+    "gathered",
     "load",
     "moments",
     "quantize",

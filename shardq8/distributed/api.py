@@ -13,17 +13,15 @@ from torch.optim import Optimizer
 
 from shardq8 import _torch_private
 from shardq8._plain import plain_settings
+from shardq8.comm import connections, hybrid, private, side_group
 from shardq8.comm import group as collectives
-from shardq8.comm import hybrid, side_group
 from shardq8.distributed import agreement, attaching, buckets, meta
 from shardq8.distributed.across import HybridAllReduce
 from shardq8.distributed.bucket_views import BucketViewGuard
-from shardq8.distributed.fsdp.blocks import inner_first
-from shardq8.distributed.fsdp.layout import FsdpLayout, checked_blocks, finds_unused_parameters
-from shardq8.distributed.fsdp.model import Stage3Model
+from shardq8.distributed.fsdp.blocks import checked_blocks, inner_first
 from shardq8.distributed.gradient_layout import GradientLayout
 from shardq8.distributed.layout import LaneLayout
-from shardq8.distributed.model_layout import ModelLayout
+from shardq8.distributed.model_layout import STAGE_3_LAYOUTS, ModelLayout, stage_3_layout
 from shardq8.distributed.settings import Settings
 from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model
 from shardq8.optim.base import Optimizer8bit
@@ -84,12 +82,13 @@ def shard(
     settings = Settings(stage, step_in_backward, clip_value, compress, shard_size, blocks)
     ddp_options, selectors = plain_settings(ddp_options, ddp_options), as_selectors(fp32_state)
     group = collectives.Group(process_group, home=collectives.device_of(model))
+    group.meet("shardq8.shard")
     if settings.stage == 3:
         device = _stage_3_device(model, group, ddp_options.get("device_ids"))
         group = collectives.Group(process_group, home=device)
         with group.together():
             _check_module(model, settings.stage)
-            if not FsdpLayout.of(model):
+            if not stage_3_layout(model):
                 attaching.check_for_stage_3(model, optimizers, options, selectors)
     wrapper = wrap(model, settings, group, ddp_options)
     try:
@@ -108,15 +107,14 @@ def wrap(
         settings.check_ddp_options(options)
         _check_module(module, settings.stage)
         if settings.stage == 3:
-            if options.get("find_unused_parameters") and not finds_unused_parameters():
-                raise ValueError("find_unused_parameters at stage 3 needs torch 2.13. Use stage=2.")
             device = _stage_3_device(module, group, options.get("device_ids"))
-            blocks = [] if FsdpLayout.of(module) else _checked_blocks(module, settings, group)
+            blocks = [] if stage_3_layout(module) else _checked_blocks(module, settings, group)
         else:
             inputs_to = _input_device(module, options.get("device_ids"))
     facts = agreement.model_facts(module, {**vars(settings), **options})
     agreement.require_same(facts, group)
     groups = hybrid.split(group, settings.shard_size)
+    connections.open_for(module, groups, settings.compress)
     for earlier in [wrapper for wrapper, its in _layouts.items() if its.module is module]:
         release(earlier)
     if settings.stage == 3:
@@ -163,9 +161,13 @@ def _at_stage_3(
         meta.materialise(inner_first(module), meta.initialisers(module), device)
         inputs_to = None if device.type == "cpu" else device
         return _in_lanes(module.to(device), groups, Settings(), inputs_to, options)
+    # DTensor and FSDP2 are slow to import.
+    from shardq8.distributed.fsdp.layout import FsdpLayout
+    from shardq8.distributed.fsdp.model import Stage3Model
+
     shares = agreement.shares_buffers(options)
-    layout = FsdpLayout.of(module) or FsdpLayout(module, groups, device, blocks, shares)
-    module.to(device)  # what is neither a parameter nor a buffer, such as a metric's state
+    layout = stage_3_layout(module) or FsdpLayout(module, groups, device, blocks, shares)
+    layout.start(ranks_may_differ=bool(options.get("find_unused_parameters")))
     return layout, Stage3Model(layout, shares and options.get("forward_sync_buffers") is not False)
 
 
@@ -180,7 +182,7 @@ def _checked_blocks(
 def _stage_3_device(module: nn.Module, group: collectives.Group, device_ids: Any) -> torch.device:
     """The model need not be on it yet, since it may not fit there whole."""
     if not device_ids:
-        return collectives.device_of(module) or group.device
+        return collectives.device_of(module) or _default_device(group)
     if len(device_ids) != 1:
         raise ValueError(f"device_ids={device_ids!r} must name this rank's one device.")
     named = torch.device(device_ids[0]) if isinstance(device_ids[0], str) else device_ids[0]
@@ -189,6 +191,15 @@ def _stage_3_device(module: nn.Module, group: collectives.Group, device_ids: Any
     if named.index is None and named.type != "cpu":
         return torch.device(named.type, torch.accelerator.current_device_index())
     return named
+
+
+def _default_device(group: collectives.Group) -> torch.device:
+    """A job that has NCCL beside gloo trains on its GPUs, as one with NCCL alone does."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    backends = private.backends(group.handle) if collectives.is_initialized() else {}
+    if kind is not None and backends.get(kind.type, "gloo") != "gloo":
+        return torch.device(kind.type, torch.accelerator.current_device_index())
+    return group.device
 
 
 def accumulating(wrapper: nn.Module | None) -> AbstractContextManager[None]:
@@ -206,11 +217,17 @@ def _check_module(module: object, stage: int) -> None:
             "This model is already data-parallel. Pass the plain module, with all of its "
             "optimizers in a list."
         )
-    if FsdpLayout.of(module):
+    if stage_3_layout(module):
         if stage != 3:
             raise ValueError(
                 "This model is sharded at stage 3, which cannot be undone. Save a checkpoint, and "
                 "load it into a new model."
+            )
+    elif any(map(dtensor.is_stage_3, module.parameters())):
+        if stage != 3 or layouts_that_share(module):
+            raise ValueError(
+                "Stage 3 has sharded this module's weights, or those that it was copied from. "
+                "Make a deepcopy inside `with shardq8.gathered(model):`, and use that."
             )
     elif any(map(dtensor.is_dtensor, module.parameters())):
         raise TypeError(
@@ -265,10 +282,21 @@ def wrapper_of(optimizer: Optimizer) -> nn.Module:
     """The wrapped model that holds the optimizer's first parameter."""
     first = next(param for group in optimizer.param_groups for param in group["params"])
     for wrapper, layout in _layouts.items():
-        is_replaced = isinstance(layout, FsdpLayout) and layout.has_replaced(first)
+        is_replaced = layout in STAGE_3_LAYOUTS and layout.has_replaced(first)  # type: ignore[attr-defined]
         if is_replaced or any(param is first for param in wrapper.parameters()):
             return wrapper
     raise ValueError("Set up the model before its optimizer.")
+
+
+def layouts_that_share(module: nn.Module) -> list[ModelLayout]:
+    """Returns those of several ranks whose model holds this module, or is held by it."""
+    inside = set(module.modules())
+    candidates = dict.fromkeys([*_layouts.values(), *STAGE_3_LAYOUTS])
+    return [
+        layout
+        for layout in candidates
+        if layout.group.size > 1 and not inside.isdisjoint(layout.module.modules())
+    ]
 
 
 def group_of(*holders: object) -> collectives.Group | None:
@@ -285,6 +313,6 @@ def group_of(*holders: object) -> collectives.Group | None:
             return collectives.Group(holder.process_group, home=collectives.device_of(holder))
         if isinstance(holder, nn.Module) and holder in _layouts:
             return _layouts[holder].group
-        if isinstance(holder, nn.Module) and (sharded := FsdpLayout.of(holder)):
+        if isinstance(holder, nn.Module) and (sharded := stage_3_layout(holder)):
             return sharded.group
     return None

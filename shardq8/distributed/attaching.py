@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8 import _torch_private
+from shardq8.comm import connections
 from shardq8.distributed import agreement, unconverted
 from shardq8.distributed.announcement import announce
 from shardq8.distributed.model_layout import ModelLayout
@@ -67,6 +68,8 @@ def attach(
     agreement.require_same(facts, layout.group)
     for core in sorted(map(core_of, to_shard), key=lambda core: core.layout.ranks == 1):
         layout.adopt(core)
+        if layout.stage == 3 and core.needs_matrices:  # Muon's matrices go by all-to-all
+            connections.open_pairs(layout.shards)
     for each, why in reasons.items():
         if why is not None:
             layout.leave_whole(each)

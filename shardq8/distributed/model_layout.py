@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -67,6 +68,15 @@ class ModelLayout(Layout):
 
     def stop(self) -> None:
         """Takes our hooks off the module."""
+
+
+STAGE_3_LAYOUTS: weakref.WeakSet[ModelLayout] = weakref.WeakSet()
+"""The hooks on a sharded model keep its layout alive."""
+
+
+def stage_3_layout(module: object) -> Any:
+    """Returns the FsdpLayout of a model, or None. Importing that class would take a second."""
+    return next((layout for layout in STAGE_3_LAYOUTS if layout.module is module), None)
 
 
 def require_outside_backward() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from shardq8._plain import plain
+from shardq8.comm import connections
 from shardq8.optim.convert import as_selectors
 
 _STAGE_3_OPTIONS = {
@@ -50,6 +51,8 @@ class Settings:
         size = self.shard_size
         if size is not None and (type(size) is not int or size < 1):
             raise ValueError(f"shard_size must be a positive integer, not {size!r}.")
+        if size is not None:
+            connections.order_launches()  # here, since it must come before the first collective
         if (bound := self.clip_value) is not None:
             if type(bound) not in (int, float) or not 0 < bound < math.inf:
                 raise ValueError(f"clip_value must be a positive number, not {bound!r}.")

@@ -11,11 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardq8 import _torch_private
+from shardq8.comm.group import Group
 from shardq8.placement.base import Owners, Placement
 from shardq8.placement.grid import Box
 
 OUR_MESH = ("shardq8_replicas", "shardq8_shards")
 """The dimensions of stage 3's mesh. With one group of ranks it has only the second."""
+ROW_SPLIT = "shardq8_row_split"
+"""The attribute of that mesh through which its tensors find their job."""
 
 
 def is_dtensor(value: object) -> bool:
@@ -72,10 +75,16 @@ class Spread(Owners):
     def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
         if not self.dims:
             return tensor
+        if split := getattr(self.mesh, ROW_SPLIT, None):
+            split.announce("a sum over all weights, as in optimizer.grad_norm(),")
         total = tensor.to(self.device)
         for dim in self.dims:
             dist.all_reduce(total, getattr(dist.ReduceOp, op), self.mesh.get_group(dim))
         return total.to(tensor.device)
+
+    def meet(self, call: str, note: str = "") -> list[str]:
+        groups = [Group(self.mesh.get_group(dim)) for dim in self.dims]
+        return [each for group in groups for each in group.meet(call, note)]
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         """Each shard's numbers."""

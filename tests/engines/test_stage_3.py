@@ -12,7 +12,6 @@ from torch import nn
 import shardq8
 from shardq8.checkpoint import lines
 from shardq8.distributed.fsdp.blocks import find_blocks
-from shardq8.distributed.fsdp.layout import finds_unused_parameters
 from shardq8.placement import dtensor
 from tests import ranks
 from tests.engines.common import ALIGNED, BOTH, Weights, logged, train, whole
@@ -86,7 +85,7 @@ def _follows_ddp(path, shard_size):
         loaded.double().head.bias.zero_()
         assert_identical(whole(module), whole(loaded))
     with pytest.raises(RuntimeError, match="cannot be copied"):
-        copy.deepcopy(module)
+        copy.deepcopy(model)
 
 
 def test_with_fp32_state_it_follows_ddp(on_devices, tmp_path):
@@ -207,7 +206,7 @@ def _from_meta():
     assert module.head.weight is module.embedding.weight
     if dist.get_world_size() > 1:
         assert largest == [sum(param.numel() for param in Block().parameters())] * 3
-        assert not any(param.numel() for param in old)
+        assert all(before in {now} for before, now in zip(old, module.parameters(), strict=True))
     weights = whole(module)
     assert (weights["blocks.2.linear.bias"] == 0.25).all()
     assert weights["blocks.1.linear.weight"].std() == pytest.approx((3 * 70) ** -0.5, rel=0.05)
@@ -259,9 +258,6 @@ def _refusals():
         ("cannot run this Rprop.*Use stage=2", {"cls": torch.optim.Rprop}),
     ]:
         assert not any(map(dtensor.is_dtensor, refused(message, **options).parameters()))
-    refused("scalar parameter 'scale'", Weights({"scale": ()}))
-    (mixed := Tied()).blocks[1].norm.bfloat16()
-    refused("torch.float32 and torch.bfloat16", mixed)
     refused("no reset_parameters", Weights(ALIGNED).to("meta"))
     for dtype in (torch.bool, torch.float32):
         (masked := Tied()).blocks[0].linear.register_buffer("mask", torch.ones(3, dtype=dtype))
@@ -277,8 +273,7 @@ def _setting_up():
     _from_meta()
     if dist.get_world_size() > 1:
         _refusals()
-        if finds_unused_parameters():
-            _unused_on_one_rank()
+        _unused_on_one_rank()
 
 
 def test_a_model_may_come_trained_or_from_the_meta_device(on_devices):
@@ -297,4 +292,3 @@ def test_blocks_are_the_outermost_repeated_modules_that_share_no_weight():
     assert find_blocks(module, None) == [module.blocks[0]]
     stages = nn.ModuleList(nn.ModuleList([Block(), Block()]) for _ in range(2))
     assert find_blocks(stages, None) == [*stages[0], *stages[1]]
-    assert find_blocks(nn.Sequential(nn.Linear(2, 2), nn.ReLU(True), nn.Linear(2, 2)), None) == []

@@ -115,7 +115,6 @@ HABITS = (
     "steps on another stream",
 )
 CHANGES = ("unfreezes", "casts")
-NOT_AT_STAGE_3 = ("accumulates", "detaches", "casts")
 
 
 def _compare(cases):
@@ -136,8 +135,7 @@ def test_ddp_has_no_race():
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_no_stage_has_one(stage):
-    habits = [each for each in (*HABITS, *CHANGES) if stage < 3 or each not in NOT_AT_STAGE_3]
-    _run(2, [{"stage": stage}], habits)
+    _run(2, [{"stage": stage}], (*HABITS, *CHANGES))
 
 
 def test_stage_2s_options_have_none():

@@ -3,7 +3,6 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
@@ -120,9 +119,6 @@ def _under_fabric(path):
 
 
 def _refusals(path):
-    for callback in (WeightAveraging(), StochasticWeightAveraging(0.1)):
-        with pytest.raises(ValueError, match="Averaging keeps a whole copy.*stage=2"):
-            fit(Plain(), ShardQ8Strategy(3), callbacks=[callback])
     with pytest.raises(ValueError, match="meta device.*stage=3"):
         fit(BuiltLate(on_meta=True), ShardQ8Strategy(2))
     (module := BuiltLate(on_meta=True)).configure_model()

@@ -1,13 +1,18 @@
 """At stage 3, the submodules whose weights are gathered together."""
 
+import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
+from shardq8 import _torch_private
+from shardq8.distributed import meta
 from shardq8.optim.convert import Selector, select_modules
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_ALTERNATIVES = re.compile(r"expert|head|task|adapter|classifier|branch", re.IGNORECASE)
 
 
 def find_blocks(model: nn.Module, selectors: Sequence[Selector] | None) -> list[nn.Module]:
@@ -39,17 +44,53 @@ def _can_be_called(module: nn.Module) -> bool:
     return not isinstance(module, holders) or type(module).forward is not nn.Module.forward
 
 
-def _repeated(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost children of a container that have a sibling of their own class."""
-    children = list(module.children())
-    # FSDP2 hooks a block's output, and an in-place activation after it would drop that hook.
-    in_place = any(getattr(child, "inplace", False) for child in children)
-    kinds = Counter(map(type, children) if isinstance(module, _CONTAINERS) and not in_place else ())
-    for child in children:
-        if kinds[type(child)] > 1 and _can_be_called(child):
+def _repeated(module: nn.Module, name: str = "", is_optional: bool = False) -> Iterator[nn.Module]:
+    """Yields the outermost children of a container that have a sibling of their own class.
+
+    The ranks may choose between heads or experts. So in those, only a stack of layers that have
+    parts of their own is cut into blocks, as in a student and its teacher.
+    """
+    named = dict(module.named_children())
+    kinds = Counter(map(type, named.values()) if isinstance(module, _CONTAINERS) else ())
+    is_keyed = isinstance(module, nn.ModuleDict) and not all(map(str.isdigit, named))
+    is_named_so = bool(_ALTERNATIVES.search(name))
+    is_choice = is_keyed or (
+        isinstance(module, nn.ModuleList) and (is_named_so or _end_apart(module))
+    )
+    is_optional |= is_named_so
+    for child_name, child in named.items():
+        is_repeated = kinds[type(child)] > 1 and _can_be_called(child)
+        has_parts = next(child.children(), None) is not None
+        if is_repeated and not is_choice and (has_parts or not is_optional):
             yield child
         else:
-            yield from _repeated(child)
+            yield from _repeated(child, child_name, is_optional or (is_repeated and is_choice))
+
+
+def _end_apart(layers: nn.ModuleList) -> bool:
+    """Whether they are linear layers of which none could take the output of the one before."""
+    return all(isinstance(layer, nn.Linear) for layer in layers) and all(
+        first.out_features != second.in_features for first, second in itertools.pairwise(layers)
+    )
+
+
+def rounded_by_autocast(block: nn.Module) -> set[Tensor]:
+    """Returns the weights that are probably operands of products: matrices, and their biases."""
+    found: set[Tensor] = set()
+    for module in block.modules():
+        own = dict(module.named_parameters(recurse=False))
+        matrices = {param for param in own.values() if param.dim() > 1}
+        if matrices and not isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.RNNBase):
+            found |= matrices | {param for name, param in own.items() if name.endswith("bias")}
+    return found
+
+
+def checked_blocks(module: nn.Module, selectors: Sequence[Selector] | None) -> list[nn.Module]:
+    """Refuses what cannot be sharded, while the model is still whole."""
+    if _torch_private.names_ignored_by_ddp(module):
+        raise ValueError("Stage 3 shards every parameter, and cannot ignore any. Use stage=2.")
+    meta.initialisers(module)
+    return find_blocks(_torch_private.uncompiled(module), selectors)
 
 
 def _selected(model: nn.Module, selectors: Sequence[Selector]) -> Iterator[nn.Module]:

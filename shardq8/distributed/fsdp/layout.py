@@ -1,44 +1,45 @@
-"""Stage 3: FSDP2 shards the weights and the gradients, and the state lies beside each shard."""
+"""Stage 3, from set-up to the step. The state lies beside each rank's rows of the weights.
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+forward.py    gathers a unit when one of its modules is called
+calls.py      hands the whole weights to autograd, and gathers them again in backward
+backward.py   reduces each unit's gradients as soon as it has them all
+itinerary.py  makes sure before each collective that every rank is about to issue it
+operations.py makes a sharded tensor act as the whole one, everywhere else
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardq8 import _torch_private
 from shardq8.codecs import Codec
 from shardq8.comm.hybrid import Groups
 from shardq8.distributed import meta
 from shardq8.distributed.broadcast import BROADCAST_BYTES, broadcast_tensors
-from shardq8.distributed.fsdp.blocks import find_blocks, inner_first
-from shardq8.distributed.model_layout import ModelLayout
+from shardq8.distributed.fsdp import operations, private
+from shardq8.distributed.fsdp.backward import Backward
+from shardq8.distributed.fsdp.blocks import inner_first, rounded_by_autocast
+from shardq8.distributed.fsdp.forward import Forward, Hook
+from shardq8.distributed.fsdp.gathering import Gatherer
+from shardq8.distributed.fsdp.itinerary import Event, Kind
+from shardq8.distributed.fsdp.max_norm import MaxNorm
+from shardq8.distributed.fsdp.replaced import Replaced, successor
+from shardq8.distributed.fsdp.rows import RowSplit
+from shardq8.distributed.fsdp.tensors import ORIGINAL, Sharded, owner_of
+from shardq8.distributed.fsdp.units import Unit, Weight
+from shardq8.distributed.hooks import on_each_gradient
+from shardq8.distributed.model_layout import STAGE_3_LAYOUTS, ModelLayout
 from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.convert import Selector
 from shardq8.optim.core import core_of
-from shardq8.placement import dtensor
 from shardq8.state import fitting, param_state, schema
 
-_ATTRIBUTE = "_shardq8_layout"
-
-
-class _Root(nn.Module):
-    """FSDP2's outermost unit.
-
-    The user's module cannot be that. Lightning runs a training step as the module's forward, the
-    step calls the module again, and FSDP2 would then reduce some gradients too soon.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+Sharded.run = operations.run
 
 
 class FsdpLayout(ModelLayout):
@@ -54,71 +55,172 @@ class FsdpLayout(ModelLayout):
         blocks: Sequence[nn.Module],
         shares_buffers: bool,
     ) -> None:
-        from torch.distributed.fsdp import fully_shard  # it is slow to import
-
-        root: Any = _Root(module)
-        self.root = root
-        self.device, self.blocks, self._is_inside = device, len(blocks), False
-        self._sharded: Any = WeakIdKeyDictionary()
-        """By the parameter that it replaced."""
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)  # FSDP2 computes on the current one
-        mesh, ways = _mesh(groups, device), meta.initialisers(module)
-        for unit in (*blocks, self.root):
-            meta.materialise(inner_first(unit), ways, device)
-            whole = {n: p for n, p in unit.named_parameters() if not dtensor.is_dtensor(p)}
-            for param in whole.values():
-                param.data = param.data.contiguous()
-            broadcast_tensors(whole.values(), groups.world, BROADCAST_BYTES)
-            # The root too is sharded between passes, where users and callbacks see the parameters.
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-            for name, param in whole.items():
-                self._sharded[param] = unit.get_parameter(name)
-                param.data, param.grad = param.data.new_empty(0), None  # an optimizer may hold it
-        if finds_unused_parameters():
-            # Or ranks that use different parameters would add up gradients that do not match.
-            root.set_reduce_scatter_unused_params(True)
-        broadcast_tensors(module.buffers() if shares_buffers else (), groups.world, BROADCAST_BYTES)
+        self.module, self.device, self.split = module, device, RowSplit(groups, device)
+        self._streams = private.Streams(self.split.mesh)
+        self._gatherer = Gatherer(self.split, self._streams)
+        self.backward = Backward(self.split, self._streams, self._gatherer)
+        parts = self.split, self._streams, self._gatherer, self.backward
+        self.forward = Forward(*parts, self.follow_structure)
+        self.units: list[Unit] = []
+        self.lendings = 0
+        """How many blocks of `gathered` are open."""
+        self._servers: list[_Server] = []
+        self._watched: set[Tensor] = set()
+        self._containers: list[dict[str, Any]] = []
+        self._members: list[int] = []
+        with torch.inference_mode(False):
+            self._shard(blocks)
+            buffers = module.buffers() if shares_buffers else ()
+            broadcast_tensors(buffers, groups.world, BROADCAST_BYTES)
+            module.to(device)
+            self._adopt_parameters()
+        self._hook_modules()
         super().__init__(module, groups)
-        # A deep copy would otherwise reach a block first, and fail one of FSDP2's assertions.
-        vars(module).update({_ATTRIBUTE: self, "__deepcopy__": lambda _: self.__reduce__()})
-        module.forward = _routed(self, module.forward)
-        _torch_private.keep_fsdp_informed_of_moves(module, self.root)
+        STAGE_3_LAYOUTS.add(self)
 
-    @staticmethod
-    def of(module: nn.Module) -> "FsdpLayout | None":
-        return getattr(module, _ATTRIBUTE, None)
+    def _shard(self, blocks: Sequence[nn.Module]) -> None:
+        """A block at a time, so that a model from the meta device is never whole."""
+        model, ways, made = self.module, meta.initialisers(self.module), {}
+        names = {each: name for name, each in _torch_private.uncompiled(model).named_modules()}
+        for module in (*blocks, model):
+            meta.materialise(inner_first(module), ways, self.device)
+            prefix = names.get(module, "")
+            named = _torch_private.uncompiled(module).named_parameters(prefix)
+            own = {p: name for name, p in named if p.dim() and p.numel() and not owner_of(p)}
+            wholes = [param for param in own if not isinstance(param, Sharded)]
+            broadcast_tensors(wholes, self.split.world, BROADCAST_BYTES)
+            narrow = rounded_by_autocast(module) if module is not model else set()
+            slots = _slots(module)
+            made[module] = [self._weight(n, p, slots[p], p in narrow) for p, n in own.items()]
+        # The order in which a forward pass will probably need them.
+        if made[model]:
+            self.backward.root = self._add_unit("the model", made[model])
+        for module in model.modules():
+            if module is not model and made.get(module):
+                self.forward.blocks[module] = self._add_unit(names[module], made[module])
 
-    def __reduce__(self) -> NoReturn:
-        raise RuntimeError(
-            "A stage 3 model holds only this rank's part of its weights, and cannot be copied or "
-            "pickled. Save a checkpoint and load that, or use stage=2."
-        )
+    def _weight(
+        self, name: str, old: Tensor, slots: list[tuple[nn.Module, str]], is_narrow: bool
+    ) -> Weight:
+        """Puts a sharded parameter in place of a whole one, which then stands for it."""
+        with private.bookkeeping():
+            if isinstance(old, Sharded):  # of a deep copy
+                param, rows = old, private.rows_in(old)
+                private.replace_rows(old, self.split.padded(rows, old.shape, self.device, False))
+            else:
+                rows = self.split.padded(self.split.own_rows(old), old.shape, self.device, True)
+                param = Sharded.cut(rows, old.shape, self.split)
+                param.requires_grad, param.__dict__ = old.requires_grad, vars(old)
+                vars(param).update({ORIGINAL: old, "_is_param": True})
+        weight = Weight(name, param, self.split, self.backward)
+        weight.slots, weight.may_be_narrow = slots, is_narrow
+        if param is not old:
+            weight.take_hooks_of(old)
+            weight.put_in_modules(param, instead_of=old)
+            old.data, old.grad = old.data.new_empty(0), None
+            old.__class__ = Replaced
+        return weight
+
+    def _add_unit(self, name: str, weights: Sequence[Weight]) -> Unit:
+        self.units.append(unit := Unit(name, weights, self._streams))
+        self._servers.append(_Server(unit, self._gatherer, self.backward))
+        unit.number = self.split.itinerary.register(self._servers[-1])
+        return unit
+
+    def _hook_modules(self) -> None:
+        blocks, root = self.forward.blocks, self.backward.root
+        in_root = {weight.param for weight in root.weights} if root else set()
+        for module in self.module.modules():
+            has_root_weights = any(param in in_root for param in module.parameters())
+            can_generate = hasattr(type(module), "generate")
+            if module in blocks or module is self.module or has_root_weights or can_generate:
+                self.forward.hook(module)
+            is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            if is_embedding and module.max_norm is not None and (weight := owner_of(module.weight)):
+                self.backward.max_norms.append(limit := MaxNorm(module, weight))  # type: ignore[arg-type]
+                module.register_forward_pre_hook(Hook(limit.note_lookup), with_kwargs=True)
+
+    def _current_members(self) -> list[int]:
+        return list(map(id, itertools.chain.from_iterable(map(dict.values, self._containers))))
+
+    def follow_structure(self) -> None:
+        """Notices layers and parameters that have been added, moved or removed."""
+        if self._current_members() != self._members and not self.lendings:
+            self._adopt_parameters()
+
+    def _adopt_parameters(self) -> None:
+        """Scalars, and parameters that came after sharding, stay whole on every rank."""
+        slots = _slots(self.module)
+        replicated: list[Tensor] = []
+        for weight in (weight for unit in self.units for weight in unit.weights):
+            weight.slots = slots.get(weight.param, [])
+        for name, param in _torch_private.uncompiled(self.module).named_parameters():
+            if not isinstance(param, nn.Parameter) or owner_of(param):
+                continue
+            if isinstance(param, Sharded):
+                self._add_unit(name, [self._weight(name, param, slots[param], False)])
+            else:
+                replicated.append(param)
+        if new := [param for param in replicated if param not in self._watched]:
+            self.split.announce(f"a model with {len(new)} new parameters")
+            broadcast_tensors(new, self.split.world, BROADCAST_BYTES)
+            on_each_gradient(new, weakref.WeakMethod(self.backward.note_replicated))
+            self._watched.update(new)
+        self.backward.replicated = replicated
+        modules = list(self.module.modules())
+        self._containers = [
+            *map(private.parameters_in, modules),
+            *map(private.children_in, modules),
+        ]
+        self._members = self._current_members()
+
+    def start(self, ranks_may_differ: bool) -> None:
+        """Comes before each job that the model runs, such as each `fit`."""
+        self.split.ranks_may_differ = ranks_may_differ
+        self.split.itinerary.expect_nothing()
+        with torch.inference_mode(False):
+            self.module.to(self.device)  # what has been added or moved since the last job
+            self.follow_structure()
 
     @property
     def description(self) -> str:
-        return f"{super().description}, with {self.blocks} blocks"
+        return f"{super().description}, with {len(self.forward.blocks)} blocks"
 
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """With the weights that are in no block gathered."""
-        if self._is_inside:
-            return function(*args, **kwargs)
-        self._is_inside = True
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds a call of the whole model, or a step of Lightning's."""
         try:
-            return self.root(function, *args, **kwargs)
-        finally:
-            self._is_inside = False
+            with self.forward.keeping_root():
+                yield
+        except torch.OutOfMemoryError:
+            # Users catch this and go on. The ranks that did not run out would wait for ever.
+            self.split.announce("a forward pass that runs out of memory")
+            raise
+
+    def put_away(self) -> None:
+        """Leaves only sharded parameters in the modules, and keeps no gathered weights."""
+        self.backward.recover()
+        self.forward.close_root_now()
+        for unit in self.units:
+            unit.close_calls()
+            unit.wholes = None
+
+    def synchronised(self) -> dict[Tensor, str]:
+        named = super().synchronised().items()
+        return {owner.param if (owner := owner_of(p)) else p: name for p, name in named}
 
     def has_replaced(self, param: Tensor) -> bool:
-        return param in self._sharded
+        return (owner := owner_of(param)) is not None and owner.split is self.split
 
     def prepare(self, optimizer: Optimizer) -> None:
-        """FSDP2 has replaced the parameters, and the optimizer may still hold the old ones."""
-        moved = {}
+        """The optimizer may still hold the parameters from before sharding."""
+        moved: dict[Tensor, Tensor] = {}
         for group in optimizer.param_groups:
             for index, param in enumerate(group["params"]):
-                if (sharded := self._sharded.get(param)) is not None:
-                    moved[param] = group["params"][index] = sharded
+                if isinstance(param, Replaced):
+                    moved[param] = group["params"][index] = successor(param)
         states = {moved[p]: optimizer.state.pop(p) for p in moved if p in optimizer.state}
         if not isinstance(optimizer, Optimizer8bit):
             optimizer.state.update(states)  # the conversion cuts it
@@ -136,55 +238,60 @@ class FsdpLayout(ModelLayout):
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self.require_members(codecs)
 
+    def require_members(self, params: Iterable[Tensor]) -> None:
+        """A layer that has left the model may stay in the optimizer, and gets no gradient."""
+        super().require_members(param for param in params if not self.has_replaced(param))
 
-def finds_unused_parameters() -> bool:
-    """Whether this torch's FSDP2 can."""
-    from torch.distributed.fsdp import FSDPModule
+    def copies_of(self, param: Tensor) -> tuple[int, int]:
+        world = self.split.world
+        return super().copies_of(param) if isinstance(param, Sharded) else (world.rank, world.size)
 
-    return hasattr(FSDPModule, "set_reduce_scatter_unused_params")
-
-
-def checked_blocks(module: nn.Module, selectors: Sequence[Selector] | None) -> list[nn.Module]:
-    """Refuses what FSDP2 would, while the model is still whole."""
-    if _torch_private.names_ignored_by_ddp(module):
-        raise ValueError("Stage 3 shards every parameter, and cannot ignore any. Use stage=2.")
-    meta.initialisers(module)
-    names = {param: name for name, param in module.named_parameters()}
-    for param, name in names.items():
-        if param.dim() == 0:
-            raise ValueError(
-                f"Stage 3 cannot shard the scalar parameter {name!r}. Give it the shape (1,), or "
-                "use stage=2."
+    def require_ready(self) -> None:
+        super().require_ready()
+        if self.lendings:
+            raise RuntimeError(
+                "optimizer.step() was called inside shardq8.gathered, whose whole weights are "
+                "copies. At stage 3, train outside that block."
             )
-    blocks = find_blocks(_torch_private.uncompiled(module), selectors)
-    for unit in (*blocks, module):
-        own = {param: names.pop(param) for param in unit.parameters() if param in names}
-        _require_one_dtype((name, param) for param, name in own.items() if param.requires_grad)
-    return blocks
+        self.put_away()
+        if self.backward.has_unreduced():
+            raise RuntimeError(
+                "At stage 3, these gradients have not been reduced over the ranks, since they come "
+                "from inside no_sync() or shardq8.gathered. Run the last backward pass outside."
+            )
+
+    def step(self, buckets: Iterable[int], update: Callable[[int], None]) -> None:
+        self._gatherer.after_backward()
+        update(0)
+        self.split.steps, self.split.may_be_written = self.split.steps + 1, True
+        self.split.itinerary.end_cycle()
+
+    def stop(self) -> None:
+        self.put_away()
+        self.split.itinerary.expect_nothing()
 
 
-def _require_one_dtype(named: Iterable[tuple[str, Tensor]]) -> None:
-    kinds = {param.dtype: name for name, param in named}
-    if len(kinds) > 1:
-        (first, one), (second, other), *_ = kinds.items()
-        raise ValueError(
-            f"Stage 3 gathers {one!r} and {other!r} together, and they are {first} and {second}. "
-            "Cast one, name its module in blocks=..., or use stage=2."
-        )
+class _Server:
+    """Takes part in another rank's collective for one unit."""
+
+    def __init__(self, unit: Unit, gatherer: Gatherer, backward: Backward) -> None:
+        self._unit, self._gatherer, self._backward = unit, gatherer, backward
+
+    def serve(self, event: Event) -> None:
+        if event.kind == Kind.REDUCE:
+            self._backward.reduce(self._unit)
+        elif event.kind == Kind.FETCH:
+            self._unit.weights[int(event.detail)].fetch()
+        else:
+            self._gatherer.carry(self._unit, event)
+
+    def note_that_ranks_differ(self) -> None:
+        self._unit.split.ranks_may_differ = True
 
 
-def _routed(layout: FsdpLayout, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """So that the user's module can be called without our wrapper too."""
-    return functools.wraps(forward)(lambda *args, **kwargs: layout.run(forward, *args, **kwargs))
-
-
-def _mesh(groups: Groups, device: torch.device) -> Any:
-    from torch.distributed.device_mesh import DeviceMesh
-
-    world, shards, replicas = (each.handle or dist.group.WORLD for each in groups)
-    assert world is not None
-    if groups.replicas.size == 1:
-        return DeviceMesh.from_group(world, device.type, mesh_dim_names=dtensor.OUR_MESH[1:])
-    ranks = torch.tensor(dist.get_process_group_ranks(world), device="cpu")
-    grid, both = ranks.view(-1, groups.shards.size), [replicas, shards]
-    return DeviceMesh.from_group(both, device.type, grid, mesh_dim_names=dtensor.OUR_MESH)  # type: ignore[arg-type]
+def _slots(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+    slots: dict[Tensor, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            slots.setdefault(param, []).append((module, name))
+    return slots

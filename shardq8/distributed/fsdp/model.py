@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
+
+import torch
 
 from shardq8 import _torch_private
 from shardq8.distributed.fsdp.layout import FsdpLayout
@@ -11,24 +13,39 @@ from shardq8.distributed.wrappers import WithoutDdp
 
 class Stage3Model(WithoutDdp):
     def __init__(self, layout: FsdpLayout, shares_buffers: bool) -> None:
-        super().__init__(layout, None, shares_buffers)  # FSDP2 moves the inputs
-        self._layout, self._reduces = layout, True
+        inputs_to = None if layout.device.type == "cpu" else layout.device
+        super().__init__(layout, inputs_to, shares_buffers)
+        self._layout = layout
 
     @_torch_private.eager
     def _before_forward(self) -> None:
-        self._share_buffers(self._reduces)
+        backward = self._layout.backward
+        if torch.is_grad_enabled():
+            backward.forward_synced = backward.syncs
+        self._share_buffers(backward.syncs)
+
+    def _broadcast(self, named: Iterator[tuple[str, torch.Tensor]]) -> None:
+        if buffers := list(named):
+            self._layout.split.announce("the model's forward pass")
+            super()._broadcast(iter(buffers))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward()
-        return self._layout.run(self.module, *args, **kwargs)
+        with self._layout.running():
+            return super().forward(*args, **kwargs)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside keep whole local gradients: fewer bytes sent, more held."""
-        before, self._reduces = self._reduces, False
-        self._layout.root.set_requires_gradient_sync(False)
+        backward = self._layout.backward
+        before, backward.syncs, backward.forward_synced = backward.syncs, False, False
         try:
             yield
         finally:
-            self._reduces = before
-            self._layout.root.set_requires_gradient_sync(before)
+            backward.syncs = before
+
+    def __getstate__(self) -> NoReturn:
+        raise RuntimeError(
+            "A stage 3 model cannot be copied or pickled. Copy its .module, which gives a sharded "
+            "copy, or a whole one inside `with shardq8.gathered(model):`."
+        )

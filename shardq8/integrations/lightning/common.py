@@ -108,6 +108,8 @@ class CommonStrategy(StrategyInternals):
         options = dict(self._ddp_options)
         if self.root_device.type != "cpu":
             options["device_ids"] = [self.root_device.index]
+        elif self.stage == 3:
+            options["device_ids"] = ["cpu"]
         scaler = getattr(self._precision_in_use, "scaler", None)
         if self._settings.step_in_backward and scaler is not None and scaler.is_enabled():
             raise ValueError(backward_step.NO_LOSS_SCALING)

@@ -1,35 +1,65 @@
 """The Trainer's strategy, under any of Lightning's import names."""
 
 import dataclasses
-import sys
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
 
+from shardq8.checkpoint import restoring
 from shardq8.distributed import api, backward_step, meta
-from shardq8.distributed.fsdp.layout import FsdpLayout
+from shardq8.distributed.model_layout import stage_3_layout
 from shardq8.distributed.settings import Settings
 from shardq8.distributed.wrappers import LocalModel
-from shardq8.integrations.lightning import private, whole_scalars
+from shardq8.integrations.lightning import private
+from shardq8.integrations.lightning.averaging import Averaging
 from shardq8.integrations.lightning.checkpointing import CheckpointingStrategy, real_optimizers
 from shardq8.integrations.lightning.overrides import overridden
 
 
-def _refuse_weight_averaging(callbacks: Sequence[Any]) -> None:
-    loaded = map(sys.modules.get, ("lightning.pytorch.callbacks", "pytorch_lightning.callbacks"))
-    kinds = [(each.WeightAveraging, each.StochasticWeightAveraging) for each in loaded if each]
-    for callback in callbacks:
-        if isinstance(callback, tuple(kinds)):
-            raise ValueError(
-                f"{type(callback).__name__} keeps a whole copy of the weights, which stage 3 "
-                "never has. Use stage=2."
-            )
-
-
 class TrainerStrategy(CheckpointingStrategy):
-    _whole_scalars: ExitStack | None = None
+    _stage_3_overrides: ExitStack | None = None
+    _averaging: Averaging | None = None
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.stage == 3 and not self._is_one_process and not self._stage_3_overrides:
+            self._stage_3_overrides = stack = ExitStack()
+            trainer = self._trainer
+            self._averaging = Averaging(trainer, stack)
+            validation = trainer.fit_loop.epoch_loop.val_loop
+            for loop in (
+                validation,
+                trainer.validate_loop,
+                trainer.test_loop,
+                trainer.predict_loop,
+            ):
+                stack.enter_context(overridden(loop, "on_run_end", self._after_all_ranks_batches))
+
+    def _after_all_ranks_batches(self, end_loop: Callable[[], Any]) -> Any:
+        """A rank with fewer batches than another still holds rows that the other needs."""
+        stage_3_layout(self.lightning_module).forward.serve_the_others("its batches")
+        return end_loop()
+
+    def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layout = stage_3_layout(self.lightning_module) if self._stage_3_overrides else None
+        with layout.forward.uneven("a batch") if layout else nullcontext():
+            return step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().validation_step, *args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().test_step, *args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().predict_step, *args, **kwargs)
+
+    def _read(self, path: Any, weights_only: bool | None) -> Any:
+        content = super()._read(path, weights_only)
+        return self._averaging.without_trained_weights(content) if self._averaging else content
 
     def setup(self, trainer: Any) -> None:
         self._set_up_checkpoints(trainer)
@@ -40,8 +70,6 @@ class TrainerStrategy(CheckpointingStrategy):
                 "Stage 3 cannot hand sharded weights back to the process that spawned or forked "
                 "the ranks. Run a script with the default start_method, or use stage=2."
             )
-        if self.stage == 3 and not self._is_one_process:
-            _refuse_weight_averaging(trainer.callbacks)
         if trainer.state.fn == "fit" or not (self._is_one_process or self.stage == 3):
             super().setup(trainer)
             return
@@ -70,9 +98,14 @@ class TrainerStrategy(CheckpointingStrategy):
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
-        if self.stage == 3 and not self._whole_scalars:
-            self._whole_scalars = whole_scalars.provide(self._trainer)
         self._load_deferred_weights()
+        if self._averaging and (module := self.lightning_module):
+            self._averaging.shard(module)
+            self._averaging.finish_loading(module, functools.partial(self._load_into, module))
+
+    def _load_into(self, module: Any, weights: Any) -> None:
+        models, strict = [(module, weights)], module.strict_loading
+        restoring.restore(self._loading_from, self._group, models=models, strict=strict)
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -117,16 +150,16 @@ class TrainerStrategy(CheckpointingStrategy):
         try:
             self._finish_checkpoints()
         finally:
-            if self._whole_scalars:
-                self._whole_scalars.close()
-                self._whole_scalars = None
+            if self._stage_3_overrides:
+                self._stage_3_overrides.close()
+                self._stage_3_overrides = self._averaging = None
             if self.model is not None:
                 api.release(self.model)
             if isinstance(self.model, LocalModel):
                 self.model = self.lightning_module
             module = self.lightning_module
-            # FSDP2 computes with its shards only where they are, so they stay there.
+            # A sharded model trains only where its rows are, so they stay there.
             # Moving a meta model would fail, and hide the error that ended the run.
-            stays = module is not None and (FsdpLayout.of(module) or meta.has_parameters(module))
+            stays = module is not None and (stage_3_layout(module) or meta.has_parameters(module))
             with overridden(module, "cpu", lambda _: module) if stays else nullcontext():
                 super().teardown()

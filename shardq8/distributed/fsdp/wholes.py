@@ -1,0 +1,137 @@
+"""Runs a function on gathered copies of sharded tensors, and keeps what it writes to them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardq8.distributed.fsdp import functions, private
+from shardq8.distributed.fsdp.rows import RowSplit
+from shardq8.distributed.fsdp.tensors import (
+    UNREDUCED,
+    Origin,
+    Sharded,
+    Whole,
+    full_tensor,
+    owner_of,
+)
+
+
+class _FromParameter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, param: Tensor, whole: Tensor) -> Tensor:
+        return whole.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def with_gradient_to(param: Tensor, whole: Tensor) -> Tensor:
+    """Returns an alias of the gathered copy, whose whole gradient goes to the sharded parameter."""
+    with private.bookkeeping(), torch.enable_grad():
+        return _FromParameter.apply(param, whole)
+
+
+def as_whole(tensor: Tensor, origin: Origin | None = None) -> Tensor:
+    tensor.__class__ = Whole
+    if origin:
+        tensor.origin = origin  # type: ignore[attr-defined]
+    return tensor
+
+
+def plain(tensor: Any) -> Any:
+    if not isinstance(tensor, Whole):
+        return tensor
+    with private.without_overrides():
+        return tensor.as_subclass(Tensor)
+
+
+def gather(sharded: Sharded, purpose: str) -> Tensor:
+    """Returns all rows, outside autograd. They may be a copy that the parameter's unit holds."""
+    if (owner := owner_of(sharded)) is not None:
+        return owner.whole(purpose)
+    split, shape, rows = RowSplit.of(sharded), private.shape_of(sharded), private.rows_in(sharded)
+    split.announce(f"{purpose} of a weight or gradient of shape {list(shape)}")
+    with private.bookkeeping():
+        whole, unreduced = split.whole(rows, shape), vars(rows).get(UNREDUCED)
+        return whole if unreduced is None else whole.add_(unreduced)
+
+
+def keep(origin: Origin) -> None:
+    """Copies this rank's rows of a gathered copy back."""
+    split, rows = RowSplit.of(origin.sharded), private.rows_in(origin.sharded)
+    with private.bookkeeping():
+        if UNREDUCED in vars(rows):  # each rank has changed its own sum
+            vars(rows)[UNREDUCED] = origin.whole.clone()
+            rows.zero_()
+        else:
+            rows.copy_(split.own_rows(origin.whole))
+    split.may_be_written = True
+    origin.note_agreement()
+
+
+def _refreshed(origin: Origin, purpose: str) -> Origin:
+    """A view shows what has happened to the weight since the view was taken."""
+    if origin.is_stale:
+        fresh = gather(origin.sharded, purpose)
+        with private.bookkeeping():
+            origin.whole.data.copy_(fresh)
+        origin.note_agreement()
+    return origin
+
+
+def run(function: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
+    name = functions.name_of(function)
+    purpose = f"{name.removeprefix('get ')}()"
+    copies: dict[int, Tensor] = {}
+    origins: dict[int, Origin] = {}
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+        if isinstance(tensor, Sharded):
+            whole = gather(tensor, purpose)
+            origins[id(tensor)] = Origin(tensor, whole)
+            is_recorded = torch.is_grad_enabled() and tensor.requires_grad
+            with private.bookkeeping():
+                alias = whole.detach()
+            copies[id(tensor)] = with_gradient_to(tensor, whole) if is_recorded else alias
+        elif isinstance(tensor, Whole):
+            copies[id(tensor)] = plain(tensor)
+            if tensor.origin:
+                origins[id(tensor)] = _refreshed(tensor.origin, purpose)
+    versions = {key: _version(copies[key]) for key in origins}
+    args, kwargs = functions.mapped((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
+    result = function(*args, **kwargs)
+    # A collective writes to its tensors without counting that.
+    is_collective = getattr(function, "__module__", "").startswith(
+        ("torch.distributed", "torch._ops.c10d")
+    )
+    if is_collective and isinstance(result, dist.Work):
+        result.wait()
+    for key, origin in origins.items():
+        if is_collective or _version(copies[key]) != versions[key]:
+            keep(origin)
+    if function is full_tensor or private.in_func_transform():
+        return result
+
+    given = {id(copies.get(id(tensor), tensor)): tensor for tensor in tensors}
+    by_storage = {private.storage_address(origin.whole): origin for origin in origins.values()}
+    is_ours_alone = all(id(tensor) in copies for tensor in tensors)
+
+    def returned(tensor: Tensor) -> Tensor:
+        if id(tensor) in given:
+            return given[id(tensor)]
+        if type(tensor) is not Tensor or not private.has_storage(tensor):
+            return tensor
+        origin = by_storage.get(private.storage_address(tensor))
+        return as_whole(tensor, origin) if origin or is_ours_alone else tensor
+
+    return result if name in _COPIES_AND_PICKLES else functions.mapped(result, returned)
+
+
+_COPIES_AND_PICKLES = ("__reduce_ex__", "__deepcopy__")
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else private.version(tensor)

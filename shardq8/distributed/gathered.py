@@ -1,0 +1,95 @@
+"""`gathered`, which gives a module ordinary whole weights at any stage."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from shardq8 import _torch_private
+from shardq8.comm.group import Group
+from shardq8.distributed import api
+from shardq8.distributed.broadcast import BROADCAST_BYTES, broadcast_tensors
+from shardq8.distributed.model_layout import STAGE_3_LAYOUTS
+from shardq8.distributed.wrappers import unwrapped
+from shardq8.placement import dtensor
+
+_Module = TypeVar("_Module", bound=nn.Module)
+_WAY_OUT = "Put `if rank == 0:` inside the `with` block, and not around it."
+
+
+@contextmanager
+def gathered(module: _Module) -> Iterator[_Module]:
+    """Gives a model, or any part of one, ordinary whole weights. Enter it on every rank.
+
+    Inside, any rank may use the module by itself: to save, copy, evaluate or change it. When the
+    block ends without an exception, every rank keeps the weights that rank 0 then has.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"gathered takes a torch.nn.Module, not a {type(module).__name__}.")
+    inner = unwrapped(module)
+    layouts = api.layouts_that_share(inner)
+    sharded = next(filter(dtensor.is_stage_3, inner.parameters()), None)
+    if layouts:
+        group = layouts[0].group
+    elif sharded is not None:  # a deep copy
+        from shardq8.distributed.fsdp.rows import RowSplit
+
+        group = RowSplit.of(sharded).world
+    else:
+        yield module
+        return
+    names = group.meet("shardq8.gathered", _outline(inner), _WAY_OUT)
+    if len(set(names)) > 1:
+        raise ValueError(
+            f"The ranks gave shardq8.gathered different modules: {sorted(set(names))}."
+        )
+    at_stage_3 = [layout for layout in layouts if layout in STAGE_3_LAYOUTS]
+    with ExitStack() as stack:
+        loan = None
+        if at_stage_3 or sharded is not None:
+            from shardq8.distributed.fsdp import lending
+
+            for layout in at_stage_3:
+                stack.enter_context(lending.without_hooks(layout, inner))  # type: ignore[arg-type]
+            stack.callback((loan := lending.Loan(inner)).give_back, keeps_changes=False)
+            loan.lend()
+        buffers = {name: _mark(buffer) for name, buffer in inner.named_buffers()}
+        yield module
+        ignored = {
+            name for each in layouts for name in _torch_private.names_ignored_by_ddp(each.module)
+        }
+        _follow_rank_zero(inner, buffers, ignored, group)
+        if loan is not None:
+            loan.give_back(keeps_changes=True)
+
+
+def _outline(module: nn.Module) -> str:
+    params = list(module.parameters())
+    return f"a {type(module).__name__} of {sum(param.numel() for param in params)} weights"
+
+
+def _mark(buffer: Tensor) -> tuple[int, int]:
+    return id(buffer), 0 if buffer.is_inference() else _torch_private.version(buffer)
+
+
+def _follow_rank_zero(
+    module: nn.Module, marks: dict[str, tuple[int, int]], ignored: set[str], group: Group
+) -> None:
+    """Buffers may differ on purpose, so only those that rank 0 alone has changed follow it."""
+    buffers = dict(module.named_buffers())
+    changed = [name for name, buffer in buffers.items() if marks.get(name) != _mark(buffer)]
+    params = [param for name, param in module.named_parameters() if name not in ignored]
+    kinds = sorted({str(param.dtype) for param in params})
+    note = json.dumps([f"{_outline(module)} in {' and '.join(kinds)}", changed])
+    notes = [json.loads(each) for each in group.meet("The end of shardq8.gathered", note, _WAY_OUT)]
+    if len(outlines := sorted({outline for outline, _ in notes})) > 1:
+        raise RuntimeError(
+            f"Inside shardq8.gathered the ranks' modules came to differ: {outlines}. Resize, "
+            "cast or merge layers on every rank, or do that to a deepcopy."
+        )
+    elsewhere = {name for _, names in notes[1:] for name in names}
+    alone = [buffers[name] for name in notes[0][1] if name not in elsewhere and name in buffers]
+    for tensor in (*params, *alone):  # one at a time, since a rank may have moved them to its host
+        broadcast_tensors([tensor], group, BROADCAST_BYTES)
