@@ -34,7 +34,7 @@ MODELS = {
     "gpt2": (shapes.gpt2(768, 12), torch.float32),
     "resnet50": (shapes.resnet50(), torch.float32),
 }
-CONTENDERS = ("DDP", "FSDP2", "stage 1", "stage 2")
+CONTENDERS = ("DDP", "FSDP2", "stage 1", "stage 2", "FSDP2, resharding", "stage 3")
 PHASES = ("forward", "backward", "clip", "step")
 
 
@@ -58,13 +58,13 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, *params: Tensor) -> Tensor:
-        context.params = params
+        context.save_for_backward(inputs, *params)
         return torch.empty_like(inputs)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, ...]:
         _Gradients.calls += 1
-        return grad, *map(torch.empty_like, context.params)
+        return grad, *map(torch.empty_like, context.saved_tensors[1:])
 
 
 class _Layer(nn.ParameterList):
@@ -79,16 +79,17 @@ def _phases(name: str, contender: str, **options: Any) -> dict[str, Callable[[],
     model: Any = nn.Sequential(
         *(_Layer(torch.empty(s, dtype=dtype, device="cuda") for s in layer) for layer in layers)
     )
-    if contender == "FSDP2":
+    if is_fsdp := contender.startswith("FSDP2"):
         mesh = init_device_mesh("cuda", (dist.get_world_size(),))
-        for module in (*model, model):  # weights stay gathered for backward, as ours do
-            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        # At stages 1 and 2 the weights stay whole for backward, and at stage 3 they do not.
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=contender != "FSDP2")
     else:  # FSDP2 refuses it
         model.to(memory_format=torch.channels_last)
     optimizer = shardq8.AdamW8bit(params := list(model.parameters()))
     if contender == "DDP":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    elif contender != "FSDP2":
+    elif not is_fsdp:
         model, _ = shardq8.shard(model, optimizer, stage=int(contender[-1]), **options)
     inputs, outputs = torch.empty((), device="cuda", requires_grad=True), []
     clip = optimizer.grad_norm if options.get("step_in_backward") else None  # which cannot clip
@@ -161,15 +162,17 @@ def costs(model: str, contenders: Sequence[str], rounds: int, **options: Any) ->
     }
 
 
-def _row(cost: Cost, beside: dict[str, Cost]) -> list[object]:
+def _row(name: str, beside: dict[str, Cost]) -> list[object]:
+    cost, peer = beside[name], CONTENDERS[-2] if name in CONTENDERS[-2:] else "FSDP2"
+
     def ratio(other: str, *phases: str) -> str:
         own, theirs = (sum(map(each.milliseconds.get, phases)) for each in (cost, beside[other]))
         return f"{own / theirs:.2f}"
 
     return [
         *(f"{cost.milliseconds[phase]:.1f}" for phase in PHASES),
-        ratio("FSDP2", "forward", "backward", "step"),
-        ratio("FSDP2", "backward", "step"),
+        ratio(peer, "forward", "backward", "step"),
+        ratio(peer, "backward", "step"),
         ratio("DDP", "step"),
         "/".join(str(cost.launches[phase]) for phase in PHASES),
         cost.collectives,
@@ -191,7 +194,7 @@ def main() -> None:
     for model in args.models:
         for size in args.ranks:
             found = ranks.run_hollow(costs, size, model, CONTENDERS, args.rounds, timed=True)
-            rows += [[model, name, size, *_row(cost, found)] for name, cost in found.items()]
+            rows += [[model, name, size, *_row(name, found)] for name in found]
     print(f"{measure.machine()}\n{format_table(rows, text_columns=2)}")
 
 

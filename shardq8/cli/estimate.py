@@ -22,6 +22,8 @@ class Job(NamedTuple):
     ranks: int
     card: int
     needs_loss_scaling: bool = False
+    autocast: bool = False
+    """Whether fp32 weights are used in 16 bits, whose copy autograd keeps for backward."""
 
     @property
     def bucket_bytes(self) -> int:
@@ -53,8 +55,12 @@ class Setting(NamedTuple):
         state = 0 if self.offload else formulas.STATE_BYTES[self.codec]
         each = formulas.FORMULAS[self.engine](job.weight_bytes / job.parameters, state, job.ranks)
         in_flight = formulas.buckets_in_flight(self.engine, job.ranks) * job.bucket_bytes
+        copies = 2 * job.parameters
         if self.engine == "stage 3" and job.ranks > 1:
             in_flight += round(GATHERED * job.weight_bytes)
+            # Blocks are gathered in 16 bits. What is in no block is mostly one large matrix.
+            copies = job.largest_bytes // 2
+        in_flight += copies * job.autocast
         return round(each * job.parameters) + in_flight + job.largest_bytes
 
     def host_bytes(self, job: Job) -> int:
