@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests import ranks
+from tests.kept_ranks import KeptRanks
 
 
 def pytest_collection_finish():
@@ -25,13 +26,34 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["direct", "strict", pytest.param("nccl", marks=pytest.mark.nccl)])
-def on_ranks(request):
-    """`ranks.run` over each transport."""
-    return functools.partial(ranks.run, transport=request.param)
+_NCCL = pytest.param("nccl", marks=pytest.mark.nccl)
 
 
-@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.nccl)])
-def on_devices(request):
-    """`ranks.run` on CPUs, and on GPUs."""
-    return functools.partial(ranks.run, transport=request.param)
+@pytest.fixture(scope="module")
+def _kept_ranks():
+    yield (kept := KeptRanks())
+    kept.close()
+
+
+@pytest.fixture
+def run_ranks(request, _kept_ranks):
+    """`ranks.run`, or in a test marked `keeps_ranks` the same on processes that its file shares."""
+    return _kept_ranks.run if request.node.get_closest_marker("keeps_ranks") else ranks.run
+
+
+@pytest.fixture(params=["direct", "strict", _NCCL])
+def on_each_transport(request, run_ranks):
+    """For a test of the collectives themselves."""
+    return functools.partial(run_ranks, transport=request.param)
+
+
+@pytest.fixture(params=["direct", _NCCL])
+def on_ranks(request, run_ranks):
+    """On the CPU's wire for large tensors, and on GPUs, where "strict"'s rules hold as well."""
+    return functools.partial(run_ranks, transport=request.param)
+
+
+@pytest.fixture(params=["gloo", _NCCL])
+def on_devices(request, run_ranks):
+    """On CPUs, and on GPUs."""
+    return functools.partial(run_ranks, transport=request.param)

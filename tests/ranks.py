@@ -47,30 +47,44 @@ def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
     pretend one, unless the machine has enough. As in many scripts, nothing calls `set_device`.
     A race between the streams of a pretend GPU fails the run.
     """
+    with (
+        races.forbidden() as variables,
+        started(function, size, args, transport, variables) as (ranks, folder),
+    ):
+        deadline = time.monotonic() + timeout
+        for process in ranks:
+            process.join(max(deadline - time.monotonic(), 0))
+        stuck = [rank for rank, process in enumerate(ranks) if process.is_alive()]
+        require_no_failure(folder)
+        assert not stuck, f"ranks {stuck} were still running after {timeout} s"
+        results = [Path(folder, f"{rank}.result") for rank in range(size)]
+        assert may_die or all(map(Path.exists, results)), [each.exitcode for each in ranks]
+        return [torch.load(r, "cpu", weights_only=False) if r.exists() else None for r in results]
+
+
+@contextlib.contextmanager
+def started(function, size, args, transport, variables=()):
+    """Yields the processes and the folder for their results. It kills those that are left."""
     gpus, pretend = torch.cuda.device_count(), None
     if transport == "nccl" and gpus < size:
         transport = "shared" if SHARING in os.environ else transport
         pretend = None if transport == "shared" and gpus else pretend_gpu.library()
-    with tempfile.TemporaryDirectory() as folder, races.forbidden() as variables:
-        details = (size, folder, transport, pretend, {**os.environ, **variables}, function, args)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        details = (size, folder, transport, pretend, os.environ | dict(variables), function, args)
         ranks = [CONTEXT.Process(target=_main, args=(rank, *details)) for rank in range(size)]
-        deadline = time.monotonic() + timeout
         try:
             for process in ranks:
                 process.start()
-            for process in ranks:
-                process.join(max(deadline - time.monotonic(), 0))
-            stuck = [rank for rank, process in enumerate(ranks) if process.is_alive()]
+            yield ranks, folder
         finally:
             for process in ranks:
                 if process.is_alive():
                     process.kill()
-        failures = sorted(Path(folder).glob("*.failed"), key=os.path.getmtime)
-        assert not failures, f"rank {failures[0].stem} failed:\n{failures[0].read_text()}"
-        assert not stuck, f"ranks {stuck} were still running after {timeout} s"
-        results = [Path(folder, f"{rank}.result") for rank in range(size)]
-        assert may_die or all(map(Path.exists, results)), [process.exitcode for process in ranks]
-        return [torch.load(r, "cpu", weights_only=False) if r.exists() else None for r in results]
+
+
+def require_no_failure(folder):
+    failures = sorted(Path(folder).glob("*.failed"), key=os.path.getmtime)
+    assert not failures, f"rank {failures[0].stem} failed:\n{failures[0].read_text()}"
 
 
 def run_script(script, size, *arguments):
@@ -155,7 +169,8 @@ def _main(rank, size, folder, transport, pretend, environment, function, args):
             result = function(*args)
         torch.save(result, f"{folder}/{rank}.result")
     except BaseException:
-        Path(folder, f"{rank}.failed").write_text(traceback.format_exc())
+        (draft := Path(folder, f"{rank}.failing")).write_text(traceback.format_exc())
+        draft.rename(draft.with_suffix(".failed"))
 
 
 def _pose_as_a_host(rank):

@@ -15,6 +15,7 @@ import shardq8
 from tests.models import mlp
 from tests.ranks import assert_same_on_all_ranks, device
 
+pytestmark = pytest.mark.keeps_ranks
 both_stages = pytest.mark.parametrize("stage", [1, 2])
 
 
@@ -68,8 +69,8 @@ def _accumulate(stage):
 
 
 @both_stages
-def test_accumulation_and_zeroing(on_ranks, stage):
-    on_ranks(_accumulate, 3, stage)
+def test_accumulation_and_zeroing(on_each_transport, stage):
+    on_each_transport(_accumulate, 3, stage)
 
 
 def _swap_grad_data():
@@ -190,8 +191,8 @@ def _unused(stage):
 
 
 @both_stages
-def test_parameters_unused_on_some_or_all_ranks(on_ranks, stage):
-    on_ranks(_unused, 2, stage)
+def test_parameters_unused_on_some_or_all_ranks(on_each_transport, stage):
+    on_each_transport(_unused, 2, stage)
 
 
 def _unused_only_later(seed):
@@ -331,8 +332,8 @@ def _freed_as_they_go():
     assert sum(param.grad.share.values.numel() for param in module.parameters()) == 6 * 64 * 64
 
 
-def test_stage_2_frees_gradients_during_backward(on_ranks):
-    on_ranks(_freed_as_they_go, 2)
+def test_stage_2_frees_gradients_during_backward(on_each_transport):
+    on_each_transport(_freed_as_they_go, 2)
 
 
 def _unwritten_zeros():
@@ -359,5 +360,5 @@ def _failed_backward():
     pair.step()
 
 
-def test_stage_2_goes_on_after_a_backward_pass_that_failed_on_every_rank(on_ranks):
-    on_ranks(_failed_backward, 2)
+def test_stage_2_goes_on_after_a_backward_pass_that_failed_on_every_rank(on_each_transport):
+    on_each_transport(_failed_backward, 2)

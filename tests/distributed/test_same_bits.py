@@ -12,6 +12,14 @@ from tests import ranks
 from tests.kernels.cases import ELEMENTWISE
 from tests.models import Awkward, assert_identical, train, without_names
 
+pytestmark = pytest.mark.keeps_ranks
+# The size decides the cuts, which all transports share. Each gets an odd and an even size.
+SIZES_AND_TRANSPORTS = [
+    *((size, "direct") for size in (1, 2, 3)),
+    *((size, "strict") for size in (3, 4)),
+    *(pytest.param(size, "nccl", marks=pytest.mark.nccl) for size in (1, 2, 3)),
+]
+
 
 def _reduced(param, stage):
     if param.grad is None:
@@ -53,9 +61,9 @@ def _every_codec(stage, path):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_any_world_size_gives_the_bits_of_one_process(on_ranks, size, stage, tmp_path):
-    on_ranks(_every_codec, size, stage, tmp_path / "ckpt")
+@pytest.mark.parametrize(("size", "transport"), SIZES_AND_TRANSPORTS)
+def test_any_world_size_gives_the_bits_of_one_process(run_ranks, size, transport, stage, tmp_path):
+    run_ranks(_every_codec, size, stage, tmp_path / "ckpt", transport=transport)
 
 
 def _every_rule(stage, path):
@@ -91,8 +99,8 @@ def _tiny(stage, path):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_ranks_that_own_nothing(on_ranks, stage, tmp_path):
-    sizes = on_ranks(_tiny, 4, stage, tmp_path / "ckpt")
+def test_ranks_that_own_nothing(on_each_transport, stage, tmp_path):
+    sizes = on_each_transport(_tiny, 4, stage, tmp_path / "ckpt")
     assert [size.codes for size in sizes] == [512, 88, 0, 0]
 
 
