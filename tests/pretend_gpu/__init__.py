@@ -61,7 +61,7 @@ def environment(devices=2):
 
 def plug_in(path, devices, hollow=False, finds_races=True):
     """With `hollow`, large tensors have no memory, and kernels and collectives do nothing."""
-    from tests.pretend_gpu import batch_norm, nccl, our_kernels, torch_cuda
+    from tests.pretend_gpu import batch_norm, lightning_ddp, nccl, our_kernels, torch_cuda
 
     loader = importlib.machinery.ExtensionFileLoader("pretend_gpu", str(path))
     module = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))
@@ -77,6 +77,7 @@ def plug_in(path, devices, hollow=False, finds_races=True):
     batch_norm.install()
     if finds_races:
         our_kernels.install(module)
+        lightning_ddp.install()
 
 
 def is_plugged_in():
