@@ -1,13 +1,12 @@
-import functools
 from typing import Any
 
-from shardq8.checkpoint import folders, layouts
+from shardq8.checkpoint import layouts
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.storage import Location
 from shardq8.comm import side_group
 from shardq8.comm.group import Group
-from shardq8.integrations.lightning import resuming, save_request
-from shardq8.integrations.lightning.private import CheckpointInternals
+from shardq8.integrations.lightning import save_request
+from shardq8.integrations.lightning.private_checkpoints import CheckpointInternals
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 from shardq8.optim.base import Optimizer8bit
 
@@ -43,13 +42,6 @@ class CheckpointPolicy(CheckpointInternals):
         if stage == "fit" and self.dirpath:
             Location.of(self.dirpath).require_bucket()  # now, and not after hours of training
 
-    def _last_in(self, folder: Any) -> set[str] | None:
-        if Location.of(folder).is_local:
-            return None
-        return resuming.last_checkpoints_at_url(
-            str(folder), self.CHECKPOINT_NAME_LAST, self.FILE_EXTENSION
-        )
-
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_start(trainer, pl_module)
         quantized = any(isinstance(each, Optimizer8bit) for each in trainer.optimizers)
@@ -71,12 +63,6 @@ class CheckpointPolicy(CheckpointInternals):
         with save_request.saving_as(self.layout, self.background):
             trainer.save_checkpoint(path, self.save_weights_only)
         self._loggers_due = True
-
-    def _link(self, trainer: Any, path: str, link_path: str) -> None:
-        source, target = Location.of(path), Location.of(link_path)
-        if trainer.is_global_zero and source != target:
-            BACKGROUND.after_saves(functools.partial(folders.link, source, target))
-        trainer.strategy.barrier()
 
     def file_exists(self, filepath: Any, trainer: Any) -> bool:
         # Asked first, since a save may finish between the two questions.

@@ -5,7 +5,7 @@ from pytorch_lightning.strategies import DDPStrategy
 
 from shardq8.callbacks.checkpoint import CheckpointPolicy
 from shardq8.callbacks.state_size import StateSizeReporter
-from shardq8.integrations.lightning import registry
+from shardq8.integrations.lightning import private_checkpoints, registry
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 
 __all__ = ["QuantizedCheckpoint", "ShardQ8Strategy", "StateSizeMonitor"]
@@ -26,3 +26,4 @@ class StateSizeMonitor(StateSizeReporter, Callback):  # type: ignore[misc]
 
 
 registry.register_names()
+private_checkpoints.find_last_at_urls(ModelCheckpoint)

@@ -13,10 +13,8 @@ from torch.distributed.checkpoint import state_dict as dcp
 import shardq8
 from shardq8 import _torch_private
 from shardq8._library import Library, UnsupportedVersionError
-from shardq8.integrations.lightning import private as lightning_private
 from shardq8.state import casts
 from tests import programs
-from tests.lightning import common
 
 
 def stepped(cls, **options):
@@ -87,19 +85,6 @@ def test_torchs_step_that_only_makes_state_is_recognised(setting):
         dcp.get_optimizer_state_dict(model, optimizer)
     optimizer.step()
     assert seen == [True, False]
-
-
-@pytest.mark.parametrize("hook", ["on_save_checkpoint", "training_step"])
-def test_an_error_while_lightning_dumps_a_checkpoint_is_recognised(hook, tmp_path):
-    def fail(*_):
-        raise OSError
-
-    module = type("Failing", (common.Plain,), {hook: fail})()
-    saves = pl.callbacks.ModelCheckpoint(tmp_path)
-    trainer = common.trainer("auto", 1, callbacks=[saves], max_steps=1, limit_val_batches=0)
-    with pytest.raises(OSError) as caught:  # noqa: PT011
-        trainer.fit(module, common.data(1), common.data(1))
-    assert lightning_private.raised_while_dumping(caught.value) == (hook == "on_save_checkpoint")
 
 
 def test_an_entry_that_torchs_loader_has_copied_is_recognised():

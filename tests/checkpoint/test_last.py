@@ -5,17 +5,20 @@ import os
 import pathlib
 
 import pytest
+import pytorch_lightning
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import shardq8
 import shardq8.fabric
+import shardq8.pytorch_lightning
 from shardq8 import ShardQ8Strategy
 from shardq8.callbacks import QuantizedCheckpoint
 from tests import ranks
 from tests.checkpoint import s3
 from tests.checkpoint.common import both_layouts
-from tests.lightning.common import Plain, fit
+from tests.lightning.common import Plain, Steps, fit
 from tests.models import assert_identical
 
 
@@ -26,24 +29,39 @@ class Counts(Plain):
         self.steps += 1
 
 
-def _fit(folder, layout, epochs, devices=1, **options):
-    module, callback = Counts(), QuantizedCheckpoint(folder, save_last=True, layout=layout)
-    options |= {"max_epochs": epochs, "callbacks": [callback]}
-    fit(module, ShardQ8Strategy(), devices, "last", **options)
+def _fit(folder, layout, epochs, devices=1, callback=QuantizedCheckpoint, **options):
+    module = Counts()
+    options |= {"max_epochs": epochs, "callbacks": [callback(folder, save_last=True)]}
+    fit(module, ShardQ8Strategy(checkpoint_layout=layout), devices, "last", **options)
     return module
 
 
 @both_layouts
 @pytest.mark.filterwarnings("ignore:.*no last checkpoint", "ignore:.*is not empty")
-def test_last_resumes_from_s3(layout, s3_folder, tmp_path):
+@pytest.mark.parametrize("callback", [ModelCheckpoint, QuantizedCheckpoint])
+def test_last_resumes_from_s3(layout, callback, s3_folder, tmp_path):
     # The folder is the callback's own, or Lightning derives it from the Trainer's.
     folder, root = (s3_folder, None) if layout == "sharded" else (None, s3_folder)
-    assert _fit(folder, layout, 1, default_root_dir=root).steps == 4
+    assert _fit(folder, layout, 1, 1, callback, default_root_dir=root).steps == 4
     s3.connect().pipe_file(f"{s3_folder}/last-v1.ckpt/rest-0a1b2c3d.pt", b"of a killed save")
-    resumed = _fit(folder, layout, 2, default_root_dir=root)
+    resumed = _fit(folder, layout, 2, 1, callback, default_root_dir=root)
     assert resumed.steps == 4
     assert resumed.trainer.ckpt_path.endswith("/last.ckpt")
     assert_identical(resumed.state_dict(), _fit(tmp_path, layout, 2).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*is not empty")
+def test_last_resumes_from_a_url_under_lightnings_other_name(tmp_path):
+    class Module(Steps, pytorch_lightning.LightningModule):
+        pass
+
+    def steps(epochs):
+        saver = pytorch_lightning.callbacks.ModelCheckpoint(f"memory:/{tmp_path}", save_last=True)
+        options = {"package": pytorch_lightning, "max_epochs": epochs, "callbacks": [saver]}
+        return fit(Module(), shardq8.pytorch_lightning.ShardQ8Strategy(), 1, "last", **options)
+
+    assert steps(1).ckpt_path is None
+    assert steps(2).ckpt_path == f"memory:/{tmp_path}/last.ckpt"
 
 
 def test_a_requeued_job_passes_over_a_save_to_s3_that_was_killed(s3_folder):

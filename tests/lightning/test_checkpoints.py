@@ -16,7 +16,6 @@ import shardq8
 from shardq8 import ShardQ8Strategy
 from shardq8.callbacks import QuantizedCheckpoint
 from shardq8.checkpoint import sharded_write
-from shardq8.integrations.lightning import roll_call
 from tests import ranks
 from tests.checkpoint.common import both_layouts
 from tests.lightning.common import Plain, Scheduled, both_stages, data, fit, loss_scaling, trainer
@@ -123,7 +122,8 @@ def test_top_k_last_links_and_weights_only(on_devices, layout, background, tmp_p
     on_devices(_policies, 2, tmp_path, layout, background)
 
 
-def test_a_link_never_dangles(tmp_path):
+@pytest.mark.parametrize("callback", [ModelCheckpoint, QuantizedCheckpoint])
+def test_a_link_never_dangles(callback, tmp_path):
     dangled, remove = [], ShardQ8Strategy.remove_checkpoint
 
     def watched(self, path):
@@ -135,7 +135,7 @@ def test_a_link_never_dangles(tmp_path):
             Plain(),
             ShardQ8Strategy(),
             1,
-            callbacks=[QuantizedCheckpoint(tmp_path, save_last="link")],
+            callbacks=[callback(tmp_path, save_last="link")],
         )
     assert dangled == [False]
 
@@ -274,7 +274,6 @@ class Fails(Plain):
 
 
 def _fail(folder, where, on, save_on_exception):
-    roll_call.GRACE_SECONDS = 30 if len(on) == 2 else 0.5
     callback = QuantizedCheckpoint(folder, "{step}", save_on_exception=save_on_exception)
     try:
         fit(Fails(where, on), ShardQ8Strategy(), callbacks=[callback])

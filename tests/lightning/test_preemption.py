@@ -1,6 +1,7 @@
 """SLURM's requeue signal and SIGTERM stop all ranks at one step, from which they resume exactly."""
 
 import contextlib
+import multiprocessing
 import os
 import pickle
 import random
@@ -15,12 +16,13 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 import shardq8
-from shardq8.integrations.lightning import stop_vote
+from shardq8.integrations.lightning import loader_workers, stop_vote
 from tests import pretend_gpu, programs, ranks
-from tests.lightning import signals
+from tests.lightning import resumes, signals
 from tests.lightning.common import Plain, fit
 from tests.lightning.signals import BATCHES, EPOCHS, REQUEUE, TERM, Job, Setup, run
 from tests.models import assert_identical
@@ -81,6 +83,10 @@ def test_gpus_stop_and_resume_too(tmp_path):
 
 class Watched(Plain):
     """Watches the device from the end of one batch to the start of the next."""
+
+    def on_train_start(self):
+        if not isinstance(self.trainer.strategy, shardq8.ShardQ8Strategy):
+            torch.cuda.synchronize()  # DDPStrategy broadcasts on a side stream, and never joins it
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if batch_idx == 2:
@@ -214,6 +220,50 @@ def test_each_rank_gets_its_own_loaders_state_and_fewer_ranks_resume_too(tmp_pat
     taken = 2 * torch.load(path)["global_step"]
     (seen,) = ranks.run(_on_fewer_ranks, 1, path)
     assert seen == [divmod(batch, BATCHES) for batch in range(taken, LAST)]
+
+
+class ToTheWholeJob(pl.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (1, 2):
+            self.workers = multiprocessing.active_children()
+            for pid in (os.getpid(), *(each.pid for each in self.workers)):
+                os.kill(pid, TERM)
+            time.sleep(0.3)  # for torch to notice a worker that has died
+
+
+def _sigterm_under_default_settings(folder):
+    def train(sender=None, resume=None):
+        saver = pl.callbacks.ModelCheckpoint(folder)
+        job = resumes.Job("persistent workers", accumulate=2, validation_workers=True)
+        return resumes.run(job, None, resume, callbacks=[*filter(None, [sender]), saver])
+
+    resumes.quiet()
+    with pytest.raises(SIGTERMException):
+        train(sender := ToTheWholeJob())
+    assert [each.exitcode for each in sender.workers] == [0] * 3
+    resumed, unbroken = (train(resume=each).lightning_module for each in ("last", None))
+    assert resumed.seen == unbroken.seen[7 + 4 :]
+    assert_identical(resumed.state_dict(), unbroken.state_dict())
+
+
+def test_sigterm_spares_the_workers_and_saves_under_a_plain_model_checkpoint(tmp_path):
+    ranks.run(_sigterm_under_default_settings, 1, tmp_path)
+
+
+def _ending_workers():
+    shield, exit_codes = loader_workers.SigtermShield(), []
+    shield.cover(loader := DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
+    for release in (lambda batches: batches._workers_done_event.set(), lambda _: shield.close()):
+        next(batches := iter(loader))
+        release(batches)
+        batches._workers[0].terminate()
+        batches._workers[0].join(30)
+        exit_codes.append(batches._workers[0].exitcode)
+    return exit_codes, loader.worker_init_fn
+
+
+def test_torch_and_python_can_still_end_a_worker_that_lingers():
+    assert ranks.run(_ending_workers, 1) == [([0, 0], None)]
 
 
 def _when_scontrol_refuses(folder):

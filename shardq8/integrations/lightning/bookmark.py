@@ -1,132 +1,128 @@
 """What a Trainer's checkpoint lacks for the run to go on as if it had never stopped.
 
-That is each rank's random number generators, its place in the data, and its latest metrics.
+Each rank's part is one tensor of bytes, so that a rank unpacks only what it needs.
 """
 
-import itertools
-import random
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypedDict
+import io
+import zlib
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch import Tensor
 
 from shardq8.comm.group import Group
-from shardq8.integrations.lightning import private
+from shardq8.integrations.lightning import generators, private_loops
+from shardq8.integrations.lightning.private_loops import Counters
+from shardq8.integrations.lightning.private_metrics import Total
+from shardq8.integrations.lightning.randomness import Randomness
+from shardq8.integrations.lightning.training_data import DataPlace
 
-KEY = "shardq8_bookmark"
+KEY = "shardq8_progress"
+_KEY_OF_FIRST_RELEASE = "shardq8_bookmark"
+
+Next = Literal["schedulers", "batch_end", "batch", "epoch_end", "epoch"]
+"""What the run does next: the rest of a batch, another batch, the rest of an epoch, or another."""
+
+
+class Mark(TypedDict):
+    """A moment from which a run can go on. No gradients are waiting at it."""
+
+    next: Next
+    validates: bool
+    """Whether the rest of the batch holds a validation."""
+    counters: Counters
+    randomness: Randomness
+    data: DataPlace
+    totals: list[Total]
+
+
+class Part(TypedDict):
+    mark: Mark
+    metrics: dict[str, Tensor]
+    batches_begun: int
+    """It is above the mark's count if batches whose gradients are lost have to be repeated."""
+    validations: dict[int, Randomness]
+    """Those that ran among these batches, by the count of batches, with what they left."""
+    loader_states: NotRequired[list[Any]]
+    """The first release saved these, and no places."""
 
 
 class Bookmark(TypedDict):
-    mid_epoch: bool
+    counts: tuple[int, int]
+    """Lightning's own, to tell whether a hook has changed them since."""
     should_stop: bool
-    loaded_in_epoch: float
-    """When `train_dataloader` was last called."""
-    ranks: list[dict[str, Any]]
+    ranks: list[Tensor]
 
 
-def make(trainer: Any, group: Group, mid_epoch: bool) -> Bookmark:
-    """A collective. Only rank 0's result is whole."""
-    loops = private.FitLoops(trainer)
-    metrics = trainer.callback_metrics  # which may reduce them over the ranks
-    with group.together():
-        own = {
-            "random": _random_states(trainer.strategy.root_device),
-            "loaders": loops.loader_states(),
-            "metrics": {
-                name: each.cpu() for name, each in metrics.items() if torch.is_tensor(each)
-            },
+def pack(part: Part) -> bytes:
+    file = io.BytesIO()
+    torch.save(part, file)
+    return zlib.compress(file.getbuffer(), 1)
+
+
+def gather(own: bytes, group: Group) -> list[Tensor]:
+    """A collective. Only rank 0 gets the parts."""
+    return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in group.collect(own)]
+
+
+class Loaded(NamedTuple):
+    """A checkpoint's bookmark, as one rank needs it."""
+
+    saved: Bookmark
+    first: Part
+    """Rank 0's part."""
+    own: Part
+    """A rank that did not exist then gets that of another."""
+
+
+def read(checkpoint: Mapping[str, Any], rank: int, weights_only: bool | None) -> Loaded | None:
+    if "loops" not in checkpoint:
+        return None
+    if saved := checkpoint.get(KEY):
+        parts = [saved["ranks"][each % len(saved["ranks"])] for each in (0, rank)]
+        return Loaded(saved, *(_unpack(part, weights_only) for part in parts))
+    if saved := checkpoint.get(_KEY_OF_FIRST_RELEASE):
+        return _upgrade(saved, checkpoint, rank)
+    return None
+
+
+def _unpack(part: Tensor, weights_only: bool | None) -> Part:
+    file = io.BytesIO(zlib.decompress(part.numpy().tobytes()))
+    return torch.load(file, "cpu", weights_only=weights_only)
+
+
+def _upgrade(old: Mapping[str, Any], checkpoint: Mapping[str, Any], rank: int) -> Loaded:
+    """The first release saved on a signal alone, after a whole batch or a whole epoch."""
+    counters = private_loops.counters_in(checkpoint, old["loaded_in_epoch"])
+
+    def part(own: Mapping[str, Any]) -> Part:
+        states = {
+            name: generators.as_bytes(state) if torch.is_tensor(state) else state
+            for name, state in own["random"].items()
         }
-    return Bookmark(
-        mid_epoch=mid_epoch,
-        should_stop=bool(trainer.should_stop),
-        loaded_in_epoch=loops.loaded_in_epoch,
-        ranks=group.collect(own),
+        mark = Mark(
+            next="batch" if old["mid_epoch"] else "epoch",
+            validates=False,
+            counters=counters,
+            randomness=Randomness(
+                generators=states, has_validation_workers=False, validation_loaded_in_epoch=None
+            ),
+            data=DataPlace(places=[], generators=[], index=0, ended=[], at_setup=None),
+            totals=[],
+        )
+        return Part(
+            mark=mark,
+            metrics=own["metrics"],
+            batches_begun=0,
+            validations={},
+            loader_states=own["loaders"],
+        )
+
+    parts = [part(own) for own in old["ranks"]]
+    saved = Bookmark(
+        counts=private_loops.counts_in(checkpoint),
+        should_stop=old["should_stop"],
+        ranks=[torch.frombuffer(bytearray(pack(each)), dtype=torch.uint8) for each in parts],
     )
-
-
-def resuming(mark: Bookmark, trainer: Any, group: Group) -> AbstractContextManager[None]:
-    """Enter it before the fit loop runs. With another number of ranks, their parts are left out."""
-    loops, device = private.FitLoops(trainer), trainer.strategy.root_device
-    own = mark["ranks"][group.rank] if len(mark["ranks"]) == group.size else None
-    if own:
-        loops.drop_saved_loader_states()  # which are rank 0's
-
-    def restore() -> bool:
-        trainer.should_stop, loops.loaded_in_epoch = mark["should_stop"], mark["loaded_in_epoch"]
-        metrics = (own or mark["ranks"][0])["metrics"]
-        trainer.callback_metrics.update({name: each.to(device) for name, each in metrics.items()})
-        if not own:
-            return False
-        stateless = loops.batches_taken_from_stateless_loaders() if mark["mid_epoch"] else []
-        skippable = [(loader, count) for loader, count in stateless if _has_indices(loader)]
-        if skippable or own["loaders"]:
-            with ExitStack() as stack:
-                for loader, count in skippable:
-                    stack.enter_context(_skipping(loader, count))
-                loops.restart_loaders(own["loaders"])
-        _set_random_states(own["random"], device)
-        return all(_repeats_its_order(loader) for loader, _ in stateless)
-
-    return loops.resuming_seamlessly(mark["mid_epoch"], restore)
-
-
-def _has_indices(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-
-
-def _repeats_its_order(loader: Any) -> bool:
-    """Whether the epoch's number is known to decide it alone."""
-    if not _has_indices(loader):
-        return False
-    sampler = getattr(loader.batch_sampler or loader, "sampler", None)
-    return type(sampler) in (SequentialSampler, DistributedSampler)
-
-
-class _SkipOnce:
-    """A sampler whose first pass starts late. Persistent workers keep it for later epochs."""
-
-    def __init__(self, sampler: Iterable[Any], count: int) -> None:
-        self._sampler, self._count = sampler, count
-
-    def __iter__(self) -> Iterator[Any]:
-        count, self._count = self._count, 0
-        yield from itertools.islice(self._sampler, count, None)
-
-    def __len__(self) -> int:
-        return len(self._sampler)  # type: ignore[arg-type]
-
-
-@contextmanager
-def _skipping(loader: DataLoader[Any], batches: int) -> Iterator[None]:
-    """An iterator made inside passes over the indices of those batches, and loads none of them."""
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    sampler = getattr(loader, name)
-    vars(loader)[name] = _SkipOnce(sampler, batches)  # DataLoader refuses an assignment
-    try:
-        yield
-    finally:
-        vars(loader)[name] = sampler
-
-
-def _random_states(device: torch.device) -> dict[str, Any]:
-    """In types that `weights_only` loads."""
-    name, keys, *rest = np.random.get_state()
-    states = {
-        "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
-        "cpu": torch.get_rng_state(),
-    }
-    if device.type != "cpu":
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return states
-
-
-def _set_random_states(states: dict[str, Any], device: torch.device) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(states["cpu"])
-    if device.type != "cpu" and device.type in states:
-        torch.get_device_module(device).set_rng_state(states[device.type], device)
+    return Loaded(saved, parts[0], parts[rank % len(parts)])

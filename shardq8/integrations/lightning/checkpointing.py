@@ -2,9 +2,9 @@
 
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch.optim import Optimizer
@@ -12,10 +12,18 @@ from torch.optim import Optimizer
 from shardq8.checkpoint import layouts, restoring, sealed
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.errors import CheckpointError
-from shardq8.integrations.lightning import bookmark, private, resuming, save_request
+from shardq8.integrations.lightning import (
+    bookmark,
+    private,
+    private_checkpoints,
+    private_names,
+    resuming,
+    save_request,
+)
 from shardq8.integrations.lightning.common import CommonStrategy
+from shardq8.integrations.lightning.joint_save import JointSave
 from shardq8.integrations.lightning.preemption import Preemption
-from shardq8.integrations.lightning.roll_call import RollCall
+from shardq8.integrations.lightning.progress import Progress
 from shardq8.optim.core import require_finished_steps
 
 
@@ -29,9 +37,13 @@ def real_optimizers(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
 
 
 class CheckpointingStrategy(CommonStrategy):
-    _roll_call: RollCall | None = None
     _preemption: Preemption | None = None
+    _progress: Progress | None = None
+    _during_fit: ExitStack | None = None
+    _may_resume = False
+    """A later load is a tuner's, which puts back the state that it found."""
     _loading_from = ""
+    _weights_only: bool | None = None
     _load_once_sharded: Callable[[], None] | None = None
     _saved_optimizers = 0
     _undo: tuple[restoring.Undo, ...] = ()
@@ -41,20 +53,35 @@ class CheckpointingStrategy(CommonStrategy):
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 
+    @functools.cached_property
+    def _joint_save(self) -> JointSave:
+        return JointSave()
+
     def setup_distributed(self) -> None:
         if self._is_one_process:
             self.set_world_ranks()
         else:
             super().setup_distributed()
-            self._roll_call = RollCall(self._group)
-        private.revise_checkpoint_path(self._trainer, self._agreed_path)
+            self._group.meet("Setting up the Trainer")
+        trainer = self._trainer
+        if private_names.has(trainer, private_names.AGREEING_ON_A_PATH):
+            private_checkpoints.revise_checkpoint_path(trainer, self._agreed_path)
+        private_checkpoints.wrap_saves(trainer, self._save_on_all_ranks)
+        self._may_resume = trainer.state.fn == "fit"
+        # This early, since a hook may ask for the training data before the strategy is set up.
+        if trainer.state.fn == "fit" and private_names.has(trainer, private_names.RESUMING):
+            self._progress = Progress(trainer, self._group)
 
     def _agreed_path(self, own: Any) -> Any:
         return resuming.agreed_path(own, self._group)
 
     def _set_up_checkpoints(self, trainer: Any) -> None:
         save_request.check_io(self, self.checkpoint_layout)
-        self._preemption = Preemption(trainer, self._group)
+        self._may_resume = False
+        if private_names.has(trainer, private_names.SIGNALS):
+            self._preemption = Preemption(trainer, self._group)
+        if trainer.state.fn == "fit":
+            self._during_fit = private_checkpoints.mend_callbacks(trainer, bool(self._progress))
 
     def _load_deferred_weights(self) -> None:
         if load := self._load_once_sharded:
@@ -64,27 +91,29 @@ class CheckpointingStrategy(CommonStrategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         BACKGROUND.poll()
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        if self._progress:
+            self._progress.note_step()
+        return result
+
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return self._shares_of(_inner(optimizer))
+
+    @property
+    def _is_answering_a_signal(self) -> bool:
+        return bool(self._preemption and self._preemption.is_answering)
+
+    def _save_on_all_ranks(self, save: Callable[[], None]) -> None:
+        is_interrupted = self._trainer.interrupted and not self._is_answering_a_signal
+        self._joint_save.around(save, self._group, is_interrupted)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        stopped_at = self._preemption.stopped_at if self._preemption else None
-        if stopped_at and "optimizer_states" in checkpoint:
-            checkpoint = {**checkpoint, bookmark.KEY: stopped_at}
-        error = sys.exception() if self._roll_call and not stopped_at else None
-        error = error if error and self._trainer.interrupted else None
-        if error is not None and self._roll_call and not self._roll_call.all_failed():
-            self.on_exception(error)
-            error.add_note(
-                "No checkpoint was saved on this exception: not every rank raised one, and this "
-                "rank holds only its own part of the state."
-            )
-            raise error  # the only way past the barriers that follow in Lightning
         assert self.lightning_module is not None
-        group = self._group
-        with group.together():  # where a rank whose hook raised reports it
+        group, on_signal = self._group, self._is_answering_a_signal
+        with self._joint_save.reach_the_strategy(group):
             require_finished_steps([self.lightning_module])
             if checkpoint.get("optimizer_states") == [] and group.size < self.world_size:
                 warnings.warn(
@@ -92,15 +121,24 @@ class CheckpointingStrategy(CommonStrategy):
                     "checkpoint that a callback saved during fit.",
                     stacklevel=3,
                 )
+        checkpoint = {**checkpoint, **self._bookmark_for(checkpoint)}
         alike = layouts.replicated_weights(self.lightning_module)
-        background = save_request.current().background and not (error or stopped_at)
+        background = save_request.current().background
+        background = background and not (on_signal or self._trainer.interrupted)
         self._write(checkpoint, filepath, storage_options, alike, background)
+
+    def _bookmark_for(self, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+        # Rank 0 decides, since a hook may have changed the checkpoint there alone.
+        if not (self._progress and self._group.rank_zeros("optimizer_states" in checkpoint)):
+            return {}
+        # Whoever resumes from an ordinary checkpoint of a run that was stopping wants to train on.
+        should_stop = self._is_answering_a_signal and bool(self._trainer.should_stop)
+        mark = self._progress.make_bookmark(should_stop)
+        return {bookmark.KEY: mark} if mark else {}
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         self._undo, self._load_once_sharded = (), None
-        if private.raised_while_dumping(exception):
-            self._group.report(exception)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if save_request.has_own_io(self):
@@ -109,7 +147,8 @@ class CheckpointingStrategy(CommonStrategy):
             layouts.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        self._loading_from = os.fspath(checkpoint_path)
+        self._group.meet("Loading the Trainer's checkpoint")
+        self._loading_from, self._weights_only = os.fspath(checkpoint_path), weights_only
         content = self._read(checkpoint_path, weights_only)
         with sealed.blaming(self._loading_from):
             if not isinstance(content, Mapping) or "pytorch-lightning_version" not in content:
@@ -118,6 +157,9 @@ class CheckpointingStrategy(CommonStrategy):
         return layouts.detach(content, but=("state_dict", "optimizer_states"))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._progress and self._may_resume:
+            with self._group.together(), sealed.blaming(self._loading_from):
+                self._progress.expect(checkpoint, self._weights_only)
         load = functools.partial(self._load_weights, checkpoint, strict)
         if self.stage == 3 and self.model is self.lightning_module:
             self._load_once_sharded = load
@@ -131,7 +173,7 @@ class CheckpointingStrategy(CommonStrategy):
         in_fit = self._trainer.state.fn == "fit" and "optimizer_states" in checkpoint
         undo = (restoring.Undo(module),) if in_fit else ()
         weights = [(module, checkpoint["state_dict"])]
-        restoring.restore(self._loading_from, self._group, models=weights, strict=strict)
+        restoring.restore(self._loading_from, self._group, weights, strict=strict, copies=undo)
         self._undo = undo
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -146,8 +188,6 @@ class CheckpointingStrategy(CommonStrategy):
                     optimizers = optimizers[: len(states)]
                 pairs = restoring.pair_optimizers(optimizers, states)
             restoring.restore(self._loading_from, self._group, optimizers=pairs)
-        if self._preemption:
-            self._preemption.resume_from = checkpoint.get(bookmark.KEY)
 
     def _finish_checkpoints(self) -> None:
         try:
@@ -156,3 +196,8 @@ class CheckpointingStrategy(CommonStrategy):
             if self._preemption:
                 self._preemption.close()
                 self._preemption = None
+            if self._during_fit:
+                self._during_fit.close()
+                self._during_fit = None
+            if self._progress:
+                self._progress.close()

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from shardq8 import _torch_private
 from shardq8.comm.group import Group
-from shardq8.integrations.lightning import bookmark, private
+from shardq8.integrations.lightning import private_signals
+from shardq8.integrations.lightning.private_loops import FitLoops
 from shardq8.integrations.lightning.stop_vote import StopVote
 
 
@@ -22,16 +23,15 @@ class Preemption:
 
     def __init__(self, trainer: Any, group: Group) -> None:
         self._trainer, self._group = trainer, group
-        self._loops, self._signals = private.FitLoops(trainer), private.Signals(trainer)
+        self._loops, self._signals = FitLoops(trainer), private_signals.Signals(trainer)
         self._got_requeue = self._got_sigterm = False
         self._vote: StopVote | None = None
         self._last_step = 0
-        self.stopped_at: bookmark.Bookmark | None = None
-        """While the ranks stand at a boundary. Rank 0 has the one to save."""
-        self.resume_from: bookmark.Bookmark | None = None
+        self.is_answering = False
+        """Whether all ranks stand at a boundary, to answer a signal."""
         self._installed = ExitStack()
         self._installed.enter_context(self._signals.handled_by(self._on_requeue, self._on_sigterm))
-        self._installed.enter_context(private.around_the_loop(trainer, self._run))
+        self._installed.enter_context(self._loops.around(stage=self._run))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a data loader's worker may be sent a copy of the Trainer
@@ -57,15 +57,17 @@ class Preemption:
                 self._signals.save_and_requeue()
             return results
         self._last_step = self._trainer.global_step
-        with ExitStack() as stack:
-            stack.enter_context(
-                self._loops.calling(self._after_batch, self._boundary, self._at_end)
-            )
-            if self.resume_from is not None:
-                stack.enter_context(bookmark.resuming(self.resume_from, self._trainer, self._group))
-            stack.callback(self._close_vote)
+        with self._loops.around(
+            batch_end=self._end_batch,
+            epoch_end=self._end_epoch,
+            train_end=self._end_training,
+            sigterm_check=lambda _: None,  # Lightning's own waits for the device at every batch
+        ):
             self._open_vote()
-            return loop()
+            try:
+                return loop()
+            finally:
+                self._close_vote()
 
     def _open_vote(self) -> None:
         if self._group.size > 1:
@@ -81,34 +83,39 @@ class Preemption:
     def _got_a_signal(self) -> bool:
         return self._got_requeue or self._got_sigterm
 
-    def _after_batch(self) -> None:
+    def _end_batch(self, end: Callable[..., None], *args: Any) -> None:
         """No checkpoint holds gradients, so only a batch that stepped ends at a boundary."""
+        end(*args)
         stepped = self._trainer.global_step != self._last_step
         self._last_step = self._trainer.global_step
         if stepped and not self._loops.epoch_is_over:
-            self._boundary(mid_epoch=True)
+            self._boundary()
 
-    def _boundary(self, mid_epoch: bool = False) -> None:
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        end()
+        self._boundary()
+
+    def _boundary(self) -> None:
         if self._vote.stops_here() if self._vote else self._got_a_signal():
-            self._answer_signals(mid_epoch)
+            self._answer_signals()
             self._open_vote()
 
-    def _at_end(self) -> None:
+    def _end_training(self, end: Callable[[], None]) -> None:
         """A vote may still be open, and there is no later boundary."""
-        self._answer_signals(mid_epoch=False)
+        self._answer_signals()  # before `on_train_end` replaces the weights with averaged ones
+        end()
 
-    def _answer_signals(self, mid_epoch: bool) -> None:
+    def _answer_signals(self) -> None:
         requeue, sigterm = self._anyones_signals()
         self._close_vote()
-        if requeue or sigterm:
-            self.stopped_at = bookmark.make(self._trainer, self._group, mid_epoch)
+        self.is_answering = requeue or sigterm
         if requeue:
             self._signals.save_and_requeue()
             self._got_requeue = False  # a repeat during the save has been answered too
             _, sigterm = self._anyones_signals()
         if sigterm:
             self._signals.leave_on_sigterm()
-        self.stopped_at = None
+        self.is_answering = False
 
     def _anyones_signals(self) -> tuple[bool, bool]:
         requeue, sigterm = zip(

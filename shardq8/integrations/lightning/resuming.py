@@ -1,25 +1,31 @@
 """Mends how the Trainer picks the checkpoint for `ckpt_path="last"`, and under SLURM."""
 
+import functools
 import os
 import posixpath
 import re
 import warnings
+from typing import Any
 
 from shardq8._text import printable
 from shardq8.checkpoint import folders
+from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.storage import Location, PathLike
 from shardq8.comm.group import Group
 
 _REQUEUED = re.compile(r"(.*://.*/hpc_ckpt_)(\d{1,6})\.ckpt")
 
 
-def last_checkpoints_at_url(url: str, stem: str, suffix: str) -> set[str]:
+def last_checkpoints_at_url(path: PathLike, stem: str, suffix: str) -> set[str] | None:
     """As Lightning finds them in a local folder. At a URL it drops the protocol, and finds none.
 
     It then asks each for its time, which a remote folder does not have. So the manifest stands for
     a sharded checkpoint. A folder without one is a first save that was killed.
+    For a local folder it returns None.
     """
-    folder, found = Location.of(url), set()
+    folder, url, found = Location.of(path), str(path), set()
+    if folder.is_local:
+        return None
     folder.refresh()
     folder.require_bucket()
     for name in folder.names() if folder.is_folder() else ():
@@ -28,6 +34,14 @@ def last_checkpoints_at_url(url: str, stem: str, suffix: str) -> set[str]:
             if (folder / posixpath.join(*parts)).is_file():
                 found.add(posixpath.join(url, *parts))
     return found
+
+
+def link(trainer: Any, path: str, link_path: str) -> None:
+    """Moves the link in one step, once the checkpoint that it is to point at is whole."""
+    source, target = Location.of(path), Location.of(link_path)
+    if trainer.is_global_zero and source != target:
+        BACKGROUND.after_saves(functools.partial(folders.link, source, target))
+    trainer.strategy.barrier()
 
 
 def _whole_requeue_checkpoint(path: str) -> str | None:

@@ -1,6 +1,7 @@
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 
-from shardq8.integrations.lightning import registry
+from shardq8.integrations.lightning import private_checkpoints, registry
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 
 
@@ -11,3 +12,4 @@ class ShardQ8Strategy(TrainerStrategy, DDPStrategy):
 
 
 registry.register_names()
+private_checkpoints.find_last_at_urls(ModelCheckpoint)
