@@ -2,6 +2,7 @@ PYTHON ?= python3
 CONSTRAINTS ?= .ci/constraints.txt
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
 
 # A file name reaches the demo through the environment, so neither make nor the shell reads it.
 unexport TEXT
@@ -10,13 +11,16 @@ export DEMO_TEXT := $(value TEXT)
 # Python compiles the modules that it imports, once. pip would compile ten times as many.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo quick test lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py --text="$$DEMO_TEXT"
 
+quick: .venv/.installed-dev
+	$(PYTEST) @tests/quick.txt
+
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+	$(PYTEST)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ ON_RANKS = {
     "gradients": ("distributed/test_gradients.py", ""),
     "the bits of one process": ("distributed/test_same_bits.py", ""),
     "stage 3": ("engines/test_stage_3.py", ""),
+    "habits at stage 3": ("stage3/test_habits.py", ""),
     "side streams in the model": ("gpus/test_side_branches.py", ""),
     "checkpoints": ("checkpoint/test_resharding.py", ""),
     "stepping in backward": ("distributed/test_step_in_backward.py", ""),
