@@ -84,10 +84,6 @@ def test_gpus_stop_and_resume_too(tmp_path):
 class Watched(Plain):
     """Watches the device from the end of one batch to the start of the next."""
 
-    def on_train_start(self):
-        if not isinstance(self.trainer.strategy, shardq8.ShardQ8Strategy):
-            torch.cuda.synchronize()  # DDPStrategy broadcasts on a side stream, and never joins it
-
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if batch_idx == 2:
             self.watching = contextlib.ExitStack()

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 else:
     _Strategy = object
 
-CALLERS_OF_GRADIENT_HOOKS = ("post_backward", "_after_closure")
-"""The precision plugin's methods that run `on_after_backward` and `on_before_optimizer_step`."""
 _COMM_HOOK_OPTIONS = ("_ddp_comm_hook", "_ddp_comm_wrapper", "_ddp_comm_state")
 
 
