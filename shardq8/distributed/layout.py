@@ -114,14 +114,21 @@ class LaneLayout(ModelLayout):
             update(0)
             return
         pipeline = Pipeline()
-        for number in sorted(set(buckets)):
-            bucket = self.buckets[number]
-            bucket.before_update()
-            update(number)  # while the buckets before are on their way
-            for gather in bucket.gathers():
-                pipeline.add(Job("gather", bucket.most_in_flight, gather))
-            pipeline.send()
-        pipeline.drain()
+        try:
+            for number in sorted(set(buckets)):
+                bucket = self.buckets[number]
+                bucket.before_update()
+                update(number)  # while the buckets before are on their way
+                for gather in bucket.gathers():
+                    pipeline.add(Job("gather", bucket.most_in_flight, gather))
+                pipeline.send()
+            pipeline.drain()
+        except BaseException:
+            # A gather must not land on the weights that a load restores. Under NCCL only the
+            # stream waits for it, where gloo would hold up the error.
+            if self.shards.transport == "nccl":
+                pipeline.abandon()
+            raise
 
     def stop(self) -> None:
         if self.view_guard:
