@@ -12,7 +12,7 @@ from shardq8.comm import side_group
 from shardq8.distributed import api
 from shardq8.distributed.wrappers import unwrapped
 from shardq8.errors import CheckpointError
-from shardq8.integrations.lightning import private, registry
+from shardq8.integrations.lightning import fabric_loaders, private, registry
 from shardq8.integrations.lightning.common import CommonStrategy
 from shardq8.optim.core import require_finished_steps
 
@@ -65,6 +65,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
                 content = private.fabric_state_as_dicts(self, state, filter)
         finally:
             self._saving = False
+        content = fabric_loaders.with_everyones(content, state, self._group)
         spread = [unwrapped(model) for model in models if api.group_of(model)]
         alike = [weight for model in spread for weight in layouts.replicated_weights(model)]
         self._write(content, path, storage_options, alike)
@@ -76,6 +77,8 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         content = self._read(path, weights_only)
         if isinstance(state, nn.Module | Optimizer):  # fabric.load_raw
             state, content = {"": state}, {"": content}
+        if isinstance(content, Mapping) and fabric_loaders.KEY in content:
+            content = fabric_loaders.with_own(content, state or {}, self._group)
         if not state:
             return layouts.detach(content)
         with sealed.blaming(path):
