@@ -1,6 +1,7 @@
 """Every checkpoint of a Trainer resumes where the data stopped."""
 
 import collections
+import contextlib
 import dataclasses
 import random
 import re
@@ -178,6 +179,46 @@ def test_batches_with_indices_are_passed_over_without_being_loaded(tmp_path):
     _train(data.DataLoader(Counted(), 4, shuffle=True), 7, tmp_path / "ckpt")
     _train(data.DataLoader(dataset := Counted(), 4, shuffle=True), 9, None, tmp_path / "ckpt")
     assert dataset.loads == 8
+
+
+def _with_other_workers(path):
+    resumes.quiet()
+
+    def train(workers, *arguments):
+        torch.manual_seed(workers)
+        options = {"multiprocessing_context": "fork"} if workers else {}
+        loader = data.DataLoader(range(40), 4, True, num_workers=workers, **options)
+        return _train(loader, *arguments)
+
+    assert train(2, 3, path) + train(3, 7, path, path) + train(0, -1, None, path) == train(2, -1)
+
+
+def test_the_number_of_workers_can_change(tmp_path):
+    ranks.run(_with_other_workers, 1, tmp_path / "ckpt")
+
+
+class Breaks(data.IterableDataset):
+    def __init__(self, at=None):
+        self.at = at
+
+    def __iter__(self):
+        for number in range(40):
+            if number == self.at:
+                raise OSError("the disk is gone")
+            yield number
+
+
+def test_saves_on_exceptions_keep_the_place_also_while_the_run_is_getting_back_to_it(tmp_path):
+    def train(at, resume):
+        saver = ModelCheckpoint(tmp_path, save_last=True, save_on_exception=True)
+        with pytest.raises(OSError, match="gone") if at else contextlib.nullcontext():
+            loader = data.DataLoader(Breaks(at), 4)
+            _train(loader, -1, None, resume, module, max_epochs=1, callbacks=[saver])
+
+    module = Records()
+    for at, resume in ((22, None), (6, "last"), (None, "last")):
+        train(at, resume)
+    assert [number for _, batch in module.seen for number in batch] == list(range(40))
 
 
 class MovedOn(data.Sampler):

@@ -70,8 +70,10 @@ class Progress:
 
     def make_bookmark(self, should_stop: bool) -> Bookmark | None:
         """A collective. Only rank 0's result is whole."""
-        if self._awaited:
+        if self._awaited:  # the run has not moved since it was loaded
             return self._awaited.saved | {"counts": self._loops.counts}
+        if self._now == "epoch_end" and not self._trainer.interrupted:
+            self._trainer.callback_metrics  # noqa: B018  reading it computes the epoch's metrics
         with self._group.together():
             part = self._own_part()
             packed = bookmark.pack(part) if part else b"none"
@@ -79,8 +81,6 @@ class Progress:
         return part and Bookmark(counts=self._loops.counts, should_stop=should_stop, ranks=ranks)
 
     def _own_part(self) -> Part | None:
-        if self._now == "epoch_end" and not self._trainer.interrupted:
-            self._trainer.callback_metrics  # noqa: B018  reading it computes the epoch's metrics
         if (mark := self._mark_to_save()) is None:
             return None
         begun, validations = self._loops.batches_begun, dict(self._validations)
@@ -151,13 +151,12 @@ class Progress:
 
     def _start_epoch(self, start: _Method, *args: Any) -> None:
         start(*args)
-        resume, self._awaited = self._awaited, None
-        if resume is None:
+        if (resume := self._awaited) is None:
             self._set_mark("batch")
             return
-        self._resumed = resume
         self._installed.callback(resume.close)
-        resume.enter_epoch()
+        resume.enter_epoch()  # a save on an exception in here keeps the bookmark that was loaded
+        self._resumed, self._awaited = resume, None
         if resume.is_in_batch:
             self._now = "batch_end"
             resume.end_batch()
