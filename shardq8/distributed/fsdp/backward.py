@@ -113,28 +113,31 @@ class Backward:
         """Every trainable weight takes part, so that the ranks' buffers match."""
         self._with_unreduced.discard(unit)
         self._reduced[unit] = None
-        by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+        by_dtype = defaultdict(list)
+        for weight in unit.weights:
+            if weight.trains:
+                by_dtype[weight.rows.dtype].append(weight)
         with private.bookkeeping():
-            for weight in unit.weights:
-                if weight.trains:
-                    by_dtype[weight.rows.dtype][weight.index] = self._take_whole_gradient(weight)
-            for wholes in by_dtype.values():
-                weights = [unit.weights[index] for index in wholes]
-                means = unit.carrier.reduce(wholes, [weight.stored_grad for weight in weights])
-                for weight, mean in zip(weights, means, strict=True):
-                    if type(mean) is not Sharded:
-                        weight.stored_grad = weight.param.with_rows(private.rows_in(mean))
+            for weights in by_dtype.values():
+                earlier = [private.GRAD.__get__(weight.param) for weight in weights]
+                pairs = list(zip(weights, earlier, strict=True))
+                wholes = {w.index: self._take_whole_gradient(w, stored) for w, stored in pairs}
+                means = unit.carrier.reduce(wholes, earlier)
+                for (weight, stored), mean in zip(pairs, means, strict=True):
+                    if stored is None:
+                        mean.__class__ = Sharded
+                        private.GRAD.__set__(weight.param, mean)
                         self._had_no_grad.add(weight)
 
-    def _take_whole_gradient(self, weight: Weight) -> Tensor:
+    def _take_whole_gradient(self, weight: Weight, stored: Tensor | None) -> Tensor:
         grad, weight.pending = weight.pending, None
-        if (stored := weight.stored_grad) is not None:
+        if stored is not None:
             earlier = vars(private.rows_in(stored)).pop(UNREDUCED, None)
             grad = grad if earlier is None else earlier if grad is None else earlier + grad
         if grad is None:
             return weight.rows.new_zeros(private.shape_of(weight.param))
         self._used.add(weight)
-        return _torch_private.with_memory(grad.detach() if grad.requires_grad else grad)
+        return grad
 
     def _end(self) -> None:
         if not self.is_running:

@@ -86,7 +86,8 @@ class Call:
         with torch.inference_mode(False), torch.enable_grad(), private.without_overrides():
             params = [unit.weights[index].param for index in trained]
             linked = iter(_FromParameters.apply(self, trained, *params) if trained else ())
-            self._steps = [private.version(weight.param) for weight in unit.weights]
+            self._steps = unit.split.steps
+            self._versions = [private.version(weight.param) for weight in unit.weights]
             for weight, whole in zip(unit.weights, wholes, strict=True):
                 stand_in = next(linked) if weight.trains else whole.detach()
                 self._link = stand_in if weight.trains else self._link
@@ -150,13 +151,15 @@ class Call:
             assert self._outer_hooks is not None
             return self._outer_hooks[1](saved[0])
         weight = self.unit.weights[saved.position]
-        with private.without_overrides():
-            if private.version(weight.param) != self._steps[saved.position]:
-                raise _changed_in_place(f"{weight.name}, which an optimizer has stepped since")
+        if weight.split.steps != self._steps and (
+            private.version(weight.param) != self._versions[saved.position]
+        ):
+            raise _changed_in_place(f"{weight.name}, which an optimizer has stepped since")
         whole = self.wholes_in_backward()[saved.position]
         if not whole.is_cpu:  # the user's model may run a branch on a stream of its own
             whole.record_stream(torch.accelerator.current_stream())
-        return whole.to(saved.dtype).as_strided(saved.size, saved.stride, saved.offset)
+        whole = whole if whole.dtype == saved.dtype else whole.to(saved.dtype)
+        return whole.as_strided(saved.size, saved.stride, saved.offset)
 
     def wholes_in_backward(self) -> list[Tensor]:
         unit = self.unit

@@ -119,7 +119,7 @@ class FsdpLayout(ModelLayout):
         if param is not old:
             weight.take_hooks_of(old)
             weight.put_in_modules(param, instead_of=old)
-            old.data, old.grad = old.data.new_empty(0), None
+            old.grad, old.data = None, old.data.new_empty(0)
             old.__class__ = Replaced
         return weight
 

@@ -203,6 +203,9 @@ class Carrier:
             holder.register_parameter(name, record.sharded_param)
             self.point_at(index, rows)
         self._group.lazy_init()
+        # Nothing reads the holder, so FSDP2 need not swap its parameters back and forth.
+        _torch.require(self._group, "_to_unsharded", feature="stage 3")
+        self._group._to_unsharded = lambda: None
         for index, (record, param) in enumerate(zip(self._records, params, strict=True)):
             self.point_at(index, rows := rows_in(param))
             # FSDP2 looks here for the whole gradient. It needs no memory for that.
@@ -231,8 +234,7 @@ class Carrier:
         wholes = []
         for record in self._records:
             (padded,), record.all_gather_outputs = record.all_gather_outputs, []
-            wholes.append(padded.as_strided(record._orig_size, record._contiguous_orig_stride))
-        self._group.reshard()
+            wholes.append(padded.as_strided_(record._orig_size, record._contiguous_orig_stride))
         return wholes
 
     def reduce(self, wholes: dict[int, Tensor], earlier: Sequence[Any]) -> list[Any]:
@@ -250,6 +252,10 @@ class Carrier:
         try:
             group.post_backward()
             return [record.sharded_param.grad for record in records]
+        except BaseException:
+            for record in records:
+                record._unsharded_param.grad = None
+            raise
         finally:
             for record in records:
-                record.sharded_param.grad = record._unsharded_param.grad = None
+                record.sharded_param.grad = None

@@ -20,6 +20,14 @@ class Replaced(nn.Parameter):
         args, kwargs = functions.mapped((args, kwargs or {}), successor)
         return func(*args, **kwargs)
 
+    @property
+    def grad(self) -> Tensor | None:
+        return successor(self).grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        successor(self).grad = value
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

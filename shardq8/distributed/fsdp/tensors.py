@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -54,6 +55,10 @@ class Sharded(DTensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only code that has turned `__torch_function__` off comes this way."""
         return Sharded.run(func, args, kwargs or {})
+
+    # An optimizer reads these in every step, and this way is ten times as fast.
+    dtype = property(lambda self: private.rows_in(self).dtype)  # type: ignore[assignment]
+    device = property(lambda self: private.rows_in(self).device)  # type: ignore[assignment]
 
     @property
     def grad(self) -> Any:
@@ -151,6 +156,10 @@ class Whole(Tensor):
         if functions.needs(func) is functions.Needs.FACTS or name in _ON_THE_OBJECT_ITSELF:
             with private.without_overrides():
                 return func(*args, **kwargs or {})
+        if name == "to" and len(args) == 2 and type(args[1]) is torch.device and not kwargs:
+            with private.without_overrides():  # clipping does this to every norm
+                if args[0].device == args[1]:
+                    return args[0]
         return Sharded.run(func, args, kwargs or {})
 
     def full_tensor(self, **_: Any) -> Tensor:
