@@ -6,6 +6,8 @@ import torch
 import shardq8
 from shardq8 import AdamW8bit
 from shardq8.codecs.rounding import corrected
+from tests.engines import common as engines
+from tests.engines.common import Weights
 from tests.models import assert_identical
 from tests.optim.common import clones, parameters, params_of, snapshot, through_a_file, train
 
@@ -106,3 +108,32 @@ def test_a_run_of_many_optimizers_resumes_to_the_same_bits(steps_after_loading):
         train(optimizer, steps_after_loading)
         _rounds(params_of(optimizer)[0], 2, 2, "new")
     assert_identical(params_of(resumed)[0], weight)
+
+
+def _sharded_rounds(stage, path):
+    """The state starts afresh at each of four steps, and the run is resumed after them."""
+
+    def sharded(net):
+        return shardq8.shard(net, AdamW8bit(net.parameters()), stage=stage)
+
+    alone, net, resumed = (Weights({"wide": (13, 512)}, torch.bfloat16) for _ in range(3))
+    for step in range(4):
+        engines.train(alone, AdamW8bit(alone.parameters()), 1 + step // 3, first=step)
+    model, optimizer = sharded(net)
+    for step in range(4):
+        optimizer.state.clear()
+        engines.train(model, optimizer, 1, first=step)
+    shardq8.save(path, model, optimizer, layout="sharded")
+    model, optimizer = sharded(resumed)
+    shardq8.load(path, model, optimizer)
+    engines.train(model, optimizer, 1, first=4)
+    assert_identical(engines.whole(resumed), engines.whole(alone))
+
+
+def _at_every_stage(folder):
+    for stage in (1, 2, 3):
+        _sharded_rounds(stage, folder / str(stage))
+
+
+def test_fresh_state_rounds_alike_on_any_number_of_ranks(on_devices, tmp_path):
+    on_devices(_at_every_stage, 2, tmp_path)
