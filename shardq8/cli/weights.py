@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -106,15 +106,26 @@ def _in_file(file: Location, trust: bool) -> list[Weight]:
         if start[8:] == b"{":
             return _in_safetensors(file, int.from_bytes(start[:8], "little"))
         if start.startswith(_TORCH_SIGNATURES):
-            with file.open() as opened, torch.serialization.skip_data():
+            with file.open() as opened:
                 if start.startswith(b"PK") and not zipfile.is_zipfile(opened):
                     raise CheckpointError(f"it is truncated. Pass a whole copy, {_OR_COUNT}")
                 if not trust:
                     limits.check_torch_file(opened)
-                return _in_content(sealed.load(opened, not trust, mapped=False))
+                return _in_content(_unread(opened, trust, file.is_local and start[:2] == b"PK"))
         if start == b"version h":
             raise CheckpointError("it is a Git LFS pointer. Run `git lfs pull`, or pass a count")
         raise CheckpointError(f"it is no safetensors or torch file. Pass one, {_OR_COUNT}")
+
+
+def _unread(file: IO[bytes], trust: bool, can_map: bool) -> Any:
+    """Loads the content, and leaves its tensors' values on disk."""
+    try:
+        with torch.serialization.skip_data():
+            return sealed.load(file, not trust, mapped=False)
+    except CheckpointError:
+        if not can_map:
+            raise
+    return sealed.load(file, not trust, mapped=True)  # newer torch checks a sparse tensor's indices
 
 
 def _in_safetensors(file: Location, header_bytes: int) -> list[Weight]:
