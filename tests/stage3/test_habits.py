@@ -17,7 +17,7 @@ def _compare(function, stage, tolerance, expected):
 
 
 def _all_habits(stages):
-    """HABIT=name in the environment runs only those whose names hold that."""
+    """HABIT=word in the environment runs only the habits with that word in their names."""
     harness.quieten()
     cases = []
     for name, (function, its_stages, tolerance) in HABITS.items():

@@ -79,6 +79,21 @@ def _autograds_own_checks_hold():
         stale.backward()
 
 
+def _torch_func_works_outside_blocks():
+    class Physical(Layer):
+        def forward(self, x):
+            return torch.func.vmap(torch.func.grad(lambda row: self.linear(row).tanh().sum()))(x)
+
+    unused = {"find_unused_parameters": True}
+    with pytest.raises(RuntimeError, match="Pass blocks="):
+        train(*Job(3).wrap(Net(Physical)))
+    results = []
+    for stage, options in ((0, {}), (3, {"blocks": []})):
+        train(*Job(stage, **options).wrap(net := Net(Physical), ddp_only=unused))
+        results.append(snapshot(net))
+    torch.testing.assert_close(*results)
+
+
 def _calls_on_one_rank_are_named():
     """The other rank goes on to its next step, and afterwards both have trained as usual."""
 
@@ -132,6 +147,7 @@ def _all_refusals():
     _whole_weights_are_not_saved_or_addressed()
     _gradients_that_were_not_reduced_are_not_stepped()
     _autograds_own_checks_hold()
+    _torch_func_works_outside_blocks()
     _modules_that_come_to_differ_are_refused()
     _calls_on_one_rank_are_named()
 

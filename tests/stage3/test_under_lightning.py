@@ -143,25 +143,49 @@ def averages_stochastically(stage):
     return module
 
 
+def is_summarised_and_keeps_hyperparameters(stage):
+    class Wrapping(Module):
+        def __init__(self, backbone, ignore):
+            super().__init__()
+            self.save_hyperparameters(ignore=ignore, logger=False)
+            self.net, self.example_input_array = backbone, SAMPLES[:2]
+
+        def forward(self, x):
+            return self.net(x)
+
+    def fit(ignore):
+        torch.manual_seed(0)
+        callbacks = [ModelCheckpoint(save_top_k=0)]
+        runner = _trainer(stage, enable_model_summary=True, callbacks=callbacks)
+        runner.fit(module := Wrapping(Clip(), ignore), _data())
+        return module
+
+    if stage:
+        with pytest.raises(ValueError, match=r"ignore=\['backbone'\]"):
+            fit([])
+    return fit(["backbone"])
+
+
 def _compare(habit):
     torch.testing.assert_close(snapshot(habit(3)), snapshot(habit(0)), atol=2e-5, rtol=2e-5)
 
 
-def _all_habits():
+def _all_habits(folder):
     harness.quieten()
-    if ranks.device().type == "cpu":  # under any other name than "gloo", Lightning infers
-        dist.distributed_c10d._world.pg_map[dist.group.WORLD] = (
-            "cpu:gloo",
-            dist.distributed_c10d._world.pg_map[dist.group.WORLD][1],
-        )
+    rank = dist.get_rank()
+    if ranks.device().type == "cpu":
+        # Lightning evaluates in inference mode on every back end but the one named "gloo".
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("cpu:gloo", f"file://{folder}/store", rank=rank, world_size=2)
     habits = {cls.__name__: functools.partial(fits, cls) for cls in (Teaching, Gan)}
-    for each in (validates_before_and_after_fit, evaluates_uneven_batches, averages_stochastically):
-        habits[each.__name__] = each
+    others = validates_before_and_after_fit, evaluates_uneven_batches, averages_stochastically
+    habits |= {each.__name__: each for each in (*others, is_summarised_and_keeps_hyperparameters)}
     return harness.failures((name, functools.partial(_compare, f)) for name, f in habits.items())
 
 
-def test_habits_give_ddps_result(on_devices):
-    harness.require_none(on_devices(_all_habits, 2, timeout=400))
+def test_habits_give_ddps_result(on_devices, tmp_path):
+    harness.require_none(on_devices(_all_habits, 2, tmp_path, timeout=400))
 
 
 AVERAGERS = {"single": WeightAveraging, "sharded": functools.partial(EMAWeightAveraging, decay=0.5)}

@@ -198,6 +198,13 @@ class FsdpLayout(ModelLayout):
             # Users catch this and go on. The ranks that did not run out would wait for ever.
             self.split.announce("a forward pass that runs out of memory")
             raise
+        except RuntimeError as error:
+            if "support saved tensor hooks" not in str(error):
+                raise
+            raise RuntimeError(
+                "At stage 3, torch.func cannot differentiate inside a block. Pass blocks=... "
+                "without the module that does that, or use torch.autograd.grad there."
+            ) from error
 
     def put_away(self) -> None:
         """Leaves only sharded parameters in the modules, and keeps no gathered weights."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from shardq8.checkpoint import restoring
@@ -17,6 +18,20 @@ from shardq8.integrations.lightning import private
 from shardq8.integrations.lightning.averaging import Averaging
 from shardq8.integrations.lightning.checkpointing import CheckpointingStrategy, real_optimizers
 from shardq8.integrations.lightning.overrides import overridden
+
+
+def _refuse_weights_among_hyperparameters(module: Any) -> None:
+    """Or the first checkpoint would fail, after the training that it was to keep."""
+    own = set(module.modules())
+    if names := [
+        k
+        for k, v in module.hparams.items()
+        if isinstance(v, nn.Module) and v in own and list(v.parameters())
+    ]:
+        raise ValueError(
+            "A checkpoint would pickle the modules among the hyperparameters, whose weights stage "
+            f"3 shards. They are saved anyway, so call save_hyperparameters(ignore={names!r})."
+        )
 
 
 class TrainerStrategy(CheckpointingStrategy):
@@ -70,6 +85,8 @@ class TrainerStrategy(CheckpointingStrategy):
                 "Stage 3 cannot hand sharded weights back to the process that spawned or forked "
                 "the ranks. Run a script with the default start_method, or use stage=2."
             )
+        if self._stage_3_overrides and trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
+            _refuse_weights_among_hyperparameters(trainer.lightning_module)
         if trainer.state.fn == "fit" or not (self._is_one_process or self.stage == 3):
             super().setup(trainer)
             return
