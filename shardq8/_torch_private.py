@@ -159,21 +159,19 @@ def hooks(optimizer: Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
     return getattr(optimizer, name).values()
 
 
-class SteppedByEarlierReference:
+def divert_inherited_step(cls: Any, step: Callable[[Any], None]) -> None:
     """Makes a `step` that was taken from torch's optimizer before its conversion run ours.
 
     That method asks `_init_group` to list each group's tensors, and gets none to step.
     """
 
-    def _step_without_hooks(self) -> None:
-        raise NotImplementedError
-
-    def _init_group(self: Any, *args: Any, **_: Any) -> Any:
-        group = args[0]
+    def init_group(self: Any, group: dict[str, Any], *_: Any, **__: Any) -> Any:
         if group is self.param_groups[0]:
-            self._step_without_hooks()
+            step(self)
         # No tensor is sparse or complex. Adagrad alone asks for both.
         return (False, False) if "lr_decay" in group else False
+
+    cls._init_group = init_group
 
 
 @needed_for("convert")

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from shardq8 import _torch_private
 from shardq8._plain import plain, plain_settings
 from shardq8.optim import loading, saving
-from shardq8.optim.core import Core
+from shardq8.optim.core import Core, core_of
 from shardq8.optim.family import Family
 from shardq8.step import checks, sums
 
@@ -18,7 +18,7 @@ MIN_8BIT_SIZE = 4096
 _PICKLED = {"_fp32_params": "fp32_params", "_skipped": "skipped", "_partitions": "swap"}
 
 
-class Optimizer8bit(_torch_private.SteppedByEarlierReference, Optimizer):
+class Optimizer8bit(Optimizer):
     """Steps with 8-bit state. It takes its rule's usual arguments, and these.
 
     Args:
@@ -91,14 +91,8 @@ class Optimizer8bit(_torch_private.SteppedByEarlierReference, Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_without_hooks()
+        _step(self)
         return loss
-
-    def _step_without_hooks(self) -> None:
-        _torch_private.note_step(self)
-        with torch.no_grad():
-            # GradScaler sets these two for the length of the step.
-            self._core.step(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._core.clip.drop()
@@ -169,6 +163,17 @@ class Optimizer8bit(_torch_private.SteppedByEarlierReference, Optimizer):
         if earlier is None:
             self._core.guard_state()
         choose_who_unscales(self)
+
+
+@torch.no_grad()
+def _step(optimizer: Optimizer8bit) -> None:
+    _torch_private.note_step(optimizer)
+    # GradScaler sets these two for the length of the step.
+    scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    core_of(optimizer).step(scale, found_inf)
+
+
+_torch_private.divert_inherited_step(Optimizer8bit, _step)
 
 
 def family_of(cls: type[Optimizer8bit]) -> Family:
