@@ -171,5 +171,5 @@ def _differs_late():
 
 def test_ranks_that_begin_to_differ_late_are_told_the_option_that_the_habits_use():
     message = ranks.run(_differs_late, 2)[0]
-    assert "layers.2 must be called on every rank" in message
+    assert "the layer 'layers.2' must be called on every rank" in message
     assert "find_unused_parameters=True" in message

@@ -99,7 +99,9 @@ class FsdpLayout(ModelLayout):
             self.backward.root = self._add_unit("the model", made[model])
         for module in model.modules():
             if module is not model and made.get(module):
-                self.forward.blocks[module] = self._add_unit(names[module], made[module])
+                self.forward.blocks[module] = self._add_unit(
+                    f"the layer {names[module]!r}", made[module]
+                )
 
     def _weight(
         self, name: str, old: Tensor, slots: list[tuple[nn.Module, str]], is_narrow: bool
