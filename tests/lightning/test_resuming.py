@@ -79,6 +79,15 @@ def test_an_epoch_that_was_cut_short_goes_on(tmp_path):
     ranks.run(_cut_short, 1, tmp_path)
 
 
+def test_the_hooks_of_an_epoch_that_was_cut_short_come_in_pairs(tmp_path):
+    _train(data.DataLoader(range(16), 4), 2, tmp_path / "ckpt", module=(module := Records()))
+    module.on_train_epoch_start = lambda: module.seen.append("start")
+    module.on_train_epoch_end = lambda: module.seen.append("end")
+    _train(data.DataLoader(range(16), 4), 5, None, tmp_path / "ckpt", module)
+    events = [each if isinstance(each, str) else each[1][0] for each in module.seen]
+    assert events == [0, 4, "start", 8, 12, "end", "start", 0, "end"]
+
+
 def _within_a_step(folder):
     """Validation and the clock save while gradients are waiting, and a resume saves again."""
     resumes.quiet()

@@ -35,6 +35,8 @@ class Mark(TypedDict):
     randomness: Randomness
     data: DataPlace
     totals: list[Total]
+    was_cut_short: NotRequired[bool]
+    """Whether the hooks of the epoch's end have run, although batches are left."""
 
 
 class Part(TypedDict):
@@ -74,6 +76,8 @@ class Loaded(NamedTuple):
     """Rank 0's part."""
     own: Part
     """A rank that did not exist then gets that of another."""
+    saved_names: frozenset[str]
+    """Those of the weights and buffers in the checkpoint."""
 
 
 def read(checkpoint: Mapping[str, Any], rank: int, weights_only: bool | None) -> Loaded | None:
@@ -81,7 +85,8 @@ def read(checkpoint: Mapping[str, Any], rank: int, weights_only: bool | None) ->
         return None
     if saved := checkpoint.get(KEY):
         parts = [saved["ranks"][each % len(saved["ranks"])] for each in (0, rank)]
-        return Loaded(saved, *(_unpack(part, weights_only) for part in parts))
+        first, own = (_unpack(part, weights_only) for part in parts)
+        return Loaded(saved, first, own, frozenset(checkpoint["state_dict"]))
     if saved := checkpoint.get(_KEY_OF_FIRST_RELEASE):
         return _upgrade(saved, checkpoint, rank)
     return None
@@ -125,4 +130,4 @@ def _upgrade(old: Mapping[str, Any], checkpoint: Mapping[str, Any], rank: int) -
         should_stop=old["should_stop"],
         ranks=[torch.frombuffer(bytearray(pack(each)), dtype=torch.uint8) for each in parts],
     )
-    return Loaded(saved, parts[0], parts[rank % len(parts)])
+    return Loaded(saved, parts[0], parts[rank % len(parts)], frozenset())

@@ -30,6 +30,7 @@ class Continuation:
         self._repeats_until = loaded.first["batches_begun"]
         self.validations = self._own["validations"]
         self._lightnings_states: list[Any] = []
+        self._saved_names = loaded.saved_names
         self._buffers: dict[str, Tensor] = {}
         self._for_this_epoch = ExitStack()
         data.pause(self._own["mark"]["data"] if self._has_same_ranks else None)
@@ -49,7 +50,8 @@ class Continuation:
     def start_training(self) -> None:
         """It follows `on_train_start`."""
         self._lightnings_states = self._data.take_lightnings_states()
-        self._loops.forget_restart(self.is_in_epoch)
+        has_begun = self.is_in_epoch and not self._mark.get("was_cut_short")
+        self._loops.forget_restart(self.is_in_epoch, has_begun)
         self._loops.set_loaded_in_epoch(self._counters["loaded_in_epoch"])
         private_metrics.set_latest(self._trainer, self._own["metrics"])
         if not self._has_same_ranks and self._group.rank == 0:
@@ -59,8 +61,9 @@ class Continuation:
                 len(self.saved["ranks"]),
                 self._group.size,
             )
-        if self.is_in_epoch:
+        if has_begun:
             self._tell_callbacks_the_epoch()
+        if self.is_in_epoch:
             return
         self._trainer.should_stop = self.saved["should_stop"]
         if self._counters["epoch"] == 0:  # Lightning starts the first pass earlier than the others
@@ -147,8 +150,8 @@ class Continuation:
             self._loops.end_batch()
 
     def _live_buffers(self) -> list[tuple[str, Tensor]]:
-        module = self._trainer.lightning_module
-        return [(name, each) for name, each in module.named_buffers() if type(each) is Tensor]
+        buffers = self._trainer.lightning_module.named_buffers()
+        return [(k, each) for k, each in buffers if k in self._saved_names and type(each) is Tensor]
 
     def undo_repeats(self, batches_begun: int) -> int:
         """The saved buffers, such as running means, already hold the batches that are repeated.

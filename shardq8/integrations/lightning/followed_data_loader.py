@@ -87,7 +87,11 @@ class FollowedPersistentStream(_FollowedDataLoader):
         return self.place | Place(latest_reports=list(self._reports.latest))
 
     def finish(self, saved: Place) -> None:
-        if saved["workers"] == self.workers and saved.keys() >= {"latest_reports", "at_iter"}:
+        if saved["workers"] != self.workers or not saved.keys() >= {"latest_reports", "at_iter"}:
+            return
+        if any(saved["latest_reports"]) and not saved.get("has_ended"):
+            self._repeat(saved)  # the workers were still prefetching, and so drawing
+        else:
             self.place = saved.copy()
             at_birth = saved.get("at_birth") or saved["at_iter"]
             self._start_idle_workers(at_birth, saved["latest_reports"])

@@ -119,13 +119,17 @@ class FitLoops:
         for steps in (automatic, self._batches.manual_optimization.optim_step_progress):
             steps.total.ready = steps.total.completed
 
-    def forget_restart(self, in_epoch: bool) -> None:
-        """Lightning would guess from its counters what is left to do, and we know."""
+    def forget_restart(self, in_epoch: bool, has_begun: bool) -> None:
+        """Lightning would guess from its counters what is left to do, and we know.
+
+        It calls `on_train_epoch_start` unless the epoch `has_begun`.
+        """
         for loop in (self._epochs, self._batches, self._batches.val_loop):
             loop.on_iteration_done()
-        if in_epoch:  # which keeps `on_train_epoch_start` from running twice
+        if in_epoch:
             stages = importlib.import_module(type(self._epochs).__module__).RestartStage
-            self._epochs._restart_stage = stages.RESTARTED_MID_EPOCH
+            stage = stages.RESTARTED_MID_EPOCH if has_begun else stages.RESTARTED_ON_EPOCH_START
+            self._epochs._restart_stage = stage
 
     @property
     def is_resuming(self) -> bool:

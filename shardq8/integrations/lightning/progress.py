@@ -202,6 +202,8 @@ class Progress:
         is_cut_short = not is_over and self._loops.epoch_is_over
         if not is_cut_short:
             self._now = "epoch_end" if is_over else "epoch"
+        elif self._mark:
+            self._mark = self._mark | {"was_cut_short": True}
         if resumed := self._resumed:
             self._resumed = None
             resumed.end_epoch(end)
