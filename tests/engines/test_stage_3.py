@@ -201,6 +201,8 @@ def _from_meta():
     with torch.device("meta"):
         module = Tied()
         module.blocks = nn.ModuleList(Counting() for _ in range(3))
+    # It runs last, and reaches into a block that is already sharded.
+    module.reset_parameters = lambda: nn.init.eye_(module.blocks[0].linear.weight)
     optimizer = torch.optim.AdamW(old := list(module.parameters()))
     model, _ = shardq8.shard(module, optimizer, 3, **_on_device())
     assert module.head.weight is module.embedding.weight
@@ -208,6 +210,7 @@ def _from_meta():
         assert largest == [sum(param.numel() for param in Block().parameters())] * 3
         assert all(before in {now} for before, now in zip(old, module.parameters(), strict=True))
     weights = whole(module)
+    assert weights["blocks.0.linear.weight"].equal(torch.eye(70))
     assert (weights["blocks.2.linear.bias"] == 0.25).all()
     assert weights["blocks.1.linear.weight"].std() == pytest.approx((3 * 70) ** -0.5, rel=0.05)
     _steps(model, optimizer, range(2))

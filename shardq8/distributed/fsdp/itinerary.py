@@ -115,10 +115,11 @@ class Itinerary:
             _itineraries[main] = Itinerary(world)
         return _itineraries[main]
 
-    def register(self, server: Server) -> int:
-        number = next(self._numbers)
+    def new_number(self) -> int:
+        return next(self._numbers)
+
+    def register(self, number: int, server: Server) -> None:
         self._servers[number] = server
-        return number
 
     def expect_nothing(self) -> None:
         """Call it on every rank. Until the next step, the ranks meet at every event."""

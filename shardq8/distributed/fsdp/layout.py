@@ -82,7 +82,9 @@ class FsdpLayout(ModelLayout):
 
     def _shard(self, blocks: Sequence[nn.Module]) -> None:
         """A block at a time, so that a model from the meta device is never whole."""
-        model, ways, made = self.module, meta.initialisers(self.module), {}
+        model, ways, chosen = self.module, meta.initialisers(self.module), {self.module, *blocks}
+        # In the order in which a forward pass will probably need them.
+        numbers = {m: self.split.itinerary.new_number() for m in model.modules() if m in chosen}
         names = {each: name for name, each in _torch_private.uncompiled(model).named_modules()}
         for module in (*blocks, model):
             meta.materialise(inner_first(module), ways, self.device)
@@ -93,15 +95,12 @@ class FsdpLayout(ModelLayout):
             broadcast_tensors(wholes, self.split.world, BROADCAST_BYTES)
             narrow = rounded_by_autocast(module) if module is not model else set()
             slots = _slots(module)
-            made[module] = [self._weight(n, p, slots[p], p in narrow) for p, n in own.items()]
-        # The order in which a forward pass will probably need them.
-        if made[model]:
-            self.backward.root = self._add_unit("the model", made[model])
-        for module in model.modules():
-            if module is not model and made.get(module):
-                self.forward.blocks[module] = self._add_unit(
-                    f"the layer {names[module]!r}", made[module]
-                )
+            weights = [self._weight(name, p, slots[p], p in narrow) for p, name in own.items()]
+            if weights and module is model:
+                self.backward.root = self._add_unit("the model", weights, numbers[module])
+            elif weights:
+                unit = self._add_unit(f"the layer {prefix!r}", weights, numbers[module])
+                self.forward.blocks[module] = unit
 
     def _weight(
         self, name: str, old: Tensor, slots: list[tuple[nn.Module, str]], is_narrow: bool
@@ -125,10 +124,10 @@ class FsdpLayout(ModelLayout):
             old.__class__ = Replaced
         return weight
 
-    def _add_unit(self, name: str, weights: Sequence[Weight]) -> Unit:
-        self.units.append(unit := Unit(name, weights, self._streams))
+    def _add_unit(self, name: str, weights: Sequence[Weight], number: int) -> Unit:
+        self.units.append(unit := Unit(name, number, weights, self._streams))
         self._servers.append(_Server(unit, self._gatherer, self.backward))
-        unit.number = self.split.itinerary.register(self._servers[-1])
+        self.split.itinerary.register(number, self._servers[-1])
         return unit
 
     def _hook_modules(self) -> None:
@@ -162,7 +161,8 @@ class FsdpLayout(ModelLayout):
             if not isinstance(param, nn.Parameter) or owner_of(param):
                 continue
             if isinstance(param, Sharded):
-                self._add_unit(name, [self._weight(name, param, slots[param], False)])
+                weight = self._weight(name, param, slots[param], is_narrow=False)
+                self._add_unit(name, [weight], self.split.itinerary.new_number())
             else:
                 replicated.append(param)
         if new := [param for param in replicated if param not in self._watched]:

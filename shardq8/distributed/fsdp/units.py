@@ -196,11 +196,11 @@ class OpenCall(Protocol):
 
 
 class Unit:
-    number: int
-    """Its name in the itinerary."""
-
-    def __init__(self, name: str, weights: Sequence[Weight], streams: private.Streams) -> None:
-        self.name, self.weights, self._streams = name, weights, streams
+    def __init__(
+        self, name: str, number: int, weights: Sequence[Weight], streams: private.Streams
+    ) -> None:
+        """`number` stands for it in the itinerary, and `name` in errors."""
+        self.name, self.number, self.weights, self._streams = name, number, weights, streams
         self.split = weights[0].split
         for index, weight in enumerate(weights):
             weight.unit, weight.index = self, index
