@@ -7,6 +7,7 @@ import io
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import distribute_tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parametrizations, prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
@@ -278,6 +279,38 @@ def a_penalty_reads_weights_outside_forward(job):
         direct = (x @ net.layers[0].linear.weight.T + net.first.bias).square().mean()
         step(optimizer, (model(x).square().mean() + penalty / 100 + direct) * (1 + dist.get_rank()))
     return net
+
+
+@habit(stages=(1, 3))
+def sam_climbs_before_it_steps(job):
+    model, optimizer = job.wrap(net := Net())
+    for number in range(3):
+        model(batch(number)).square().mean().backward()
+        norm = torch.norm(torch.stack([p.grad.norm(p=2) for p in net.parameters()]), p=2)
+        before = {p: p.data.clone() for p in net.parameters()}
+        with torch.no_grad():
+            for param in net.parameters():
+                param.add_(param.grad * (0.05 / norm).to(param))
+        optimizer.zero_grad()
+        model(batch(number)).square().mean().backward()
+        for param in net.parameters():
+            param.data = before[param]
+        optimizer.step()
+        optimizer.zero_grad()
+    return net
+
+
+@habit(stages=(3,))
+def an_average_is_kept_in_the_users_own_dtensor(job):
+    model, optimizer = job.wrap(net := Net())
+    weight, average = net.first.weight, torch.zeros(WIDTH, WIDTH, device=ranks.device())
+    if job.stage:
+        average = distribute_tensor(
+            average, weight.device_mesh, weight.placements, src_data_rank=None
+        )
+    train(model, optimizer, 1)
+    weight.data.add_(average.lerp_(weight.detach(), 0.5))
+    return net, average
 
 
 @habit()

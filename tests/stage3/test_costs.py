@@ -91,6 +91,19 @@ def _peaks_and_bytes(stages):
     return found
 
 
+def _peak_with_two_views():
+    net = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, False, device="cuda") for _ in range(DEPTH)))
+    model, _ = shardq8.shard(net, torch.optim.AdamW(net.parameters()), 3)
+    x = torch.empty(1, WIDTH, device="cuda")
+    with pretend_gpu.watch() as seen:
+        (model(x) - model(x)).sum().backward()
+    return seen.peak_bytes[0] / (DEPTH * WIDTH**2)
+
+
+def test_two_forward_passes_before_one_backward_hold_no_whole_gradients():
+    assert ranks.run_hollow(_peak_with_two_views, 8) < 2, "whole ones take 4 bytes a parameter"
+
+
 def _bytes_sent(model, x, is_mixed):
     sizes = []
 

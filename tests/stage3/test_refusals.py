@@ -47,6 +47,11 @@ def _gradients_that_were_not_reduced_are_not_stepped():
         model(batch(0)).sum().backward()
     with pytest.raises(RuntimeError, match="last backward pass outside"):
         optimizer.step()
+    weight = net.first.weight
+    ascent = weight.grad * (0.05 / weight.grad.norm()).to(weight)  # SAM's, for each rank
+    for write in (weight.data.add_, lambda change: setattr(weight, "data", weight.data + change)):
+        with pytest.raises(RuntimeError, match="backward pass outside no_sync"):
+            write(ascent)
     optimizer.zero_grad()
     with shardq8.gathered(net):
         late = model(batch(0)).sum()

@@ -26,6 +26,8 @@ def rows_of(like: Sharded, value: Any, attribute: str) -> tuple[Tensor, bool]:
             f"At stage 3, `{attribute}` must stay a tensor of shape {list(shape)}. To resize a "
             "layer, assign it a new nn.Parameter, or resize it before sharding."
         )
+    if wholes.is_one_ranks(value) and attribute == "data":
+        wholes.refuse_one_ranks_write()
     value = value.detach()
     if isinstance(value, Sharded) and split.divides_like(RowSplit.of(value)):
         return private.rows_in(value), False

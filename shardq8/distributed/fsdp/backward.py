@@ -15,12 +15,16 @@ from shardq8.distributed.fsdp.rows import RowSplit
 from shardq8.distributed.fsdp.tensors import UNREDUCED, Sharded
 from shardq8.distributed.fsdp.units import Unit, Weight
 from shardq8.distributed.fsdp.usage import Usage
+from shardq8.distributed.home_stream import HomeStream
 
 
 class Backward:
     def __init__(self, split: RowSplit, streams: private.Streams, gatherer: Gatherer) -> None:
         self._split, self._streams, self._gatherer = split, streams, gatherer
         self._usage = Usage(split)
+        self._home = HomeStream()
+        """That of the parameters' nodes, on which all reductions start."""
+        self._home.move_to_current(None if split.device.type == "cpu" else split.device)
         self.root: Unit | None = None
         """Its gradients wait for the end, so the ranks may use any of its weights at any time."""
         self.replicated: list[Tensor] = []
@@ -48,20 +52,38 @@ class Backward:
             self.is_running = True
             _torch_private.after_backward(self._end)
 
-    def expect_gradients(self, unit: Unit, indices: Sequence[int]) -> None:
+    def take_or_expect(
+        self, unit: Unit, indices: Sequence[int], grads: Sequence[Tensor | None]
+    ) -> bool:
+        """Returns whether it took the gradients of one call, which autograd then need not pass on.
+
+        Autograd would hold them whole until the unit's other calls have theirs too. That is what
+        a user's hook or `autograd.grad` needs, and then they come to `receive` one by one.
+        """
         self.begin()
-        unit.awaited.update(indices)
         self._waiting.add(unit)
+        weights = [unit.weights[index] for index in indices]
+        if unit.awaited or not (self._home.is_current and all(map(_will_just_accumulate, weights))):
+            unit.awaited.update(indices)
+            return False
+        self._has_gradients = True
+        for weight, grad in zip(weights, grads, strict=True):
+            if grad is not None and weight.trains:
+                _add_to_pending(weight, grad)
+        if unit is not self.root:
+            self._complete(unit)
+        return True
 
     def receive(self, weight: Weight, grad: Tensor | None) -> None:
+        unit = weight.unit
+        if grad is None and weight.index not in unit.awaited:
+            return
         self.begin()
-        self._has_gradients, unit = True, weight.unit
+        self._has_gradients = True
         self._waiting.add(unit)
         if grad is not None and weight.trains:
-            grad = grad.to_dense() if grad.is_sparse else grad
-            weight.pending = grad if weight.pending is None else weight.pending + grad
-            if weight.hooks_after_accumulating:
-                _run_hooks_after_accumulating(weight)
+            _add_to_pending(weight, grad)
+            _run_hooks_after_accumulating(weight)
         if weight.index in unit.awaited:
             unit.awaited.remove(weight.index)
             if not unit.awaited and unit is not self.root:
@@ -219,6 +241,17 @@ class Backward:
             self.root.wholes = None
         self._streams.wait_for_reductions()
         self._streams.free_last_gather()
+
+
+def _will_just_accumulate(weight: Weight) -> bool:
+    has_hooks = any(weight.hooks) or any(weight.hooks_after_accumulating)
+    return not has_hooks and weight.trains and private.will_run(weight.accumulator)
+
+
+def _add_to_pending(weight: Weight, grad: Tensor) -> None:
+    grad = grad.to_dense() if grad.is_sparse else grad
+    grad = grad if grad.dtype == weight.rows.dtype else grad.to(weight.rows.dtype)
+    weight.pending = grad if weight.pending is None else weight.pending + grad
 
 
 def _run_hooks_after_accumulating(weight: Weight) -> None:

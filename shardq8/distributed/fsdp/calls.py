@@ -29,7 +29,8 @@ class _FromParameters(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        ctx.call.backward.expect_gradients(ctx.call.unit, ctx.indices)
+        if ctx.call.backward.take_or_expect(ctx.call.unit, ctx.indices, grads):
+            return (None,) * (2 + len(grads))
         return None, None, *grads
 
 

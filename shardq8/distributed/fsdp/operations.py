@@ -37,6 +37,9 @@ def run(function: Any, args: Arguments, kwargs: Options) -> Any:
     if any(_substitute(tensor) is not tensor for tensor in tensors):
         args, kwargs = mapped((args, kwargs), _substitute)
         return function(*args, **kwargs)
+    if any(type(tensor) is DTensor for tensor in tensors):  # which the user has made
+        args, kwargs = mapped((args, kwargs), _as_dtensor)
+        return function(*args, **kwargs)
     if name in ("detach", "alias", "get data") and isinstance(args[0], Sharded):
         with private.bookkeeping():
             return args[0].with_rows(private.rows_in(args[0]))
@@ -66,9 +69,14 @@ def _substitute(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Sharded):
         owner = owner_of(tensor)
         return tensor if owner is None or owner.stand_in is None else owner.stand_in
-    if isinstance(tensor, DTensor):
-        return tensor.full_tensor()
     return replaced.successor(tensor)
+
+
+def _as_dtensor(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Sharded):
+        return wholes.plain(tensor)
+    RowSplit.of(tensor).may_be_written = True
+    return private.dtensor_like(DTensor, private.rows_in(tensor), tensor)
 
 
 def _with_examples_as_rows(name: str, args: Arguments) -> Arguments:
@@ -91,7 +99,7 @@ def _can_stay_sharded(name: str, tensors: Sequence[Tensor]) -> bool:
                 has_sharded = True
                 if UNREDUCED in vars(private.rows_in(tensor)):
                     return False
-            elif isinstance(tensor, Whole) and tensor.origin:
+            elif isinstance(tensor, Whole) and (tensor.origin or tensor.is_one_ranks):
                 return False
     return has_sharded
 
@@ -149,10 +157,8 @@ def _on_lists_of_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
         if any(item is _NOT_POSSIBLE or isinstance(item, Sharded) for item in items):
             return _NOT_POSSIBLE
         results = function(*lists, **kwargs)
-        for mesh_holder in {
-            id(private.mesh_of(t)): t for t in firsts if isinstance(t, Sharded)
-        }.values():
-            RowSplit.of(mesh_holder).may_be_written = True
+        for split in {RowSplit.of(first) for first in firsts if isinstance(first, Sharded)}:
+            split.may_be_written = True
         if writes:
             return firsts
         pairs = zip(firsts, results, strict=True)

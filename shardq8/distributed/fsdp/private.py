@@ -25,6 +25,7 @@ _torch.require(
     torch._C,
     *("DisableTorchFunctionSubclass", "_storage_address", "_has_storage"),
     "_are_functorch_transforms_active",
+    "_will_engine_execute_node",
     feature="stage 3",
 )
 _torch.require(DTensor, "_local_tensor", "_spec", feature="stage 3")
@@ -80,6 +81,14 @@ def update_flat_weights(rnn: Any, name: str, weight: Tensor) -> None:
     if name in rnn._flat_weights_names:
         index = rnn._flat_weights_names.index(name)
         rnn._flat_weights[index], rnn._flat_weight_refs[index] = weight, weakref.ref(weight)
+
+
+def will_run(accumulator: Any) -> bool:
+    """Whether the running backward pass is to add to this parameter's `grad`."""
+    try:
+        return torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:  # autograd.grad is to return the gradient instead
+        return False
 
 
 def stored_grad(tensor: Tensor) -> Any:

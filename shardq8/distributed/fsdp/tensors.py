@@ -57,8 +57,8 @@ class Sharded(DTensor):
         return Sharded.run(func, args, kwargs or {})
 
     # An optimizer reads these in every step, and this way is ten times as fast.
-    dtype = property(lambda self: private.rows_in(self).dtype)  # type: ignore[assignment]
-    device = property(lambda self: private.rows_in(self).device)  # type: ignore[assignment]
+    dtype = property(lambda self: private.rows_in(self).dtype)
+    device = property(lambda self: private.rows_in(self).device)
 
     @property
     def grad(self) -> Any:
@@ -149,6 +149,8 @@ class Whole(Tensor):
     """
 
     origin: Origin | None = None
+    is_one_ranks = False
+    """Whether it comes from a gradient that was not reduced, and so differs from rank to rank."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,7 +1,7 @@
 """Runs a function on gathered copies of sharded tensors, and keeps what it writes to them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -35,11 +35,25 @@ def with_gradient_to(param: Tensor, whole: Tensor) -> Tensor:
         return _FromParameter.apply(param, whole)
 
 
-def as_whole(tensor: Tensor, origin: Origin | None = None) -> Tensor:
+def as_whole(tensor: Any, origin: Origin | None = None, is_one_ranks: bool = False) -> Tensor:
     tensor.__class__ = Whole
-    if origin:
-        tensor.origin = origin  # type: ignore[attr-defined]
+    if origin or is_one_ranks:
+        tensor.origin, tensor.is_one_ranks = origin, is_one_ranks
     return tensor
+
+
+def is_one_ranks(tensor: Tensor) -> bool:
+    if isinstance(tensor, Sharded):
+        return UNREDUCED in vars(private.rows_in(tensor))
+    return isinstance(tensor, Whole) and tensor.is_one_ranks
+
+
+def refuse_one_ranks_write() -> NoReturn:
+    raise RuntimeError(
+        "This value comes from gradients that were computed inside no_sync(), and so differs from "
+        "rank to rank. At stage 3 the ranks share one copy of the weights, which cannot take it. "
+        "Run that backward pass outside no_sync(), or use stage=1."
+    )
 
 
 def plain(tensor: Any) -> Any:
@@ -109,8 +123,13 @@ def run(function: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tens
     )
     if is_collective and isinstance(result, dist.Work):
         result.wait()
+    differs = any(map(is_one_ranks, tensors))
     for key, origin in origins.items():
         if is_collective or _version(copies[key]) != versions[key]:
+            if differs and not is_one_ranks(origin.sharded):
+                if (owner := owner_of(origin.sharded)) is not None:
+                    owner.unit.wholes = None  # which may be what was written to
+                refuse_one_ranks_write()
             keep(origin)
     if function is full_tensor or private.in_func_transform():
         return result
@@ -125,7 +144,7 @@ def run(function: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tens
         if type(tensor) is not Tensor or not private.has_storage(tensor):
             return tensor
         origin = by_storage.get(private.storage_address(tensor))
-        return as_whole(tensor, origin) if origin or is_ours_alone else tensor
+        return as_whole(tensor, origin, differs) if origin or is_ours_alone or differs else tensor
 
     return result if name in _COPIES_AND_PICKLES else functions.mapped(result, returned)
 
