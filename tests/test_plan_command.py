@@ -93,6 +93,13 @@ def test_if_nothing_fits_each_way_out_works_and_is_the_smallest(plan, text):
         assert bool(plan("7B", f"--memory={card - less}GiB")["strategy"]) == fits
 
 
+def test_autocast_adds_a_16_bit_copy_except_to_the_blocks_of_stage_3(plan):
+    plain, mixed = (plan("1B", "--ranks=4", "--dtype", d) for d in ("fp32", "bf16-mixed"))
+    for without, setting in zip(plain["settings"], mixed["settings"], strict=True):
+        added = 0 if setting["name"].startswith("stage 3") else 2 * 10**9
+        assert setting["device_bytes"] == without["device_bytes"] + added
+
+
 def test_fp16_never_steps_in_backward_and_a_huge_model_is_told_to_use_bf16(plan, text):
     assert "step_in_backward" in plan("7B", "--dtype=bf16", "--ranks=4")["strategy"]
     assert plan("7B", "--dtype=fp16", "--ranks=4")["strategy"] == "ShardQ8Strategy(stage=3)"

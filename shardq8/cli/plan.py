@@ -12,6 +12,8 @@ from shardq8.cli import estimate, quantities, reading, weights
 from shardq8.cli.estimate import DDP, OURS, STAGE_3, Job, Setting
 
 _ITEMSIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
+_MIXED = ("bf16-mixed", "16-mixed")
+"""Lightning's names for fp32 weights under autocast."""
 _TRAINABLE = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 _COSTS = {
     "step_in_backward": "step_in_backward rules out clipping by the global norm and loss scaling, "
@@ -31,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         type=quantities.dtype_name,
-        choices=_ITEMSIZES,
-        help="of the weights, so fp32 under autocast (default: the file's, or else fp32)",
+        choices=[*_ITEMSIZES, *_MIXED],
+        help="of the weights, or mixed for fp32 under autocast (default: the file's, or else fp32)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     reading.add_trust(parser)
@@ -42,18 +44,20 @@ def run(arguments: argparse.Namespace) -> int:
     card = quantities.card_bytes(arguments.memory)
     if not 1 <= arguments.ranks <= estimate.MOST_RANKS:
         raise ValueError(f"--ranks must be from 1 to {estimate.MOST_RANKS}, not {arguments.ranks}.")
-    counts, largest = _model(arguments)
+    is_mixed = arguments.dtype in _MIXED
+    counts, largest = _model(arguments, "fp32" if is_mixed else arguments.dtype)
     size = sum(count * _ITEMSIZES[dtype] for dtype, count in counts.items())
-    job = Job(counts.total(), size, largest, arguments.ranks, card, "fp16" in counts)
+    scales_loss = "fp16" in counts or arguments.dtype == "16-mixed"
+    job = Job(counts.total(), size, largest, arguments.ranks, card, scales_loss, is_mixed)
     dtypes = [dtype for dtype, _ in counts.most_common()]
     print(json.dumps(_report(job, dtypes), indent=2) if arguments.json else _as_text(job, dtypes))
     return 0
 
 
-def _model(arguments: argparse.Namespace) -> tuple[Counter[str], int]:
+def _model(arguments: argparse.Namespace, chosen: str | None) -> tuple[Counter[str], int]:
     """The parameters by dtype, and the bytes of the largest."""
     if count := quantities.parameter_count(arguments.model):
-        return Counter({arguments.dtype or "fp32": count}), 0
+        return Counter({chosen or "fp32": count}), 0
     location = Location.of(arguments.model)
     found = [weight for weight in weights.read(location, arguments.trust) if weight.numel]
     floats = [weight for weight in found if weight.dtype.startswith(("F", "BF"))]
@@ -64,7 +68,7 @@ def _model(arguments: argparse.Namespace) -> tuple[Counter[str], int]:
         raise ValueError(f"{location} holds {cause}. Pass the number of parameters, like 7B.")
     counts, largest = Counter[str](), 0
     for weight in floats:
-        if (dtype := arguments.dtype or _TRAINABLE.get(weight.dtype)) is None:
+        if (dtype := chosen or _TRAINABLE.get(weight.dtype)) is None:
             raise ValueError(
                 f"{weight.name!r} in {location} is {weight.dtype}, which shardq8 does not train. "
                 "Pass the --dtype that you will train in."
@@ -86,6 +90,7 @@ def _report(job: Job, dtypes: list[str]) -> dict[str, Any]:
     return {
         "parameters": job.parameters,
         "dtypes": dtypes,
+        "autocast": job.autocast,
         "weight_bytes": job.weight_bytes,
         "largest_bytes": job.largest_bytes or None,
         "ranks": job.ranks,
@@ -131,6 +136,11 @@ def _as_text(job: Job, dtypes: list[str]) -> str:
         f"if it leaves {estimate.HEADROOM:.0%} of the card."
     )
     parts = [format_table(facts, text_columns=2), format_table(rows), textwrap.fill(method, 80)]
+    if job.autocast:
+        parts.append(
+            "It counts autocast's 16-bit copy of the weights, which stage 3 makes only of those\n"
+            "outside its blocks."
+        )
     if job.needs_loss_scaling:
         parts.append("fp16 needs loss scaling, which rules out stepping in backward.")
     chosen = estimate.first_that_fits(job)

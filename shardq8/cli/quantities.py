@@ -8,11 +8,12 @@ _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _COUNTS |= {"bn": 10**9, "million": 10**6, "billion": 10**9}
 _BYTES = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _BYTES |= {f"{unit}b": size for unit, size in _BYTES.items()}
-# Under Lightning's mixed precision, the weights stay in fp32.
 _DTYPES = {
-    "fp32": ("f32", "float32", "float", "32", "32-true", "bf16-mixed"),
+    "fp32": ("f32", "float32", "float", "32", "32-true"),
     "bf16": ("bfloat16", "bf16-true"),
     "fp16": ("f16", "float16", "half", "16-true"),
+    "bf16-mixed": ("bfloat16-mixed",),
+    "16-mixed": ("fp16-mixed", "float16-mixed"),
 }
 
 

@@ -159,7 +159,7 @@ def test_any_value_in_any_place_of_a_checkpoint(run, tmp_path):
         ("7bn --memory 24g --dtype BF16", "7B --memory 24GB --dtype bf16"),
         ("7B --memory 80Gi --dtype float32", "7B --memory 80GiB --dtype fp32"),
         ("7B --memory 81920Mi --dtype torch.float16", "7B --memory 80GiB --dtype fp16"),
-        ("7B --memory 24000M --dtype bf16-mixed", "7B --memory 24GB --dtype fp32"),
+        ("7B --memory 24000M --dtype FP16-mixed", "7B --memory 24GB --dtype 16-mixed"),
     ],
 )
 def test_what_people_type_means_the_clean_form(typed, clean, capsys):
