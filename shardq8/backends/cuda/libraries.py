@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+from pathlib import Path
 
 import torch
 
@@ -15,12 +16,23 @@ def driver() -> ctypes.CDLL:
 
 
 def nvrtc() -> ctypes.CDLL:
-    """torch's own copy, which it has loaded already or put on the library path."""
+    """Returns torch's own copy, from its wheels or from the library path."""
     if torch.version.cuda is None:
         raise BackendError("this build of torch has no CUDA, and so no NVRTC")
     major = torch.version.cuda.partition(".")[0]
+    return _nvrtc(major)
+
+
+@functools.cache
+def _nvrtc(major: str) -> ctypes.CDLL:
+    remedy = "It comes with torch: reinstall torch with its dependencies."
     name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
-    return _load(name, "It comes with torch: reinstall torch with its dependencies.")
+    # torch loads one at import, but the wrong one if another CUDA version's wheel is there too.
+    packages = Path(torch.__file__).parent.parent
+    for pattern in (f"libnvrtc-builtins.so.{major}.*", name):
+        for path in packages.glob(f"nvidia/*/lib/{pattern}"):
+            _load(str(path), remedy)
+    return _load(name, remedy)
 
 
 @functools.cache
