@@ -253,6 +253,16 @@ def remove_ddp_hooks(model: DistributedDataParallel) -> None:
     model._remove_autograd_hooks()
 
 
+@needed_for("resuming at stage 1")
+def fix_ddp_buckets_in_order(model: DistributedDataParallel) -> None:
+    """Lays them out as after a pass whose gradients came in the order of DDP's parameters."""
+    _torch.require(
+        DistributedDataParallel, "_build_params_for_reducer", feature="resuming at stage 1"
+    )
+    model.reducer._push_all_rebuilt_params()
+    model.reducer._rebuild_buckets()
+
+
 @needed_for("stage 3")
 def keep_fsdp_informed_of_moves(module: nn.Module, root: Any) -> None:
     """FSDP2 holds views of the shards, and renews them only when its own unit is moved or cast."""

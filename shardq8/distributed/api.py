@@ -275,7 +275,7 @@ def release(wrapper: nn.Module) -> None:
     if (layout := _layouts.pop(wrapper, None)) is not None:
         layout.stop()
         if isinstance(wrapper, Stage1Model):
-            _torch_private.remove_ddp_hooks(wrapper)
+            wrapper.remove_hooks()
 
 
 def wrapper_of(optimizer: Optimizer) -> nn.Module:

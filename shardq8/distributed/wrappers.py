@@ -1,6 +1,6 @@
 """The modules that `shard` returns. Each has `.module` and `no_sync()`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -14,10 +14,11 @@ from shardq8.comm.group import device_of
 from shardq8.distributed.backward_step import NO_LOSS_SCALING
 from shardq8.distributed.broadcast import BROADCAST_BYTES, broadcast_tensors
 from shardq8.distributed.gradient_layout import GradientLayout
+from shardq8.distributed.gradient_order import GradientOrder
 from shardq8.distributed.model_layout import ModelLayout
 from shardq8.distributed.uses import UseWatcher
 
-_HOOKS = ("_default_hook", "_registered_hook")  # a copy of DDP has none
+_HOOKS = ("_default_hook", "_registered_hook", "_order")  # a copy of DDP has none
 
 
 class _EvenInputs:
@@ -62,16 +63,48 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
     """
 
     _default_hook: Callable[..., Any] | None = None  # for a pickle that has none
+    _order: GradientOrder | None = None
 
     def __init__(
-        self, module: nn.Module, default_hook: Callable[..., Any] | None, **options: Any
+        self,
+        module: nn.Module,
+        default_hook: Callable[..., Any] | None,
+        order: Sequence[str] = (),
+        **options: Any,
     ) -> None:
-        """`default_hook` reduces the gradients unless the user registers a comm hook."""
+        """`default_hook` reduces the gradients unless the user registers a comm hook.
+
+        `order` is an earlier `gradient_order`, which DDP then need not learn.
+        """
+        vars(self)["_order"] = GradientOrder(module, order)
         super().__init__(module, **options)
+        if order:
+            _torch_private.fix_ddp_buckets_in_order(self)
+        elif self.find_unused_parameters or self.static_graph or self.process_group.size() < 3:
+            self._order = None
         self._default_hook = default_hook
         self._options = {k: v for k, v in options.items() if k != "process_group"}
         self._reduced = _accumulators(module)
         self._registered_hook: tuple[Any, Callable[..., Any]] | None = None
+
+    def _build_params_for_reducer(self) -> Any:
+        params, are_sparse = super()._build_params_for_reducer()
+        names = self._order.names if self._order else ()
+        places = {self.module.get_parameter(name): place for place, name in enumerate(names)}
+        pairs = sorted(zip(params, are_sparse, strict=True), key=lambda p: places.get(p[0], 0))
+        return [param for param, _ in pairs], [is_sparse for _, is_sparse in pairs]
+
+    @property
+    def gradient_order(self) -> list[str]:
+        """The parameters' names, if their order affects the sums and is known by now."""
+        return list(self._order.names) if self._order else []
+
+    def resume_in_order(self, names: Sequence[str]) -> None:
+        """Call it on every rank. An order that was learnt for other parameters is passed over."""
+        ignored = _torch_private.names_ignored_by_ddp(self.module)
+        trainable = {name for name, p in self.module.named_parameters() if p.requires_grad}
+        if self._order and names and sorted(names) == sorted(trainable - ignored):
+            self._rebuild(names)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_reduced": {}, **dict.fromkeys(_HOOKS)}
@@ -100,24 +133,32 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
     @_torch_private.eager
     def _follow_parameters(self) -> None:
         trainable = _accumulators(self.module)
-        if trainable == self._reduced or not trainable:
-            return
-        unfrozen = not trainable.items() <= self._reduced.items()
-        if unfrozen or not self.find_unused_parameters:
+        if trainable and trainable != self._reduced:
+            unfrozen = not trainable.items() <= self._reduced.items()
             del trainable
-            # nn.Module's constructor would drop the user's hooks, and DDP's would end no_sync().
-            kept = {key: value for key, value in vars(self).items() if key in vars(nn.Module())}
-            kept["require_backward_grad_sync"] = self.require_backward_grad_sync
-            hook, options = self._registered_hook, self._options | {"init_sync": False}
-            _torch_private.remove_ddp_hooks(self)
-            # A node keeps the shape that its parameter had, for as long as anything holds it.
-            del self._reduced, self.reducer, self.logger
-            Stage1Model.__init__(
-                self, self.module, None, process_group=self.process_group, **options
-            )
-            vars(self).update(kept)
-            if hook:
-                self.register_comm_hook(*hook)
+            if unfrozen or not self.find_unused_parameters:
+                self._rebuild()
+        if self._order:
+            self._order.before_forward(self.require_backward_grad_sync)
+
+    def _rebuild(self, order: Sequence[str] = ()) -> None:
+        # nn.Module's constructor would drop the user's hooks, and DDP's would end no_sync().
+        kept = {key: value for key, value in vars(self).items() if key in vars(nn.Module())}
+        kept["require_backward_grad_sync"] = self.require_backward_grad_sync
+        hook, options = self._registered_hook, self._options | {"init_sync": False}
+        self.remove_hooks()
+        # A node keeps the shape that its parameter had, for as long as anything holds it.
+        del self._reduced, self.reducer, self.logger
+        default_hook, group = self._default_hook, self.process_group
+        Stage1Model.__init__(self, self.module, default_hook, order, process_group=group, **options)
+        vars(self).update(kept)
+        if hook:
+            self.register_comm_hook(*hook)
+
+    def remove_hooks(self) -> None:
+        _torch_private.remove_ddp_hooks(self)
+        if self._order:
+            self._order.stop()
 
 
 def _accumulators(module: nn.Module) -> dict[object, torch.Size]:

@@ -37,6 +37,21 @@ def test_drawn_jobs_on_two_ranks_do_too(tmp_path):
     ranks.run(_at_stages, 2, tmp_path, {1: 24, 2: 30, 3: 31}, timeout=400)
 
 
+def _in_many_buckets(folder):
+    """A sum of three depends on where in its bucket an element lies."""
+    resumes.quiet()
+    job = Job(accumulate=2)
+    strategy = lambda: ShardQ8Strategy(bucket_cap_mb=0.01)  # noqa: E731
+    unbroken = run(job, folder, strategy=strategy())
+    dist.barrier()
+    for path in sorted(folder.glob("*.ckpt"))[:2]:
+        assert_goes_on(run(job, None, path, 1, strategy=strategy()), unbroken)
+
+
+def test_stage_1_on_three_ranks_keeps_the_order_of_ddps_sums(tmp_path):
+    ranks.run(_in_many_buckets, 3, tmp_path)
+
+
 @pytest.mark.nccl
 def test_a_drawn_job_on_two_gpus_does_too(tmp_path):
     ranks.run(_at_stages, 2, tmp_path, {2: 20}, transport="nccl", timeout=400)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from shardq8.checkpoint import layouts, restoring, sealed
 from shardq8.checkpoint.background import BACKGROUND
+from shardq8.distributed.wrappers import Stage1Model
 from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning import (
     bookmark,
@@ -25,6 +26,8 @@ from shardq8.integrations.lightning.joint_save import JointSave
 from shardq8.integrations.lightning.preemption import Preemption
 from shardq8.integrations.lightning.progress import Progress
 from shardq8.optim.core import require_finished_steps
+
+_ORDER = "shardq8_gradient_order"
 
 
 def _inner(optimizer: Any) -> Optimizer:
@@ -134,7 +137,8 @@ class CheckpointingStrategy(CommonStrategy):
         # Whoever resumes from an ordinary checkpoint of a run that was stopping wants to train on.
         should_stop = self._is_answering_a_signal and bool(self._trainer.should_stop)
         mark = self._progress.make_bookmark(should_stop)
-        return {bookmark.KEY: mark} if mark else {}
+        order = self.model.gradient_order if isinstance(self.model, Stage1Model) else None
+        return {key: each for key, each in ((bookmark.KEY, mark), (_ORDER, order)) if each}
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -188,6 +192,8 @@ class CheckpointingStrategy(CommonStrategy):
                     optimizers = optimizers[: len(states)]
                 pairs = restoring.pair_optimizers(optimizers, states)
             restoring.restore(self._loading_from, self._group, optimizers=pairs)
+        if isinstance(self.model, Stage1Model):
+            self.model.resume_in_order(checkpoint.get(_ORDER, ()))
 
     def _finish_checkpoints(self) -> None:
         try:
