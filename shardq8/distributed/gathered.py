@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -40,19 +40,23 @@ def gathered(module: _Module) -> Iterator[_Module]:
     else:
         yield module
         return
+    if sharded is not None:
+        from shardq8.distributed.fsdp.itinerary import require_connection
+
+        require_connection()
     names = group.meet("shardq8.gathered", _outline(inner), _WAY_OUT)
     if len(set(names)) > 1:
         raise ValueError(
             f"The ranks gave shardq8.gathered different modules: {sorted(set(names))}."
         )
-    at_stage_3 = [layout for layout in layouts if layout in STAGE_3_LAYOUTS]
+    at_stage_3: list[Any] = [layout for layout in layouts if layout in STAGE_3_LAYOUTS]
     with ExitStack() as stack:
         loan = None
         if at_stage_3 or sharded is not None:
             from shardq8.distributed.fsdp import lending
 
             for layout in at_stage_3:
-                stack.enter_context(lending.without_hooks(layout, inner))  # type: ignore[arg-type]
+                stack.enter_context(lending.without_hooks(layout, inner))
             stack.callback((loan := lending.Loan(inner)).give_back, keeps_changes=False)
             loan.lend()
         buffers = {name: _mark(buffer) for name, buffer in inner.named_buffers()}
@@ -62,7 +66,9 @@ def gathered(module: _Module) -> Iterator[_Module]:
         }
         _follow_rank_zero(inner, buffers, ignored, group)
         if loan is not None:
-            loan.give_back(keeps_changes=True)
+            for weight in loan.give_back(keeps_changes=True):
+                owner = next(each for each in at_stage_3 if each.has_replaced(weight.param))
+                owner.resized.append(weight)
 
 
 def _outline(module: nn.Module) -> str:

@@ -177,6 +177,27 @@ def an_average_is_swapped_in_by_assigning_data(job):
 
 
 @habit()
+def a_plain_teacher_takes_the_students_data(job):
+    teacher = copy.deepcopy(net := Net().to(ranks.device())).requires_grad_(False)
+    model, optimizer = job.wrap(net)
+    for number in range(2):
+        train(model, optimizer, 1, number)
+        for ours, theirs in zip(teacher.parameters(), net.parameters(), strict=True):
+            ours.data = 0.5 * ours.data + 0.5 * theirs.data if number else theirs.data.clone()
+    plain = torch.zeros(WIDTH, device=ranks.device())
+    plain.data = net.first.bias.data * 2
+    return teacher(batch(9)), plain
+
+
+@habit()
+def assigned_data_stays_an_alias(job):
+    model, optimizer = job.wrap(net := Net())
+    net.first.weight.data = start = net.first.weight.data.clone()
+    train(model, optimizer, 2)
+    return net, start
+
+
+@habit()
 def an_embedding_has_max_norm(job):
     """The ranks look up the same rows, or DDP's replicas would differ."""
     net = nn.Sequential(nn.Embedding(9, WIDTH, max_norm=1.0), Layer(), Layer())
@@ -685,6 +706,18 @@ class Dropping(Net):
 
 
 @habit()
+def an_attack_takes_more_passes_on_one_rank(job):
+    model, optimizer = job.wrap(net := Net(), **UNUSED)
+    for number in range(3):
+        x = batch(number).requires_grad_()
+        for _ in range((number + dist.get_rank()) % 3):
+            x = (x + 0.1 * torch.autograd.grad(net(x).sum(), x)[0]).detach().requires_grad_()
+        optimizer.zero_grad()
+        step(optimizer, model(x).square().mean())
+    return net
+
+
+@habit()
 def ranks_drop_different_layers(job):
     model, optimizer = job.wrap(net := Dropping(), **UNUSED)
     rank = dist.get_rank()
@@ -746,6 +779,25 @@ def gathered_gives_whole_weights_and_keeps_changes(job):
         partly = model(batch(9)).detach() if job.stage == 3 else net(batch(9)).detach()
     train(model, optimizer, 2, 2)
     return net, copied, partly
+
+
+@habit(stages=(1, 3))
+def gathered_has_gradients_and_keeps_hooks(job):
+    model, optimizer = job.wrap(net := Net())
+    prune.identity(net.last, "weight")
+    with job.gathered(net):
+        net.layers[0].linear.bias.register_hook(lambda grad: grad * 0)
+    model(batch(9)).sum().backward()
+    with job.gathered(net):
+        net.zero_grad()
+    prune.remove(net.last, "weight")
+    for number in range(2):
+        model(batch(number)).square().mean().backward()
+        with job.gathered(net):
+            norm = clip_grad_norm_(net.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return net, norm
 
 
 @habit(stages=(2, 3))

@@ -34,6 +34,10 @@ def _whole_weights_are_not_saved_or_addressed():
         net.first.weight.data = torch.zeros(3)
     with pytest.raises(ValueError, match="deepcopy inside"):
         shardq8.shard(net.layers[0], torch.optim.AdamW(net.layers[0].parameters()), 3)
+    with pytest.raises(RuntimeError, match=r"assign `weight.data.clone\(\)`"):
+        torch.zeros(WIDTH).data = net.first.bias.data
+    with pytest.raises(RuntimeError, match="Make the copy inside"):
+        copy.deepcopy(net)(batch(0)).sum().backward()
     assert "shardq8.gathered" in f"{net.first.weight}"
     with shardq8.gathered(model):
         assert save(net.state_dict())
@@ -110,12 +114,15 @@ def _calls_on_one_rank_are_named():
         with torch.no_grad():
             model(batch(9))
 
-    train(*Job(0).wrap(expected := Net()), steps=8)
+    train(*Job(0).wrap(expected := Net()), steps=10)
     model, optimizer = Job(3).wrap(net := Net())
+    average = net.first.weight.data.clone()
     for number, (message, call) in enumerate(
         [
             ("weight or gradient", lambda: net.first.weight.data.norm()),  # before any step
             (None, None),
+            ("an update of", lambda: average.lerp_(net.first.weight.data, 0.1)),
+            ("an update of", lambda: net.first.load_state_dict(expected.first.state_dict())),
             ("of layers.0.linear.weight", lambda: net.layers[0].linear.weight.tolist()),
             (r"mean\(\) of a weight", lambda: net.first.weight.data.mean()),
             ("shardq8.gathered", enter),
@@ -125,7 +132,7 @@ def _calls_on_one_rank_are_named():
         ]
     ):
         if call and dist.get_rank() == 0:
-            with pytest.raises(shardq8.LoneCallError, match=f"{message}.* on every rank"):
+            with pytest.raises(RuntimeError, match=f"{message}.* on every rank"):
                 call()
         train(model, optimizer, 1, number)
     torch.testing.assert_close(snapshot(net), snapshot(expected))
@@ -145,6 +152,14 @@ def _modules_that_come_to_differ_are_refused():
     optimizer.add_param_group({"params": net.last.parameters()})
     train(model, optimizer, 2)
     ranks.assert_same_on_all_ranks(snapshot(net).values())
+    model, optimizer = Job(3).wrap(net := Net())
+    with shardq8.gathered(net):
+        net.last.weight.data, net.last.bias.data = net.last.weight.data[:1], net.last.bias.data[:1]
+    assert model(batch(0)).shape == (4, 1)
+    with pytest.raises(RuntimeError, match="last.weight was resized.*shardq8.shard again"):
+        train(model, optimizer, 1)
+    train(*Job(3).wrap(net))
+    ranks.assert_same_on_all_ranks(snapshot(net).values())
 
 
 def _all_refusals():
@@ -155,6 +170,11 @@ def _all_refusals():
     _torch_func_works_outside_blocks()
     _modules_that_come_to_differ_are_refused()
     _calls_on_one_rank_are_named()
+    model, _ = Job(3).wrap(Net())
+    dist.destroy_process_group()
+    for use in (lambda: model(torch.ones(WIDTH)), shardq8.gathered(model).__enter__):
+        with pytest.raises(RuntimeError, match="has been destroyed"):
+            use()
 
 
 def test_refusals_name_a_way_out_and_lose_nothing(on_devices):

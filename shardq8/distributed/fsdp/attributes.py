@@ -42,12 +42,19 @@ def _set_data(sharded: Sharded, value: Any) -> Any:
         return NotImplemented
     rows, is_part = rows_of(sharded, value, "data")
     if rows is not private.rows_in(sharded):
+        if not _is_only_cast(sharded, rows):
+            RowSplit.of(sharded).itinerary.note_computation()
         with private.bookkeeping():
             if owner is None:
                 private.replace_rows(sharded, rows.clone() if is_part else rows)
             else:
                 owner.move_to(rows, copy=is_part)
     return None
+
+
+def _is_only_cast(sharded: Sharded, rows: Tensor) -> bool:
+    """`Module.to` assigns `data` too, and one rank may move its own copy of a model."""
+    return (rows.dtype, rows.device) != (sharded.dtype, sharded.device)
 
 
 def _set_grad(sharded: Sharded, value: Any) -> None:

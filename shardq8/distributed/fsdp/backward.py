@@ -38,7 +38,6 @@ class Backward:
         self._passes: set[int] = set()
         self._has_gradients = False
         self._waiting: set[Unit] = set()
-        # These outlast a pass that reduces nothing itself, since it may serve another rank's.
         self._reduced: dict[Unit, None] = {}
         self._used: set[Weight] = set()
         self._had_no_grad: set[Weight] = set()
@@ -95,7 +94,7 @@ class Backward:
         self._used_replicated.add(param)
 
     @property
-    def _reduces(self) -> bool:
+    def reduces(self) -> bool:
         """DDP asks at the time of the forward pass, and FSDP2 at that of backward."""
         return self.syncs or self.forward_synced
 
@@ -104,7 +103,7 @@ class Backward:
         unit.awaited.clear()
         if unit.call is None:
             unit.wholes = None
-        if not self._reduces:
+        if not self.reduces:
             self._keep_unreduced(unit)
             return
         trained = "".join("01"[weight.trains] for weight in unit.weights)
@@ -166,19 +165,19 @@ class Backward:
             return
         if self._has_gradients:
             self._finish_gradients()
-        if self._has_gradients and self._reduces:
+        if self._has_gradients and self.reduces:
             self._finish_reductions()
         self._finish_pass()
 
     def _finish_gradients(self) -> None:
         left = set(self._waiting)
-        if self._reduces:
+        if self.reduces:
             left |= self._with_unreduced
             if self.root is not None and any(weight.trains for weight in self.root.weights):
                 left.add(self.root)
         for unit in sorted(left, key=lambda unit: -unit.number):
             self._complete(unit)
-        if not self._reduces:
+        if not self.reduces:
             return
         self._split.announce_event(Event(Kind.END_OF_BACKWARD, "the end of backward"))
         self._gatherer.after_backward()

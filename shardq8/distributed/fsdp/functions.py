@@ -34,6 +34,8 @@ CASTS = {
 }
 BLANKS = {"zeros_like", "ones_like", "empty_like", "full_like"}
 """Their results are never part of an autograd graph."""
+HARMLESS_ALONE = {*CASTS, *BLANKS, "clone", "zero_", "_foreach_zero_"}
+"""A rank that does these by itself changes no weight, and makes no average."""
 _UNTAGGED = {
     *("clone", "copy", "zero", "fill", "clip", "square", "isfinite", "multiply", "divide"),
     *("subtract", "absolute", "negative", "truediv", "invert", "and", "or", "xor"),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardq8 import _torch_private
 from shardq8.distributed.fsdp import private
-from shardq8.distributed.fsdp.itinerary import Event, Kind
+from shardq8.distributed.fsdp.itinerary import BACKWARD_GATHERS, Event, Kind
 from shardq8.distributed.fsdp.rows import RowSplit
 from shardq8.distributed.fsdp.units import Unit
 
@@ -28,9 +28,10 @@ class Gatherer:
             return unit.wholes
         unit.wholes = None
         if _torch_private.in_backward():
-            event = Event(
-                Kind.GATHER_IN_BACKWARD, f"backward through {unit.name}", unit.number, form
-            )
+            trained = next((weight for weight in unit.weights if weight.trains), None)
+            reduces = trained and trained.backward.reduces and private.will_run(trained.accumulator)
+            kind = Kind.GATHER_IN_BACKWARD if reduces else Kind.GATHER_WITHOUT_REDUCING
+            event = Event(kind, f"backward through {unit.name}", unit.number, form)
         else:
             kind = Kind.GATHER if torch.is_grad_enabled() else Kind.GATHER_WITHOUT_GRAD
             event = Event(kind, unit.name, unit.number, form)
@@ -41,7 +42,7 @@ class Gatherer:
 
     def carry(self, unit: Unit, event: Event) -> list[Tensor]:
         """Issues the collectives of this rank's event, or of another's."""
-        in_backward = event.kind == Kind.GATHER_IN_BACKWARD
+        in_backward = event.kind in BACKWARD_GATHERS
         with private.bookkeeping():
             if not (in_backward and self._in_flight == (unit, event.detail)):
                 self.forget_fetch_ahead()

@@ -22,9 +22,12 @@ from shardq8.errors import LoneCallError
 
 _MOST_EVENTS, _MOST_CYCLES = 1 << 17, 16
 _MEETING = "a model or weight that stage 3 has sharded"
+ALLOW_DIFFERENCES = (
+    " If the ranks run different layers on purpose, pass find_unused_parameters=True."
+)
 _WAY_OUT_IN_TRAINING = (
-    "At stage 3 a rank needs the others to gather its weights. If the ranks run different layers "
-    "on purpose, pass find_unused_parameters=True."
+    "At stage 3 a rank needs the others to gather its weights. So all ranks must run backward, "
+    "freeze the same parameters, and make no collective of their own while another is in the model."
 )
 _WAY_OUT_OUTSIDE = (
     "At stage 3 a rank holds only part of each weight. Move the call out of any block such as "
@@ -37,20 +40,23 @@ class Kind(enum.IntEnum):
 
     GATHER_WITHOUT_GRAD = 0
     GATHER = 1
-    GATHER_IN_BACKWARD = 2
-    REDUCE = 3
-    END_OF_BACKWARD = 4
-    FETCH = 5
+    GATHER_WITHOUT_REDUCING = 2
+    """In a backward pass that may not be the one in which the other ranks reduce."""
+    GATHER_IN_BACKWARD = 3
+    REDUCE = 4
+    END_OF_BACKWARD = 5
+    FETCH = 6
     """One weight is gathered by itself."""
-    OTHER = 6
+    OTHER = 7
     """Any other collective, whose tensors only the caller knows."""
-    IDLE = 7
+    IDLE = 8
     """The rank has finished, and stays to serve the others."""
 
 
-_GATHERS = {Kind.GATHER_WITHOUT_GRAD, Kind.GATHER, Kind.GATHER_IN_BACKWARD}
+BACKWARD_GATHERS = {Kind.GATHER_WITHOUT_REDUCING, Kind.GATHER_IN_BACKWARD}
+_GATHERS = {Kind.GATHER_WITHOUT_GRAD, Kind.GATHER, *BACKWARD_GATHERS}
 _IN_BACKWARD = {Kind.GATHER_IN_BACKWARD, Kind.REDUCE, Kind.END_OF_BACKWARD}
-_IN_TRAINING = {Kind.GATHER, *_IN_BACKWARD}
+_IN_TRAINING = {Kind.GATHER, Kind.GATHER_WITHOUT_REDUCING, *_IN_BACKWARD}
 
 
 class Event(NamedTuple):
@@ -65,7 +71,8 @@ class Event(NamedTuple):
         """Units are numbered in the model's order, so ranks that skip some fall back into step."""
         if self.kind in (Kind.GATHER_IN_BACKWARD, Kind.REDUCE):
             return Kind.GATHER_IN_BACKWARD, -self.unit, self.kind, self.detail
-        return self.kind, -self.unit if self.kind == Kind.IDLE else self.unit, 0, self.detail
+        descends = self.kind in (Kind.IDLE, Kind.GATHER_WITHOUT_REDUCING)
+        return self.kind, -self.unit if descends else self.unit, 0, self.detail
 
     def can_serve(self, other: "Event") -> bool:
         """Whether a rank that waits at this event may take part in the other."""
@@ -86,10 +93,20 @@ class Server(Protocol):
         """The ranks have trained different layers, and so may do that again in any step."""
 
 
+_COMPUTATION = Event(Kind.OTHER, "an update of sharded weights, gradients or their copies")
+
 Cycle = tuple[Event, ...]
 """The events between two steps of an optimizer."""
 
 _itineraries: "weakref.WeakKeyDictionary[Any, Itinerary]" = weakref.WeakKeyDictionary()
+
+
+def require_connection() -> None:
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "The process group has been destroyed, and at stage 3 this rank holds only part of "
+            "each weight. Before that, make a deepcopy inside `with shardq8.gathered(model):`."
+        )
 
 
 class Itinerary:
@@ -99,7 +116,7 @@ class Itinerary:
         self._world = world
         self._servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        self._count = self._idle_depth = 0
+        self._count = self._idle_depth = self._computations = 0
         self._events: list[Event] = []
         self._is_regular = True
         """Whether the next cycle may be taken to repeat this one."""
@@ -138,8 +155,18 @@ class Itinerary:
         self._expected = self._usual_after.get(cycle, cycle)
         self._events, self._is_regular = [], True
 
+    def note_computation(self) -> None:
+        """Arithmetic on rows sends nothing, but its result is whole only if every rank does it.
+
+        A run of it is one event. Its length is compared whenever the ranks meet anyway.
+        """
+        if not (self._events and self._events[-1] is _COMPUTATION):
+            self.announce(_COMPUTATION)
+        self._computations += 1
+
     def announce(self, event: Event) -> None:
         """Returns when all ranks are about to issue this event's collective."""
+        require_connection()
         at = len(self._events)
         if at >= len(self._expected) or self._expected[at] != event:
             self._agree_on(event)
@@ -195,21 +222,23 @@ class Itinerary:
 
     def _everyones(self, own: Event) -> Sequence[Event]:
         try:
-            notes = self._world.meet(_MEETING, json.dumps([self._count, *own]))
+            notes = self._world.meet(_MEETING, json.dumps([self._count, self._computations, *own]))
         except LoneCallError as error:
             raise self._refusal(own, error.others) from None
         read = {note: json.loads(note) for note in set(notes)}
         for rank, note in enumerate(notes):
             if read[note][0] != self._count:
                 raise self._refusal(own, f"rank {rank} has taken another way through the model")
-        return [Event(*read[note][1:]) for note in notes]
+        self._computations = 0
+        if len({each[1] for each in read.values()}) > 1:
+            others = "the ranks have made different numbers of them"
+            raise self._refusal(_COMPUTATION, others)
+        return [Event(*read[note][2:]) for note in notes]
 
     def _refusal(self, own: Event, others: str) -> LoneCallError:
-        way_out = _WAY_OUT_OUTSIDE
-        if own.kind in _IN_TRAINING:
-            way_out = _WAY_OUT_IN_TRAINING
-        elif own.kind == Kind.GATHER_WITHOUT_GRAD:
-            way_out += " Within a training step, pass find_unused_parameters=True."
+        way_out = _WAY_OUT_IN_TRAINING if own.kind in _IN_BACKWARD else _WAY_OUT_OUTSIDE
+        if own.kind in _GATHERS | _IN_BACKWARD:
+            way_out += ALLOW_DIFFERENCES
         return LoneCallError(
             printable(own.description), self._world.rank, printable(others), way_out
         )

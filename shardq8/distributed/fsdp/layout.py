@@ -22,7 +22,7 @@ from shardq8.codecs import Codec
 from shardq8.comm.hybrid import Groups
 from shardq8.distributed import meta
 from shardq8.distributed.broadcast import BROADCAST_BYTES, broadcast_tensors
-from shardq8.distributed.fsdp import operations, private
+from shardq8.distributed.fsdp import assignment, operations, private
 from shardq8.distributed.fsdp.backward import Backward
 from shardq8.distributed.fsdp.blocks import inner_first, rounded_by_autocast
 from shardq8.distributed.fsdp.forward import Forward, Hook
@@ -57,6 +57,7 @@ class FsdpLayout(ModelLayout):
     ) -> None:
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)  # FSDP2 computes on the current one
+        assignment.guard_plain_tensors()
         self.module, self.device, self.split = module, device, RowSplit(groups, device)
         self._streams = private.Streams(self.split.mesh)
         self._gatherer = Gatherer(self.split, self._streams)
@@ -66,10 +67,11 @@ class FsdpLayout(ModelLayout):
         self.units: list[Unit] = []
         self.lendings = 0
         """How many blocks of `gathered` are open."""
+        self.resized: list[Weight] = []
         self._servers: list[_Server] = []
         self._watched: set[Tensor] = set()
         self._containers: list[dict[str, Any]] = []
-        self._members: list[int] = []
+        self._members: list[object] = []
         with torch.inference_mode(False):
             self._shard(blocks)
             buffers = module.buffers() if shares_buffers else ()
@@ -94,7 +96,7 @@ class FsdpLayout(ModelLayout):
             wholes = [param for param in own if not isinstance(param, Sharded)]
             broadcast_tensors(wholes, self.split.world, BROADCAST_BYTES)
             narrow = rounded_by_autocast(module) if module is not model else set()
-            slots = _slots(module)
+            slots = slots_in(module)
             weights = [self._weight(name, p, slots[p], p in narrow) for p, name in own.items()]
             if weights and module is model:
                 self.backward.root = self._add_unit("the model", weights, numbers[module])
@@ -143,8 +145,9 @@ class FsdpLayout(ModelLayout):
                 self.backward.max_norms.append(limit := MaxNorm(module, weight))  # type: ignore[arg-type]
                 module.register_forward_pre_hook(Hook(limit.note_lookup), with_kwargs=True)
 
-    def _current_members(self) -> list[int]:
-        return list(map(id, itertools.chain.from_iterable(map(dict.values, self._containers))))
+    def _current_members(self) -> list[object]:
+        held = itertools.chain.from_iterable(map(dict.values, self._containers))
+        return [*map(id, held), *itertools.chain.from_iterable(self._containers)]
 
     def follow_structure(self) -> None:
         """Notices layers and parameters that have been added, moved or removed."""
@@ -153,7 +156,7 @@ class FsdpLayout(ModelLayout):
 
     def _adopt_parameters(self) -> None:
         """Scalars, and parameters that came after sharding, stay whole on every rank."""
-        slots = _slots(self.module)
+        slots = slots_in(self.module)
         replicated: list[Tensor] = []
         for weight in (weight for unit in self.units for weight in unit.weights):
             weight.slots = slots.get(weight.param, [])
@@ -180,7 +183,7 @@ class FsdpLayout(ModelLayout):
 
     def start(self, ranks_may_differ: bool) -> None:
         """Comes before each job that the model runs, such as each `fit`."""
-        self.split.ranks_may_differ = ranks_may_differ
+        self.split.ranks_may_differ, self.resized = ranks_may_differ, []
         self.split.itinerary.expect_nothing()
         with torch.inference_mode(False):
             self.module.to(self.device)  # what has been added or moved since the last job
@@ -262,6 +265,11 @@ class FsdpLayout(ModelLayout):
                 "optimizer.step() was called inside shardq8.gathered, whose whole weights are "
                 "copies. At stage 3, train outside that block."
             )
+        if self.resized:
+            raise RuntimeError(
+                f"{self.resized[0].name} was resized inside shardq8.gathered, which at stage 3 "
+                "makes it a new parameter. Make a new optimizer, and call shardq8.shard again."
+            )
         self.put_away()
         if self.backward.has_unreduced():
             raise RuntimeError(
@@ -298,7 +306,7 @@ class _Server:
         self._unit.split.ranks_may_differ = True
 
 
-def _slots(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+def slots_in(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
     slots: dict[Tensor, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):

@@ -129,6 +129,8 @@ def _on_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
             rows = {id(tensor): _rows_for(first, tensor, writes) for tensor in tensors}
         if any(each is _NOT_POSSIBLE for each in rows.values()):
             return _NOT_POSSIBLE
+        if name not in functions.HARMLESS_ALONE:
+            RowSplit.of(first).itinerary.note_computation()
         args, kwargs = mapped((args, kwargs), lambda tensor: rows[id(tensor)])
         result = function(*args, **kwargs)
         RowSplit.of(first).may_be_written = True
@@ -156,9 +158,12 @@ def _on_lists_of_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
         items = (item for each in lists for item in (each if isinstance(each, list) else [each]))
         if any(item is _NOT_POSSIBLE or isinstance(item, Sharded) for item in items):
             return _NOT_POSSIBLE
-        results = function(*lists, **kwargs)
-        for split in {RowSplit.of(first) for first in firsts if isinstance(first, Sharded)}:
+        splits = {RowSplit.of(first) for first in firsts if isinstance(first, Sharded)}
+        for split in splits:
             split.may_be_written = True
+        if splits and functions.name_of(function) not in functions.HARMLESS_ALONE:
+            split.itinerary.note_computation()
+        results = function(*lists, **kwargs)
         if writes:
             return firsts
         pairs = zip(firsts, results, strict=True)

@@ -11,7 +11,8 @@ from torch.distributed.tensor import Replicate, Shard
 
 from shardq8.comm.hybrid import Groups
 from shardq8.distributed.fsdp import private
-from shardq8.distributed.fsdp.itinerary import Event, Itinerary, Kind
+from shardq8.distributed.fsdp.itinerary import ALLOW_DIFFERENCES, Event, Itinerary, Kind
+from shardq8.errors import LoneCallError
 from shardq8.placement import dtensor
 
 
@@ -45,7 +46,12 @@ class RowSplit:
     def announce_event(self, event: Event) -> None:
         if self.ranks_may_differ:
             self.itinerary.expect_nothing()
-        self.itinerary.announce(event)
+        try:
+            self.itinerary.announce(event)
+        except LoneCallError as error:
+            if self.ranks_may_differ:
+                error.way_out = error.way_out.removesuffix(ALLOW_DIFFERENCES)
+            raise
 
     def _most_rows(self, shape: torch.Size) -> int:
         return -(-shape[0] // self.shards.size)

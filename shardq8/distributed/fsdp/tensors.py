@@ -15,6 +15,8 @@ OWNER = "_shardq8_owner"
 """The attribute by which a parameter, and whatever stands in for it, finds its Weight."""
 ORIGINAL = "_shardq8_original"
 """The attribute that holds the parameter from before sharding, whose hash all of them take."""
+IS_WEIGHT = "_shardq8_is_weight"
+"""The attribute of rows that are a parameter's own, and not a copy."""
 UNREDUCED = "_shardq8_unreduced"
 """The attribute of a gradient's rows that holds what this rank added under `no_sync()`."""
 USE_GATHERED = (

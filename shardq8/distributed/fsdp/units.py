@@ -14,7 +14,7 @@ from shardq8 import _torch_private
 from shardq8.distributed.fsdp import private
 from shardq8.distributed.fsdp.itinerary import Event, Kind
 from shardq8.distributed.fsdp.rows import RowSplit
-from shardq8.distributed.fsdp.tensors import ORIGINAL, OWNER, Sharded
+from shardq8.distributed.fsdp.tensors import IS_WEIGHT, ORIGINAL, OWNER, Sharded
 from shardq8.distributed.fsdp.wholes import with_gradient_to
 
 Hooks = dict[int, Callable[..., Any]]
@@ -24,6 +24,9 @@ class Receiver(Protocol):
     """What takes the gradients. backward.py has the one class."""
 
     is_running: bool
+
+    @property
+    def reduces(self) -> bool: ...
 
     def receive(self, weight: "Weight", grad: Tensor | None) -> None: ...
 
@@ -57,6 +60,7 @@ class Weight:
         # Weak, since autograd's node holds the parameter where the garbage collector cannot see.
         vars(param)[OWNER] = weakref.ref(self)
         vars(param).setdefault(ORIGINAL, param)
+        vars(self.rows)[IS_WEIGHT] = True
         self._follow_requires_grad()
 
     @property
@@ -154,7 +158,11 @@ class Weight:
     def move_to(self, rows: Tensor, copy: bool) -> None:
         """Gives the parameter other memory, which may have another dtype or device."""
         old, shape = self.rows, private.shape_of(self.param)
-        rows = self.split.padded(rows, shape, rows.device, copy)
+        padded = self.split.padded(rows, shape, rows.device, copy)
+        if not copy and padded is not rows:
+            rows.data, padded = padded, rows  # the assigned tensor stays an alias on every rank
+        vars(old).pop(IS_WEIGHT, None)
+        vars(rows := padded)[IS_WEIGHT] = True
         private.replace_rows(self.param, rows)
         self.split.may_be_written, self.unit.wholes = True, None
         if (old.dtype, old.device) == (rows.dtype, rows.device):

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardq8.distributed.fsdp import functions, private
 from shardq8.distributed.fsdp.rows import RowSplit
 from shardq8.distributed.fsdp.tensors import (
+    IS_WEIGHT,
     UNREDUCED,
     Origin,
     Sharded,
@@ -22,10 +23,16 @@ from shardq8.distributed.fsdp.tensors import (
 class _FromParameter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, param: Tensor, whole: Tensor) -> Tensor:
+        ctx.is_of_a_copy = owner_of(param) is None
         return whole.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if ctx.is_of_a_copy:
+            raise RuntimeError(
+                "At stage 3 this copy of a model is sharded, so no rank can train it by itself. "
+                "Make the copy inside `with shardq8.gathered(model):`, or freeze it."
+            )
         return grad, None
 
 
@@ -131,6 +138,8 @@ def run(function: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tens
                     owner.unit.wholes = None  # which may be what was written to
                 refuse_one_ranks_write()
             keep(origin)
+    if name in ("numpy", "__array__") and any(map(_is_of_a_weight, origins.values())):
+        result.flags.writeable = False  # a write to it could not reach the rows
     if function is full_tensor or private.in_func_transform():
         return result
 
@@ -150,6 +159,10 @@ def run(function: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tens
 
 
 _COPIES_AND_PICKLES = ("__reduce_ex__", "__deepcopy__")
+
+
+def _is_of_a_weight(origin: Origin) -> bool:
+    return IS_WEIGHT in vars(private.rows_in(origin.sharded))
 
 
 def _version(tensor: Tensor) -> int:
