@@ -143,4 +143,9 @@ def test_help_shows_the_arguments_and_defaults_that_an_optimizer_takes(rule):
 def test_the_api_page_names_all_of_it():
     page = (programs.ROOT / "docs/api.md").read_text() + _TABLE_OF_CLASSES
     names = {name for module in SURFACE.values() for name in module} | METHODS
-    assert [name for name in names if name not in page] == []
+    # Only the first column counts, since words such as "load" are all over the page.
+    cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE))
+    listed = {*re.findall(r"\w+", " ".join(re.findall(r"`(?:\w+\.)?(\w+)[^`]*`", cells))), *METHODS}
+    assert names - listed == set()
+    assert all(f"`{name}`" in page for name in METHODS)
+    assert re.search(r"^\| `shard\(", page, re.MULTILINE), "transformers.shard is not this one"

@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from shardq8 import _torch_private
+from shardq8 import _old_pickles, _torch_private
 from shardq8.comm.group import device_of
 from shardq8.distributed.backward_step import NO_LOSS_SCALING
 from shardq8.distributed.broadcast import BROADCAST_BYTES, broadcast_tensors
@@ -39,11 +39,13 @@ class LocalModel(_EvenInputs, nn.DataParallel[nn.Module]):
     """
 
     device_ids = []  # noqa: RUF012
-    _inputs_to: torch.device | None = None  # for a pickle that has none
 
     def __init__(self, module: nn.Module, inputs_to: torch.device | None) -> None:
         nn.Module.__init__(self)  # DataParallel's constructor would take every GPU
         self.module, self._inputs_to = module, inputs_to
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_old_pickles.completed("LocalModel", state))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._inputs_to is not None:
@@ -62,8 +64,7 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
     be stepped on one rank's gradient, and the all-gather would hide that.
     """
 
-    _default_hook: Callable[..., Any] | None = None  # for a pickle that has none
-    _order: GradientOrder | None = None
+    _order: GradientOrder | None
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class Stage1Model(_EvenInputs, DistributedDataParallel):
         return super().__getstate__() | {"_reduced": {}, **dict.fromkeys(_HOOKS)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(_old_pickles.completed("Stage1Model", state))
         self._reduced = _accumulators(self.module)
 
     def register_comm_hook(self, state: Any, hook: Callable[..., Any]) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from shardq8 import _torch_private
+from shardq8 import _old_pickles, _torch_private
 from shardq8._plain import plain, plain_settings
 from shardq8.optim import loading, saving
 from shardq8.optim.core import Core, core_of
@@ -14,8 +14,7 @@ from shardq8.optim.family import Family
 from shardq8.step import checks, sums
 
 MIN_8BIT_SIZE = 4096
-# The keys of a pickle, and the attributes of the core that they hold.
-_PICKLED = {"_fp32_params": "fp32_params", "_skipped": "skipped", "_partitions": "swap"}
+_old_pickles.register_moved_names()
 
 
 class Optimizer8bit(Optimizer):
@@ -148,18 +147,22 @@ class Optimizer8bit(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._core.require_whole("A copy or a pickle")
         self._core.require_finished_step()
-        kept = {key: getattr(self._core, name) for key, name in _PICKLED.items()}
-        return super().__getstate__() | kept
+        return super().__getstate__() | {
+            "_fp32_params": self._core.fp32_params,
+            "_skipped": int(self._core.skipped),
+            "_partitions": dict(vars(self._core.swap)),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        earlier = vars(self).get("_core")
-        self._core = earlier or Core(self, self._family)  # users call this to reset the state
-        self._core.restart()
-        for key, name in _PICKLED.items():
-            setattr(self._core, name, state.get(key, getattr(self._core, name)))
+        earlier, state = vars(self).get("_core"), _old_pickles.as_plain_data(state)
+        self._core = core = earlier or Core(self, self._family)  # users call this to reset state
+        core.restart()
+        core.fp32_params = state.pop("_fp32_params", core.fp32_params)
+        vars(core.swap).update(state.pop("_partitions", {}))
+        if "_skipped" in state:
+            core.skipped.reset(state.pop("_skipped"))
         # The torch class in between would look for its own state layout.
-        Optimizer.__setstate__(self, {k: v for k, v in state.items() if k not in _PICKLED})
-        self.defaults.setdefault("offload", False)  # an earlier release's pickle lacks it
+        Optimizer.__setstate__(self, state)
         if earlier is None:
             self._core.guard_state()
         choose_who_unscales(self)

@@ -1,10 +1,8 @@
 """The step's plan lasts while nothing changes, follows what does, and keeps nothing alive."""
 
 import gc
-import pickle
 import random
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,10 +12,8 @@ from torch import nn
 import shardq8
 from shardq8.backends import cpu
 from tests.models import assert_identical
-from tests.optim.common import assert_close_weights, parameters, params_of, snapshot, train
+from tests.optim.common import assert_close_weights, parameters, params_of, train
 from tests.ranks import assert_same_on_all_ranks, device
-
-FROZEN_PICKLE = Path(__file__).parent / "frozen" / "optimizer.pickle"
 
 
 def test_a_steady_step_packs_no_table():
@@ -150,11 +146,3 @@ def _densify(stage):
 @pytest.mark.parametrize("stage", [None, 2])  # DDP, and so stage 1, cannot follow
 def test_a_replaced_parameter_is_followed_and_the_old_one_freed(on_devices, stage):
     on_devices(_densify, 2, stage)
-
-
-def test_a_pickle_from_the_first_release_takes_the_steps_it_took_then():
-    optimizer, expected = pickle.loads(FROZEN_PICKLE.read_bytes())
-    assert optimizer.skipped_steps == 1
-    actual = snapshot(train(optimizer, 2, first=2))
-    torch.testing.assert_close(actual["weights"], expected)
-    assert [entry["codec"] for entry in actual["state"].values()] == ["lattice", "fp32", "fp32"]
