@@ -14,7 +14,7 @@ from shardq8.cli import estimate
 from shardq8.comm.group import Group
 from tests import pretend_gpu, ranks
 from tests.stage3 import harness
-from tests.stage3.habits import Clip, Distilled
+from tests.stage3.habits.writes import Clip, Distilled
 from tests.stage3.harness import Job, Net, batch, train
 
 pytestmark = pytest.mark.nccl

@@ -10,7 +10,8 @@ from torch import nn
 
 from tests import ranks
 from tests.stage3 import harness
-from tests.stage3.habits import Clip, autocast
+from tests.stage3.habits.table import autocast
+from tests.stage3.habits.writes import Clip
 from tests.stage3.harness import Job, batch, snapshot, step
 
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}

@@ -14,7 +14,7 @@ import shardq8
 from tests import ranks
 from tests.models import assert_identical
 from tests.stage3 import harness
-from tests.stage3.habits import Dropping
+from tests.stage3.habits.differing_ranks import Dropping
 from tests.stage3.harness import WIDTH, Job, Layer, Net, batch, snapshot, step, train
 
 

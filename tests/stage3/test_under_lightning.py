@@ -21,7 +21,7 @@ from shardq8.placement import dtensor
 from tests import ranks
 from tests.lightning.common import trainer
 from tests.stage3 import harness
-from tests.stage3.habits import Clip
+from tests.stage3.habits.writes import Clip
 from tests.stage3.harness import WIDTH, Net, batch, snapshot
 
 SAMPLES = torch.randn(24, WIDTH, generator=torch.Generator().manual_seed(0))
