@@ -140,10 +140,13 @@ def _train(loader, steps, save_to=None, resume=None, module=None, **options):
 
 
 SAMPLES = 101
+WORKERS = {"num_workers": 1, "multiprocessing_context": "fork"}
 ORDERS = {
     "in order": dict,
     "shuffled": lambda: {"shuffle": True},
     "own generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    "workers": lambda: {"shuffle": True} | WORKERS,
+    "persistent workers": lambda: {"shuffle": True, "persistent_workers": True} | WORKERS,
     "subset": lambda: {"sampler": data.SubsetRandomSampler(range(SAMPLES))},
 }
 
@@ -185,6 +188,87 @@ def test_another_batch_size_covers_the_epoch_too(seed, tmp_path):
         seen += _train(loader, steps, tmp_path / "ckpt", resume, **options)
     numbers = [number for _, batch in seen for number in batch]
     assert len(set(numbers)) == len(numbers) > SAMPLES - (size if drop_last else 1)
+
+
+class Batches(data.BatchSampler):
+    """Nobody can tell how a subclass deals its samples."""
+
+
+def test_an_epoch_that_cannot_go_on_starts_over_in_full(tmp_path):
+    path = tmp_path / "ckpt"
+
+    def numbers(loader, *arguments):
+        seen, said = _said(lambda: _train(loader, *arguments, max_epochs=1))
+        return sorted(number for _, batch in seen for number in batch), said
+
+    def with_batches(size):
+        return data.DataLoader(range(40), batch_sampler=Batches(range(40), size, False))
+
+    def weighted(weights):
+        return data.DataLoader(range(40), 4, sampler=data.WeightedRandomSampler(weights, 40, False))
+
+    for before, after in (
+        (with_batches(4), with_batches(5)),
+        (weighted([1.0] * 40), weighted([2.0**each for each in range(40)])),
+        (data.DataLoader(range(30), 4), data.DataLoader(range(40), 5)),
+    ):
+        numbers(before, 3, path)
+        seen, (said,) = numbers(after, -1, None, path)
+        assert seen == list(range(40))
+        assert "the epoch starts over" in said
+
+
+def _with_another_seed(path):
+    resumes.quiet()
+
+    def train(seed, *arguments):
+        pl.seed_everything(seed)
+        return _train(data.DataLoader(range(24), 4, shuffle=True), *arguments)
+
+    unbroken = train(0, -1)
+    for steps in (2, 3):
+        assert train(0, steps, path) + train(5, -1, None, path) == unbroken
+
+
+def test_the_order_goes_on_under_another_seed(tmp_path):
+    ranks.run(_with_another_seed, 2, tmp_path / "ckpt")
+
+
+class Normed(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.BatchNorm1d(4))
+
+    def training_step(self, numbers):
+        return self.net(numbers.view(-1, 1).float()).exp().mean()
+
+    def on_train_epoch_end(self):
+        self.zero_grad()  # or Lightning steps with these again in the batch norm's epoch
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.1)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+
+class SavesEachBatch(pl.Callback):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def on_train_batch_end(self, trainer, *arguments):
+        trainer.save_checkpoint(self.folder / f"{trainer.current_epoch}-{arguments[-1]}")
+
+
+def test_stochastic_weight_averaging_goes_on_within_each_of_its_epochs(tmp_path):
+    def train(resume, *callbacks):
+        averaging = pl.callbacks.StochasticWeightAveraging(0.01, 2, 3)
+        fitted = trainer(ShardQ8Strategy(), 1, max_epochs=4, callbacks=[averaging, *callbacks])
+        fitted.fit(module := Normed(), data.DataLoader(range(12), 4), ckpt_path=resume)
+        return module.state_dict()
+
+    unbroken = train(None, SavesEachBatch(tmp_path))
+    for name in ("0-1", "1-0", "1-2", "2-1", "4-1"):  # epoch 4 only measures the batch norm
+        assert_identical(train(tmp_path / name), unbroken)
 
 
 class Counted(data.Dataset):

@@ -75,11 +75,17 @@ class Continuation:
         self._finish_arriving()
 
     def _tell_callbacks_the_epoch(self) -> None:
-        """These two keep nothing in a checkpoint, and learn all from the hook that is skipped."""
+        """These set themselves up in the hook that is skipped."""
         known = private_names.module_of(self._trainer, "callbacks")
         for callback in self._trainer.callbacks:
             if isinstance(callback, known.GradientAccumulationScheduler | known.ProgressBar):
                 callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+            elif isinstance(callback, known.StochasticWeightAveraging):
+                # It installs its scheduler, and in its last epoch it also resets the batch norms.
+                buffers = {name: each.clone() for name, each in self._live_buffers()}
+                callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+                for name, live in self._live_buffers():
+                    live.data.copy_(buffers[name])
 
     def enter_epoch(self) -> None:
         self._trainer.should_stop = self.saved["should_stop"]
@@ -118,8 +124,11 @@ class Continuation:
         """Returns how many of the epoch's batches count as done."""
         done, first = self._counters["batches"], self._mark["data"]
         if self._has_same_ranks and not self._data.is_dealt_anew(first):
-            self._data.resume(self._own_place(done), first["index"] if first["places"] else done)
-            return done
+            index = first["index"] if first["places"] else done
+            if self._data.resume(self._own_place(done), index):
+                return done
+            self._repeats_until, self.validations = 0, {}
+            return 0
         self._repeats_until, self.validations = 0, {}
         if not first["places"]:
             first = self._data.places_after(done, self._own["loader_states"])

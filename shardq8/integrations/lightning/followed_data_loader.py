@@ -118,6 +118,11 @@ class FollowedIndexLoader(_FollowedDataLoader):
     def deal(self) -> redealing.Deal | None:
         return redealing.describe(self.loader, self._world_size)
 
+    def has_started_over(self, saved: Place) -> bool:
+        if saved["kind"] == self.kind and self.place["taken"] == saved["taken"]:
+            return False
+        return redealing.is_ordered_by_torch(self.loader) or super().has_started_over(saved)
+
     def resume_with_rest(self, order: redealing.Order, seen: int) -> int | None:
         """Makes the next `iter` give this rank's share of an order, after so many samples.
 
@@ -146,7 +151,9 @@ class FollowedIndexLoader(_FollowedDataLoader):
     def before_first_indices(self, place: Place) -> None:
         self._note(place, "at_first")
         self._note_workers(place, keep_each=self._is_in_order)
-        place["deal"] = self.deal()
+        # With workers, torch asks while it makes the iterator, when the tap is still in place.
+        with _replaced(self.loader, {self._source: self._tap.sampler}):
+            place["deal"] = self.deal()
 
     def _reader_for(self, place: Place) -> Callable[[Iterator[Any]], Iterator[Any]]:
         self._reader, self._dealt = _IndexReader(self, place, self._dealt), None
@@ -219,14 +226,14 @@ class _Tap:
     """Takes a sampler's place while an iterator is made. Persistent workers keep it for good."""
 
     def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
+        self.sampler = sampler
         self.read: Callable[[Iterator[Any]], Iterator[Any]] = iter
 
     def __iter__(self) -> Iterator[Any]:
-        return self.read(iter(self._sampler))
+        return self.read(iter(self.sampler))
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self.sampler)
 
 
 @contextmanager

@@ -15,12 +15,13 @@ from torch.utils.data import DataLoader
 from shardq8._text import printable
 from shardq8.integrations.lightning import redealing
 from shardq8.integrations.lightning.fingerprint import fingerprint
-from shardq8.integrations.lightning.generators import Generators, States
+from shardq8.integrations.lightning.generators import Generators, Seeds, States
 
 ANOTHER_ORDER = "does not give the same batches again"
 
 _BATCHES_BETWEEN_STATES = 32
-_PARTS_OF_A_LOADER = ("sampler", "batch_sampler", "generator", "dataset", "collate_fn")
+_SAMPLERS = ("sampler", "batch_sampler")
+_PARTS_OF_A_LOADER = (*_SAMPLERS, "generator", "dataset", "collate_fn")
 
 
 class Place(TypedDict, total=False):
@@ -28,6 +29,7 @@ class Place(TypedDict, total=False):
 
     kind: str
     workers: int
+    batches_in_epoch: float
     taken: int
     """The number of batches that the pass has given."""
     has_ended: bool
@@ -64,9 +66,9 @@ class FollowedLoader:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self.workers: int = loader.num_workers if isinstance(loader, DataLoader) else 0
+        self.batches_in_epoch: float = 0
         self.place = self.new_place()
         self.generators = Generators({})
-        self.batches_in_epoch: float = 0
         self.is_paused = False
         """While a resume is due, the loader is left untouched and seems empty."""
         self._prepared: Iterator[Any] | None = None
@@ -90,7 +92,8 @@ class FollowedLoader:
         return printable(type(self.loader).__name__ + inside)
 
     def new_place(self) -> Place:
-        return Place(kind=self.kind, workers=self.workers, taken=0, anchor=0)
+        place = Place(kind=self.kind, workers=self.workers, taken=0, anchor=0)
+        return place | Place(batches_in_epoch=self.batches_in_epoch)
 
     def copy_of_place(self) -> Place:
         return self.place.copy()
@@ -105,6 +108,15 @@ class FollowedLoader:
             return "is not the kind of loader that was saved"
         self._prepared, problem = self._repeat(saved)
         return problem
+
+    def has_started_over(self, saved: Place) -> bool:
+        """After a resume that failed. A loader that the user's code may have moved on has not."""
+        was_as_long = saved.get("batches_in_epoch", self.batches_in_epoch) == self.batches_in_epoch
+        return saved["kind"] != self.kind or not was_as_long
+
+    def start_over(self) -> None:
+        """Makes the next `iter` give a whole pass."""
+        self._prepared = None
 
     def finish(self, saved: Place) -> None:
         """Leaves the loader as the pass `saved` did, where the next pass depends on that."""
@@ -147,7 +159,8 @@ class FollowedLoader:
         return batch
 
     def _at_anchor(self, saved: Place) -> Place:
-        return saved | Place(taken=saved["anchor"], has_ended=False, workers=self.workers)
+        anchor = saved["anchor"]
+        return saved | self.new_place() | Place(taken=anchor, anchor=anchor, has_ended=False)
 
     def _repeat(self, saved: Place) -> tuple[Iterator[Any] | None, str | None]:
         place = self._at_anchor(saved)
@@ -193,7 +206,15 @@ class FollowedStatefulLoader(FollowedLoader):
     kind = "stateful"
 
     def find_generators(self) -> None:
-        """The loader's state answers for its own."""
+        """The loader's state answers for its own, but not for the seed that Lightning gave it."""
+        if isinstance(self.loader, DataLoader):
+            self.generators = Seeds({name: getattr(self.loader, name) for name in _SAMPLERS})
+
+    def has_started_over(self, saved: Place) -> bool:
+        return saved["kind"] != self.kind
+
+    def start_over(self) -> None:
+        """It goes on from its state."""
 
     def anchored_now(self, place: Place) -> Place:
         is_this_pass = place.get("at_iter") is self.place.get("at_iter")

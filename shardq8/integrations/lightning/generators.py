@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Sampler
 
 States = dict[str, Any]
 
@@ -62,7 +63,7 @@ class _Access(NamedTuple):
 
 
 class Generators:
-    """The generators and the counts of epochs that some objects hold, however deep."""
+    """The generators, samplers' seeds and counts of epochs that some objects hold, however deep."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._found = dict(_search(roots))
@@ -82,6 +83,13 @@ class Generators:
         self.write(states)
 
 
+class Seeds(Generators):
+    """The seeds alone."""
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self._found = {path: access for path, access in _search(roots) if path.endswith(":seed")}
+
+
 def _search(roots: Mapping[str, object]) -> Iterator[tuple[str, _Access]]:
     waiting, seen = deque(roots.items()), set[int]()
     while waiting and len(seen) < _MOST_SEARCHED_OBJECTS:
@@ -94,6 +102,8 @@ def _search(roots: Mapping[str, object]) -> Iterator[tuple[str, _Access]]:
             continue
         if access := _access_to_epoch(node):
             yield f"{path}:epoch", access
+        if isinstance(node, Sampler) and type(_attributes(node).get("seed")) is int:
+            yield f"{path}:seed", _access_to_attribute(node, "seed")
         waiting.extend((f"{path}.{name}", child) for name, child in _children(node))
 
 
@@ -133,10 +143,14 @@ def _access_to_epoch(node: Any) -> _Access | None:
     """Samplers and data sets commonly seed their order with such a count."""
     for name in ("epoch", "_epoch"):
         if type(_attributes(node).get(name)) is int:
-            return _Access(*(functools.partial(use, node, name) for use in (getattr, setattr)))
+            return _access_to_attribute(node, name)
     if hasattr(type(node), "set_epoch") and type(getattr(node, "epoch", None)) is int:
         return _Access(lambda: node.epoch, node.set_epoch)
     return None
+
+
+def _access_to_attribute(node: object, name: str) -> _Access:
+    return _Access(*(functools.partial(use, node, name) for use in (getattr, setattr)))
 
 
 def as_bytes(state: torch.Tensor) -> bytes:

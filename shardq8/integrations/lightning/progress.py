@@ -26,7 +26,7 @@ class Progress:
 
     def __init__(self, trainer: Any, group: Group) -> None:
         self._trainer, self._group = trainer, group
-        self._loops, self._data = FitLoops(trainer), TrainingData(trainer)
+        self._loops, self._data = FitLoops(trainer), TrainingData(trainer, group)
         self._mark: Mark | None = None
         self._now: Next | None = None
         """What would come next, while the present is a moment from which the run could go on."""

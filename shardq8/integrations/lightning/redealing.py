@@ -81,6 +81,12 @@ def describe(loader: Any, world_size: int) -> Deal | None:
     )
 
 
+def is_ordered_by_torch(loader: Any) -> bool:
+    """Whether all of its samplers are torch's own, which always give a whole pass."""
+    parts = _parts(loader)
+    return parts is not None and type(parts.source).__module__ == BatchSampler.__module__
+
+
 def rest_for(loader: Any, order: Order, seen: int) -> list[Any] | None:
     """Returns this rank's batches of indices, or None if the order cannot be drawn again."""
     parts, deal = _parts(loader), order["deal"]

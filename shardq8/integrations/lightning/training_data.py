@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from typing import Any, NotRequired, TypedDict
 
 from shardq8._log import log
+from shardq8.comm.group import Group
 from shardq8.integrations.lightning import generators, private_data, redealing
 from shardq8.integrations.lightning.followed_data_loader import FollowedIndexLoader, follow
 from shardq8.integrations.lightning.followed_loader import FollowedLoader, Place
@@ -26,8 +27,8 @@ class DataPlace(TypedDict):
 
 
 class TrainingData:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, group: Group) -> None:
+        self._trainer, self._group = trainer, group
         self._loaders = private_data.TrainingLoaders(trainer)
         self._followed: list[FollowedLoader] = []
         self._shield = SigtermShield()
@@ -148,11 +149,14 @@ class TrainingData:
                 followed.finish(place)
             self._set_generators(saved)
 
-    def resume(self, saved: DataPlace, index: int) -> None:
+    def resume(self, saved: DataPlace, index: int) -> bool:
+        """A collective. Returns False if the epoch has to start over."""
         self._unpause()
         if not self.fits(saved):
-            self._loaders.start_pass(index)
-            return
+            starts_over = self._start_over_if(True)
+            self._loaders.start_pass(0 if starts_over else index)
+            return not starts_over
+        has_started_over = False
         for followed, place in zip(self._followed, saved["places"], strict=True):
             if place["kind"] == "iterable" and place["taken"] and self._trainer.is_global_zero:
                 log.info(
@@ -163,10 +167,28 @@ class TrainingData:
                 )
             if problem := followed.resume(place):
                 self._complain(followed, problem)
+                has_started_over |= followed.has_started_over(place)
         self._set_generators(saved)
+        if self._start_over_if(has_started_over):
+            self._loaders.start_pass()
+            return False
         if "at_read_ahead" in saved:
             generators.set_in_process(saved["at_read_ahead"])
         self._loaders.start_pass(index, saved["ended"])
+        return True
+
+    def _start_over_if(self, has_started_over: bool) -> bool:
+        """A collective. Lightning ends an epoch by its count, which would cut such a loader short.
+
+        So the count starts over too, and with it the other loaders, on every rank.
+        """
+        ends_by_count = self._trainer.num_training_batches != float("inf")
+        if not any(self._group.everyones(has_started_over and ends_by_count)):
+            return False
+        for followed in self._followed:
+            followed.start_over()
+        self.problems.append("the epoch starts over")
+        return True
 
     def _set_generators(self, saved: DataPlace) -> None:
         for followed, states in zip(self._followed, saved["generators"], strict=True):
@@ -194,20 +216,24 @@ class TrainingData:
                 self._complain(followed, problem)
 
     def deal_anew(self, saved: DataPlace, done: int) -> int:
-        """Shares out what rank 0's place leaves of the epoch. Returns the index to go on from."""
+        """A collective. Shares out what rank 0's place leaves, and returns the next index."""
         indices = []
         places = saved["places"] if self.fits(saved) else []
+        has_started_over = not places
         for followed, place in zip(self._followed, places, strict=False):
             if followed.kind == "stateful" or not place["taken"]:
                 continue
             left = _deal_rest(followed, place)
             if left is None:
                 self._complain(followed, "cannot share out the rest of the epoch, and starts over")
+                has_started_over = True
             else:
                 indices.append((len(followed), len(followed) - left))
         total = self._trainer.num_training_batches
         pick = min if self._loaders.ends_with_the_shortest else max
-        if indices and total <= (leading := pick(indices))[0]:
+        if self._start_over_if(has_started_over):
+            done = 0
+        elif indices and total <= (leading := pick(indices))[0]:
             # An int in `limit_train_batches` counts batches, whatever they hold.
             is_counted = total < leading[0] and isinstance(self._trainer.limit_train_batches, int)
             done = max(done, leading[1]) if is_counted else leading[1]
