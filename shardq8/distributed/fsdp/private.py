@@ -227,6 +227,8 @@ class Carrier:
         record.sharded_param._local_tensor = rows
         padded = record.padded_sharded_param_size.numel()
         record._sharded_param_data = rows.as_strided((padded,), (1,))
+        if not (rows.is_cpu or rows.is_meta):  # a model may be dropped while a gather reads it
+            rows.record_stream(self._streams.context.all_gather_copy_in_stream)
 
     def start_gather(self, dtypes: Sequence[torch.dtype | None], in_backward: bool) -> None:
         """A weight whose entry in `dtypes` is None travels as it is stored."""
