@@ -17,6 +17,7 @@ from shardq8.placement import dtensor
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _WAY_OUT = "Put `if rank == 0:` inside the `with` block, and not around it."
+_WAY_OUT_AT_END = "Inside the block, call `shardq8.save` on every rank, or `torch.save` on one."
 
 
 @contextmanager
@@ -44,7 +45,9 @@ def gathered(module: _Module) -> Iterator[_Module]:
         from shardq8.distributed.fsdp.itinerary import require_connection
 
         require_connection()
-    names = group.meet("shardq8.gathered", _outline(inner), _WAY_OUT)
+    paths = [path for each in layouts for path, its in each.module.named_modules() if its is inner]
+    place = "".join(f" at {path}" for path in paths[:1] if path)
+    names = group.meet("shardq8.gathered", _outline(inner) + place, _WAY_OUT)
     if len(set(names)) > 1:
         raise ValueError(
             f"The ranks gave shardq8.gathered different modules: {sorted(set(names))}."
@@ -89,7 +92,8 @@ def _follow_rank_zero(
     params = [param for name, param in module.named_parameters() if name not in ignored]
     kinds = sorted({str(param.dtype) for param in params})
     note = json.dumps([f"{_outline(module)} in {' and '.join(kinds)}", changed])
-    notes = [json.loads(each) for each in group.meet("The end of shardq8.gathered", note, _WAY_OUT)]
+    texts = group.meet("The end of shardq8.gathered", note, _WAY_OUT_AT_END)
+    notes = [json.loads(text) for text in texts]
     if len(outlines := sorted({outline for outline, _ in notes})) > 1:
         raise RuntimeError(
             f"Inside shardq8.gathered the ranks' modules came to differ: {outlines}. Resize, "

@@ -142,6 +142,10 @@ def _modules_that_come_to_differ_are_refused():
     model, optimizer = Job(3).wrap(net := Net())
     with pytest.raises(ValueError, match="different modules"):
         shardq8.gathered((net, net.first)[dist.get_rank()]).__enter__()
+    for stage in (1, 2, 3):
+        _, _kept = Job(stage).wrap(alike := Net())
+        with pytest.raises(ValueError, match=r"at layers\.0.*at layers\.1"):
+            shardq8.gathered(alike.layers[dist.get_rank()]).__enter__()
     with pytest.raises(TypeError, match="takes a torch.nn.Module"):
         shardq8.gathered(optimizer).__enter__()
     with pytest.raises(RuntimeError, match="do that to a deepcopy"), shardq8.gathered(net):
