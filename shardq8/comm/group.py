@@ -38,6 +38,12 @@ def require_initialized_if_launched() -> None:
         )
 
 
+def answer_meetings() -> None:
+    """From now on, a rank that waits for this one in vain is told so."""
+    if is_initialized() and dist.get_world_size() > 1:
+        meeting.venue_of(dist.group.WORLD)
+
+
 @functools.cache
 def _let_gloo_finish_at_exit() -> None:
     """Its threads abort the process if they free a collective's tensors while Python shuts down."""

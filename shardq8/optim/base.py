@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from shardq8 import _old_pickles, _torch_private
 from shardq8._plain import plain, plain_settings
+from shardq8.comm.group import answer_meetings
 from shardq8.optim import loading, saving
 from shardq8.optim.core import Core, core_of
 from shardq8.optim.family import Family
@@ -73,6 +74,7 @@ class Optimizer8bit(Optimizer):
         }
         adopt(self, options)
         choose_who_unscales(self)
+        answer_meetings()  # under plain DDP, nothing else of ours runs before a first save
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -166,6 +168,7 @@ class Optimizer8bit(Optimizer):
         if earlier is None:
             self._core.guard_state()
         choose_who_unscales(self)
+        answer_meetings()  # under plain DDP, nothing else of ours runs before a first save
 
 
 @torch.no_grad()

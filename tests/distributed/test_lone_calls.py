@@ -116,7 +116,16 @@ def _ordinary_steps():
         meet.assert_not_called()
 
 
+def _before_anything_is_sharded(folder):
+    module = mlp(64, 70, 3).to(ranks.device())
+    model = torch.nn.parallel.DistributedDataParallel(module)
+    optimizer = shardq8.AdamW8bit(model.parameters())
+    _alone("shardq8.save", shardq8.save, folder / "no", model, optimizer)
+    _sum()
+
+
 def _in_a_plain_loop(folder):
+    _before_anything_is_sharded(folder)
     _at_each_stage(folder)
     _norms()
     _ordinary_steps()
