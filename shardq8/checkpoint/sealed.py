@@ -107,15 +107,23 @@ def checksum(file: IO[bytes], size: int) -> int:
 def verify(file: IO[bytes]) -> Verified:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    start = file.read(2)
+    start = file.read(9)
     file.seek(max(size - _SEAL_BYTES, 0))
     seal = _SEAL.fullmatch(file.read())
     if seal:
         if checksum(file, size - _CRC_BYTES) != int(seal[2], 16):
             raise CheckpointError("its checksum does not match, so it is damaged")
         schema.check_version(int(seal[1]))
-    elif start == b"\x80\x02" and not zipfile.is_zipfile(file):
-        return Verified(None, None, plain=False)  # torch's format from before 1.6
+    elif not start.startswith(b"PK") and not zipfile.is_zipfile(file):
+        if start[8:] == b"{":
+            raise CheckpointError(
+                "it is a safetensors file, which holds weights alone. Read it with "
+                "safetensors.torch.load_file"
+            )
+        if start == b"version h":
+            raise CheckpointError("it is a Git LFS pointer. Run `git lfs pull`")
+        if start.startswith(b"\x80\x02"):
+            return Verified(None, None, plain=False)  # torch's format from before 1.6
     try:
         with zipfile.ZipFile(file) as archive:
             records = archive.infolist()
@@ -167,9 +175,12 @@ def load(file: IO[bytes], weights_only: bool | None, mapped: bool) -> Any:
             return _load(file, weights_only, mapped)
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
+        cause = f"it holds {needed[1] if needed else 'an object'}"
+        if "not in the zipfile format" in str(error):
+            cause = "it is in torch's format from before 1.6"
         raise CheckpointError(
-            f"it holds {needed[1] if needed else 'an object'}, which weights_only=True does "
-            "not unpickle. If you trust the file, pass weights_only=False"
+            f"{cause}, which weights_only=True does not unpickle. If you trust the file, pass "
+            "weights_only=False"
         ) from error
     except (RuntimeError, EOFError, LookupError) as error:
         raise CheckpointError(f"torch cannot read it ({error})") from error

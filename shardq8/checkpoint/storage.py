@@ -178,6 +178,10 @@ class Location:
         return True
 
     def make_folder(self) -> None:
+        if self.is_on_s3 and not self.path:
+            raise ValueError(
+                "The URL names only a bucket. Add a name, as in s3://bucket/last.ckpt."
+            )
         try:
             if self.require_bucket():  # s3fs would create one that it cannot see
                 self.fs.makedirs(self.path, exist_ok=True)

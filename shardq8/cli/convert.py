@@ -94,7 +94,8 @@ def _shared(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write_weights(content: Any, output: Location) -> None:
     top = content if isinstance(content, Mapping) else {}
-    weights = next((top[key] for key in WEIGHT_KEYS if key in top), None)
+    is_bare = bool(top) and all(isinstance(values, Tensor) for values in top.values())
+    weights = top if is_bare else next((top[key] for key in WEIGHT_KEYS if key in top), None)
     if not isinstance(weights, Mapping):
         raise CheckpointError(f"it has no weights under any of {list(WEIGHT_KEYS)}")
     for name, values in weights.items():

@@ -75,6 +75,20 @@ def test_convert_to_safetensors_gives_the_weights(saved, tmp_path):
     assert_identical(weights, sharded_run(2)[0].module.state_dict())
 
 
+def test_convert_to_safetensors_takes_a_bare_state_dict(tmp_path):
+    torch.save(weights := Awkward().state_dict(), source := tmp_path / "bare")
+    assert main(["convert", str(source), str(tmp_path / "out"), "--to", "safetensors"]) == 0
+    assert_identical(safetensors.torch.load_file(tmp_path / "out"), weights)
+
+
+def test_healthy_files_of_other_kinds_are_not_called_damaged(tmp_path, capsys):
+    safetensors.torch.save_file({"weight": torch.ones(2)}, tmp_path / "weights")
+    (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
+    for name, advice in (("weights", "safetensors.torch.load_file"), ("pointer", "git lfs pull")):
+        assert main(["inspect", str(tmp_path / name)]) == 1
+        assert advice in capsys.readouterr().err
+
+
 def test_convert_replaces_a_file_only_with_force(saved, tmp_path, capsys):
     (tmp_path / "out").write_text("mine")
     command = ["convert", str(saved), str(tmp_path / "out"), "--to", "single"]

@@ -1,6 +1,7 @@
 import fractions
 import json
 import os
+import pickle
 import random
 import zipfile
 import zlib
@@ -124,7 +125,13 @@ def test_a_file_edited_with_torch_still_loads(how, tmp_path):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, record in records.items():
                 archive.writestr(name, record)
-    assert shardq8.load(path, *loaded) == "edited"
+    trust = {}
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:  # newer torch reads the legacy format only on trust
+        assert_refused(path, *loaded, "from before 1.6.*pass weights_only=False")
+        trust = {"weights_only": False}
+    assert shardq8.load(path, *loaded, **trust) == "edited"
     for run in (saved, loaded):
         train(*run, 1, first=1)
     assert_identical(snapshot(*loaded), snapshot(*saved))

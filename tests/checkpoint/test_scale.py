@@ -46,6 +46,8 @@ def test_a_mistyped_bucket_is_an_error(layout, s3_requests):
         shardq8.save("s3://rnus/a/last.ckpt", *run, layout)
     with pytest.raises(FileNotFoundError, match="bucket 'rnus'"):
         shardq8.load("s3://rnus/a/last.ckpt", *run)
+    with pytest.raises(ValueError, match="names only a bucket"):
+        shardq8.save("s3://runs", *run)
     assert fs.ls("", refresh=True) == ["runs"]
 
 
