@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 _ROOT = f"{Path(__file__).parent.parent.parent}/"
@@ -34,12 +35,19 @@ def expected():
 
 
 def note(race):
-    race += f", at {running_line('shardq8/') or running_line('tests/')}"
+    race += f", at {running_line('shardq8/') or running_line('tests/') or _scripts_line()}"
     if _expecting:
         _expecting[-1].append(race)
         return
     with open(os.environ.get("PRETEND_RACES", "/dev/stderr"), "a") as log:
         print(race, file=log)
+
+
+def _scripts_line():
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") in ("__main__", "__mp_main__"):
+            return f"{frame.f_code.co_filename}:{line}"
+    return None
 
 
 def running_line(folder):
