@@ -15,7 +15,7 @@ from shardq8.distributed.hooks import on_each_gradient
 
 class GradientOrder:
     def __init__(self, module: nn.Module, known: Sequence[str] = ()) -> None:
-        self._names = {param: name for name, param in module.named_parameters()}
+        self._names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
         self.names = list(known)
         """Of the parameters, as their gradients came in the first pass that was reduced."""
         self._is_known = bool(known)

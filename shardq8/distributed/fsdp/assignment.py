@@ -5,7 +5,7 @@ tensor's empty storage for real, and the next use would crash the process.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -28,7 +28,7 @@ def _set_data(tensor: Tensor, value: Any) -> None:
                 "At stage 3 a plain tensor cannot share the memory of a sharded weight, and so "
                 "would not follow it. To take a copy, assign `weight.data.clone()`."
             )
-        value = wholes.plain(value.detach().full_tensor())
+        value = wholes.plain(cast(Sharded, value.detach()).full_tensor())
     _TORCHS.__set__(tensor, value)
 
 

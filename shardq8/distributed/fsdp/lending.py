@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ class _Lent:
         vars(self.whole).update({k: v for k, v in vars(param).items() if k not in _OUR_ATTRIBUTES})
         self._is_over = False
         if param.requires_grad:
-            self._accumulator = get_gradient_edge(self.whole).node
+            self._accumulator: Any = get_gradient_edge(self.whole).node
             self._accumulator.register_prehook(self._before_accumulating)
         # A tied weight may also be outside the module.
         self._slots = self.weight.slots if self.weight else slots
