@@ -11,6 +11,9 @@ from shardq8 import _torch_private
 from shardq8.distributed.fsdp import functions, private, replaced, wholes
 from shardq8.distributed.fsdp.tensors import ORIGINAL, owner_of
 
+# There a compiled graph calls `__torch_function__` again, with autocast off.
+_GRAPHS_DISPATCH_AGAIN = torch.__version__ < "2.13"
+
 
 class StandIn(nn.Parameter):
     """It computes as a plain tensor. Its attributes, hooks and gradient are the parameter's."""
@@ -72,6 +75,8 @@ class NarrowStandIn(StandIn):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _GRAPHS_DISPATCH_AGAIN and torch.compiler.is_compiling():
+            return _use_exact(func, args, kwargs or {})
         if func in functions.AUTOCAST_PRODUCTS and _is_autocast_on() and len(types) == 1:
             with private.without_overrides():
                 return func(*args, **kwargs or {})
@@ -104,6 +109,12 @@ def _use_narrow(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name in functions.VIEWS or function in functions.AUTOCAST_PRODUCTS or takes_dtype_alone
     )
     args, kwargs = functions.mapped((args, kwargs), _rounded if is_on and will_do else _exact)
+    return function(*args, **kwargs)
+
+
+@_torch_private.eager
+def _use_exact(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = functions.mapped((args, kwargs), _exact)
     return function(*args, **kwargs)
 
 
