@@ -62,13 +62,19 @@ def run(function, size, *args, transport="gloo", timeout=120, may_die=False):
         return [torch.load(r, "cpu", weights_only=False) if r.exists() else None for r in results]
 
 
+def gpus_for(size):
+    """The transport, and the pretend GPU's library if it is needed. It may skip the test."""
+    gpus = torch.cuda.device_count()
+    if gpus >= size:
+        return "nccl", None
+    transport = "shared" if SHARING in os.environ else "nccl"
+    return transport, None if transport == "shared" and gpus else pretend_gpu.library()
+
+
 @contextlib.contextmanager
 def started(function, size, args, transport, variables=()):
     """Yields the processes and the folder for their results. It kills those that are left."""
-    gpus, pretend = torch.cuda.device_count(), None
-    if transport == "nccl" and gpus < size:
-        transport = "shared" if SHARING in os.environ else transport
-        pretend = None if transport == "shared" and gpus else pretend_gpu.library()
+    transport, pretend = gpus_for(size) if transport == "nccl" else (transport, None)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         details = (size, folder, transport, pretend, os.environ | dict(variables), function, args)
         ranks = [CONTEXT.Process(target=_main, args=(rank, *details)) for rank in range(size)]

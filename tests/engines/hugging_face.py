@@ -23,6 +23,8 @@ LR = 3e-3  # no optimizer's default
 
 def run(function, size, *args, **options):
     """As `ranks.run`."""
+    if options.get("transport") == "nccl":
+        ranks.gpus_for(size)  # only this process can skip the test
     return call(ranks.run, _launched, size, function, args, **options)
 
 

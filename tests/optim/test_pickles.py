@@ -41,6 +41,7 @@ def _gradients_of_frozen_models():
     return found
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot unpickle a newer torch's DDP")
 def test_wrapped_models_of_earlier_releases_still_train():
     """Each file has a model of one process, and then one that averages over two ranks."""
     assert ranks.run(_gradients_of_frozen_models, 2) == [[1, 1.5] * 2, [2, 1.5] * 2]
