@@ -15,6 +15,7 @@ from benchmarks import measure, spikes
 from shardq8.cli import formulas, main
 from shardq8.codecs import CODECS
 from tests import programs
+from tests.checkpoint.common import needs_trust
 
 FROZEN = programs.ROOT / "tests/checkpoint/frozen/v1"
 
@@ -167,11 +168,12 @@ def test_a_file_gives_the_models_parameters_from_its_headers(plan, tmp_path, kin
     model, path = _tied_model(), tmp_path / "model"
     WRITERS[kind](model, path)
     count, largest = sum(p.numel() for p in model.parameters()), model.embed.weight.nbytes
-    report = plan(path)
+    trust = ["--trust"] * (kind == "old torch" and needs_trust(path))
+    report = plan(path, *trust)
     assert (report["parameters"], report["dtypes"]) == (count, ["bf16"])
     assert report["settings"][0]["device_bytes"] == 8 * count + largest
     before = measure._counter("io", "rchar") if sys.platform == "linux" else None
-    assert plan(path, "--dtype=fp32")["largest_bytes"] == 2 * largest
+    assert plan(path, "--dtype=fp32", *trust)["largest_bytes"] == 2 * largest
     assert before is None or measure._counter("io", "rchar") - before < largest / 4
 
 

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -29,3 +30,12 @@ def assert_refused(path, model, optimizer, message):
         shardq8.load(path, model, optimizer)
     assert_identical(snapshot(model, optimizer), before)
     return str(caught.value)
+
+
+def needs_trust(path):
+    """Newer torch reads its format from before 1.6 only with `weights_only=False`."""
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        return True
+    return False

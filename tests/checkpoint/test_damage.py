@@ -1,7 +1,6 @@
 import fractions
 import json
 import os
-import pickle
 import random
 import zipfile
 import zlib
@@ -17,7 +16,7 @@ import shardq8
 from shardq8.checkpoint import manifest
 from shardq8.checkpoint.tensorfile import DTYPES
 from tests import ranks
-from tests.checkpoint.common import assert_refused, both_layouts, sharded_run, snapshot
+from tests.checkpoint.common import assert_refused, both_layouts, needs_trust, sharded_run, snapshot
 from tests.models import assert_identical, train
 
 
@@ -126,9 +125,7 @@ def test_a_file_edited_with_torch_still_loads(how, tmp_path):
             for name, record in records.items():
                 archive.writestr(name, record)
     trust = {}
-    try:
-        torch.load(path, weights_only=True)
-    except pickle.UnpicklingError:  # newer torch reads the legacy format only on trust
+    if how == "legacy" and needs_trust(path):
         assert_refused(path, *loaded, "from before 1.6.*pass weights_only=False")
         trust = {"weights_only": False}
     assert shardq8.load(path, *loaded, **trust) == "edited"
