@@ -283,7 +283,9 @@ def _fail(folder, where, on, save_on_exception):
 
 def test_save_on_exception_saves_when_every_rank_raises(on_devices, tmp_path):
     assert on_devices(_fail, 2, tmp_path, 2, (0, 1), True) == [(ZeroDivisionError, "")] * 2
-    assert fit(Plain(), ShardQ8Strategy(), 1, tmp_path / "step=2.ckpt").global_step == 8
+    with pytest.warns(UserWarning, match="the epoch starts over"):  # each rank had its own data
+        resumed = fit(Plain(), ShardQ8Strategy(), 1, tmp_path / "step=2.ckpt")
+    assert resumed.global_step == 2 + 8
 
 
 @pytest.mark.parametrize("rank", [0, 1])
