@@ -157,7 +157,8 @@ class Nccl : public c10d::Backend {
       launch_order.push_back(number_);
     }
     note_first(name, detail);
-    if (std::none_of(inputs.begin(), inputs.end(), is_hollow)) {
+    if (std::none_of(inputs.begin(), inputs.end(), is_hollow) &&
+        std::none_of(outputs.begin(), outputs.end(), is_hollow)) {
       const py::gil_scoped_acquire gil;
       communicator_.attr("carry")(name, outputs, inputs, detail);
     }
