@@ -26,7 +26,7 @@ import shardq8
 from benchmarks import measure, shapes
 from benchmarks.flags import positive
 from shardq8._text import format_table
-from shardq8.backends.cuda import runtime
+from shardq8.kernels.cuda import runtime
 from tests import pretend_gpu, ranks
 
 MODELS = {

@@ -46,7 +46,7 @@ def _stepper(name: str, module: nn.Module) -> Callable[[], object]:
             return torch_in_backward(model, inputs)
         optimizer = torch.optim.AdamW(module.parameters(), fused=True)
     if engine.startswith("ZeRO"):
-        from tests.engines.deepspeed_on_cpu import engine_for
+        from tests.optim.placement.deepspeed_on_cpu import engine_for
 
         limits = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
         limits += ("stage3_max_live_parameters", "stage3_max_reuse_distance")

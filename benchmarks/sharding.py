@@ -76,7 +76,7 @@ def _stepper(contender: str, module: nn.Module) -> Callable[[], None]:
     inputs = torch.randn(4, module[0].in_features)
     optimizer = torch.optim.AdamW(module.parameters(), fused=True)
     if contender.startswith("DeepSpeed"):
-        from tests.engines.deepspeed_on_cpu import engine_for
+        from tests.optim.placement.deepspeed_on_cpu import engine_for
 
         buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), BUCKET_BYTES // 4)
         engine = engine_for(module, optimizer, {"zero_optimization": {"stage": 2, **buckets}})

@@ -2,13 +2,13 @@ from typing import Any
 
 from shardq8.checkpoint import layouts
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint.store.storage import Location
 from shardq8.comm import side_group
 from shardq8.comm.group import Group
 from shardq8.integrations.lightning import save_request
 from shardq8.integrations.lightning.private_checkpoints import CheckpointInternals
 from shardq8.integrations.lightning.trainer import TrainerStrategy
-from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.optimizer import Optimizer8bit
 
 
 class CheckpointPolicy(CheckpointInternals):

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from shardq8._version import __version__
 from shardq8.checkpoint.api import load, save
-from shardq8.distributed.api import shard
-from shardq8.distributed.gathered import gathered
 from shardq8.errors import CheckpointError, LoneCallError
 from shardq8.integrations.lightning.registry import register_names as _register_names
 from shardq8.nn import StableEmbedding
@@ -20,6 +18,8 @@ from shardq8.optim.convert import convert
 from shardq8.optim.export import export_state_dict
 from shardq8.optim.moments import moments
 from shardq8.optim.size import state_size
+from shardq8.parallel.api import shard
+from shardq8.parallel.gathered import gathered
 from shardq8.quantization import dequantize, quantize
 
 if TYPE_CHECKING:

@@ -7,14 +7,15 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from shardq8.checkpoint import layouts, restoring, sealed, undo
+from shardq8.checkpoint import layouts, restoring, undo
+from shardq8.checkpoint.format import sealed
 from shardq8.comm import side_group
-from shardq8.distributed import api
-from shardq8.distributed.wrappers import unwrapped
 from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning import fabric_loaders, private, registry
 from shardq8.integrations.lightning.common import CommonStrategy
-from shardq8.optim.core import require_finished_steps
+from shardq8.optim.shard_set import require_finished_steps
+from shardq8.parallel import api
+from shardq8.parallel.wrappers import unwrapped
 
 __all__ = ["ShardQ8Strategy"]
 

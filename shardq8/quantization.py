@@ -5,12 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardq8 import _torch_private, backends
+from shardq8 import kernels
+from shardq8._compat import torch_private
 from shardq8._plain import plain
-from shardq8.backends import quantizer
-from shardq8.backends.quantizer import Pass, Task
-from shardq8.backends.work import NATIVE_DTYPES, is_plain
 from shardq8.codecs import dynamic
+from shardq8.kernels import quantizer
+from shardq8.kernels.quantizer import Pass, Task
+from shardq8.kernels.work import NATIVE_DTYPES, is_plain
 
 _CODE_BOOKS = ("dynamic", "linear", "quantile")
 _BLOCK_SHIFTS = {1 << shift: shift for shift in range(6, 13)} | {None: 62}
@@ -50,7 +51,7 @@ def quantize(
         raise ValueError(f"Unknown code book {code_book!r}. Choose one of {_CODE_BOOKS}.")
     block_size = plain(block_size)
     shift, values = _block_shift(block_size), _flat(tensor)
-    run = backends.quantizer_for(backend, tensor.dtype, tensor.device)
+    run = kernels.quantizer_for(backend, tensor.dtype, tensor.device)
     if not signed and values.numel() and values.min() < 0:
         raise ValueError("The tensor has negative values, which signed=False cannot hold.")
 
@@ -95,13 +96,13 @@ def dequantize(quantized: Quantized, *, backend: str = "auto") -> Tensor:
 
     values = codes.new_empty(codes.numel(), dtype=dtype)
     flat_codes, scales, book = map(_flat, (codes, scales, book))
-    run = backends.quantizer_for(backend, dtype, codes.device)
+    run = kernels.quantizer_for(backend, dtype, codes.device)
     run(Task(Pass.DECODE, values, flat_codes, scales, book, shift))
     return values.view(codes.shape)
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return _torch_private.with_memory(tensor).contiguous().view(-1)
+    return torch_private.with_memory(tensor).contiguous().view(-1)
 
 
 def _check_tensor(tensor: object, what: str, dtypes: tuple[torch.dtype, ...]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from accelerate import Accelerator
 
 from shardq8._plain import plain, plain_settings
-from shardq8.distributed.settings import Settings
+from shardq8.config import Settings
 from shardq8.integrations.transformers import accelerator, refusals
 from shardq8.optim.convert import Selector, as_selectors, checked_options
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import nn
 
-from shardq8.state.param_state import stored_in
+from shardq8.optim.state.param_state import stored_in
 from tests import ranks
 
 

@@ -19,9 +19,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardq8.backends import selfcheck
 from shardq8.comm import side_group
-from shardq8.distributed import buckets
+from shardq8.kernels import selfcheck
+from shardq8.parallel import buckets
 from tests import pretend_gpu, programs
 from tests.pretend_gpu import races
 from tests.strict_collectives import strict_collectives

@@ -11,9 +11,9 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 
 import shardq8
-from shardq8 import _torch_private
-from shardq8._library import Library, UnsupportedVersionError
-from shardq8.state import casts
+from shardq8._compat import torch_private
+from shardq8._compat.library import Library, UnsupportedVersionError
+from shardq8.optim.state import casts
 from tests import programs
 
 
@@ -78,7 +78,7 @@ def test_torchs_step_that_only_makes_state_is_recognised(setting):
     model, seen = nn.Linear(2, 2), []
     saved = dcp.get_optimizer_state_dict(model, torch.optim.Adam(model.parameters()))
     optimizer = torch.optim.Adam(model.parameters())
-    optimizer.register_step_pre_hook(lambda *_: seen.append(_torch_private.called_by_dcp()))
+    optimizer.register_step_pre_hook(lambda *_: seen.append(torch_private.called_by_dcp()))
     if setting:
         dcp.set_optimizer_state_dict(model, optimizer, saved)
     else:
@@ -97,18 +97,18 @@ def test_an_entry_that_torchs_loader_has_copied_is_recognised():
 
 def test_torch_still_sets_and_reads_the_attributes_that_may_be_absent():
     model = nn.BatchNorm1d(2)
-    assert _torch_private.uncompiled(torch.compile(model, backend="eager")) is model
-    assert _torch_private.module_versions(model.state_dict())[""]["version"] >= 2
+    assert torch_private.uncompiled(torch.compile(model, backend="eager")) is model
+    assert torch_private.module_versions(model.state_dict())[""]["version"] >= 2
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
-    assert _torch_private.names_ignored_by_ddp(model) == {"bias"}
-    assert hasattr(torch.ops.aten, _torch_private.UNSCALE_OP)
+    assert torch_private.names_ignored_by_ddp(model) == {"bias"}
+    assert hasattr(torch.ops.aten, torch_private.UNSCALE_OP)
 
     optimizer = torch.optim.SGD(model.parameters())
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    assert _torch_private.is_scheduler_wrapper(optimizer.step)
+    assert torch_private.is_scheduler_wrapper(optimizer.step)
     noted = torch.optim.SGD(model.parameters())
-    _torch_private.note_step(noted)
-    _torch_private.unscale_in_step(noted)
+    torch_private.note_step(noted)
+    torch_private.unscale_in_step(noted)
     optimizer.step()
     fused = torch.optim.SGD(model.parameters(), fused=True)
     assert vars(noted).keys() <= vars(optimizer).keys() | vars(fused).keys()

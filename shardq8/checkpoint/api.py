@@ -5,15 +5,16 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shardq8.checkpoint import layouts, reading, restoring, sealed
-from shardq8.checkpoint.storage import PathLike
+from shardq8.checkpoint import layouts, reading, restoring
+from shardq8.checkpoint.format import sealed
+from shardq8.checkpoint.store.storage import PathLike
 from shardq8.comm import group as collectives
-from shardq8.distributed.api import group_of
-from shardq8.distributed.wrappers import unwrapped
 from shardq8.errors import CheckpointError
-from shardq8.optim.core import require_finished_steps
+from shardq8.optim.placement import dtensor
+from shardq8.optim.shard_set import require_finished_steps
 from shardq8.optim.wrapping import with_inner
-from shardq8.placement import dtensor
+from shardq8.parallel.api import group_of
+from shardq8.parallel.wrappers import unwrapped
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

@@ -3,8 +3,8 @@
 import os
 import re
 
-from shardq8.checkpoint import drafts, storage
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint.store import drafts, storage
+from shardq8.checkpoint.store.storage import Location
 from shardq8.errors import CheckpointError
 
 MANIFEST = "manifest.json"

@@ -9,18 +9,19 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardq8 import _torch_private
+from shardq8._compat import torch_private
 from shardq8._plain import plain_settings
-from shardq8.checkpoint import folders, lines, row_weights, sharded_write, single, tree
+from shardq8.checkpoint import folders, row_weights, tree
 from shardq8.checkpoint.background import BACKGROUND, finished
-from shardq8.checkpoint.storage import Location, PathLike
+from shardq8.checkpoint.format import lines, sharded_write, single
+from shardq8.checkpoint.store.storage import Location, PathLike
 from shardq8.comm import side_group
 from shardq8.comm.group import Group
-from shardq8.distributed.api import group_of
-from shardq8.optim import saving
-from shardq8.optim.base import Optimizer8bit
-from shardq8.placement import dtensor
-from shardq8.state.source import Share
+from shardq8.optim.optimizer import Optimizer8bit
+from shardq8.optim.placement import dtensor
+from shardq8.optim.state.saved import Share
+from shardq8.optim.state_dict import saving
+from shardq8.parallel.api import group_of
 
 EVERY_RANK_SAVES = (
     "Each holds a part of the state, and they write one checkpoint between them. Move the call out "
@@ -37,7 +38,7 @@ def check_layout(layout: object, background: bool = False) -> None:
 
 def replicated_weights(module: nn.Module) -> list[Tensor]:
     """Those that every rank holds alike, so that each can write a part."""
-    ignored = _torch_private.names_ignored_by_ddp(module)
+    ignored = torch_private.names_ignored_by_ddp(module)
     return [param for name, param in module.named_parameters() if name not in ignored]
 
 

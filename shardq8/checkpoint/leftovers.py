@@ -9,8 +9,9 @@ import functools
 from collections.abc import Iterator
 from typing import IO
 
-from shardq8.checkpoint import drafts, folders, uploads
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint import folders
+from shardq8.checkpoint.store import drafts, uploads
+from shardq8.checkpoint.store.storage import Location
 
 
 def clear_around(target: Location) -> None:

@@ -9,14 +9,16 @@ from contextlib import ExitStack
 from typing import IO, Any, NamedTuple
 
 from shardq8._log import log
-from shardq8.checkpoint import folders, opened, sealed, sharded_read
+from shardq8.checkpoint import folders
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.checkpoint.manifest import Manifest
-from shardq8.checkpoint.sharded_read import Progress
-from shardq8.checkpoint.storage import Location, PathLike
+from shardq8.checkpoint.format import sealed, sharded_read
+from shardq8.checkpoint.format.manifest import Manifest
+from shardq8.checkpoint.format.sharded_read import Progress
+from shardq8.checkpoint.store import opened
+from shardq8.checkpoint.store.storage import Location, PathLike
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
-from shardq8.state import numbering
+from shardq8.optim.state_dict import numbering
 
 ATTEMPTS = 100
 

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardq8 import _interrupts, _torch_private
-from shardq8.checkpoint import lines, private, row_weights, sealed, tensorfile, weight_names
+from shardq8 import _interrupts
+from shardq8._compat import module_private, torch_private
+from shardq8.checkpoint import row_weights, weight_names
+from shardq8.checkpoint.format import lines, sealed, tensorfile
 from shardq8.checkpoint.undo import AttributesUndo, Undo, is_writable, undoing
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
-from shardq8.optim import loading
-from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.optimizer import Optimizer8bit
+from shardq8.optim.placement import dtensor
+from shardq8.optim.state import schema
+from shardq8.optim.state_dict import loading
 from shardq8.optim.wrapping import with_inner
-from shardq8.placement import dtensor
-from shardq8.state import schema
 
 # Ours come first. The others are what plain training loops tend to use.
 WEIGHT_KEYS = ("state_dict", "model", "model_state_dict")
@@ -78,7 +80,7 @@ def _has_own_loading_code(model: nn.Module) -> bool:
     return any(
         not str(getattr(code, "__module__", "")).startswith(("torch.", "shardq8."))
         for module in model.modules()
-        for code in private.loading_code(module)
+        for code in module_private.loading_code(module)
     )
 
 
@@ -104,7 +106,7 @@ def pair_optimizers(optimizers: Sequence[Any], states: Any) -> list[tuple[Any, A
 
 def _after_hooks(optimizer: Optimizer8bit, state: Any) -> Any:
     """Apart from the staging, which may run twice."""
-    for hook in _torch_private.hooks(optimizer, "load_state_dict_pre"):
+    for hook in torch_private.hooks(optimizer, "load_state_dict_pre"):
         if isinstance(state, Mapping):  # staging refuses anything else
             state = dict(state)
             state = hook(optimizer, state) or state

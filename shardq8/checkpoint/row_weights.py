@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardq8.checkpoint import tree
-from shardq8.checkpoint.lines import StoredTensor
+from shardq8.checkpoint.format.lines import StoredTensor
 from shardq8.comm.group import Group
-from shardq8.placement import dtensor
-from shardq8.state.row_entry import PartOfCodec
-from shardq8.state.source import Share, read
+from shardq8.optim.placement import dtensor
+from shardq8.optim.state.row_entry import PartOfCodec
+from shardq8.optim.state.saved import Share, read
 
 
 def as_shares(content: Any, group: Group) -> Any:

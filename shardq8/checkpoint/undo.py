@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardq8.placement import dtensor
+from shardq8.optim.placement import dtensor
 
 
 class Undo:

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from shardq8 import _torch_private
+from shardq8._compat import torch_private
 
 # Where torch.compile, activation checkpointing, FSDP and Fabric hold what they wrap.
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
@@ -40,13 +40,13 @@ def renamed(weights: Mapping[Any, Any], live: Mapping[str, Any]) -> Mapping[Any,
     # torch keeps each module's version here. A wrapped module follows its wrapper, and so counts.
     versions = {
         _module_name(name, simplify_saved): version
-        for name, version in _torch_private.module_versions(weights).items()
+        for name, version in torch_private.module_versions(weights).items()
     }
     renamed_versions = {
         name: versions.get(_module_name(name, simplify_live), {})
-        for name in _torch_private.module_versions(live)
+        for name in torch_private.module_versions(live)
     }
-    _torch_private.set_module_versions(result, renamed_versions)
+    torch_private.set_module_versions(result, renamed_versions)
     return result
 
 

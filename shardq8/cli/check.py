@@ -7,14 +7,14 @@ import textwrap
 
 import torch
 
-from shardq8 import backends
+from shardq8 import kernels
 from shardq8._text import format_table, printable
 from shardq8._version import __version__
-from shardq8.backends import cache
-from shardq8.backends.work import NATIVE_DTYPES, BackendError, Variant
 from shardq8.codecs import codecs_for
-from shardq8.optim.base import family_of
+from shardq8.kernels import cache
+from shardq8.kernels.work import NATIVE_DTYPES, BackendError, Variant
 from shardq8.optim.classes import BY_RULE_NAME
+from shardq8.optim.optimizer import family_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def _version(package: str) -> str:
 
 def _check_device(device: torch.device, rules: list[str]) -> bool:
     try:
-        description = backends.FUSED[device.type].describe(device)
+        description = kernels.FUSED[device.type].describe(device)
     except BackendError as error:
         print(f"\n{device}: the slow reference back end, because {printable(error)}")
         return False
@@ -59,7 +59,7 @@ def _check_device(device: torch.device, rules: list[str]) -> bool:
             for dtype, dtype_name in NATIVE_DTYPES.items():
                 try:
                     variant = Variant(rule, codec, dtype, dtype, dtype != torch.float32)
-                    backends.fused_kernel(variant, device)
+                    kernels.fused_kernel(variant, device)
                     verdicts.append(f"{dtype_name} ok")
                 except BackendError as error:
                     verdicts.append(f"{dtype_name} FAILED")

@@ -8,14 +8,15 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from shardq8.checkpoint import layouts, leftovers, lines, tensorfile, tree
+from shardq8.checkpoint import layouts, leftovers, tree
+from shardq8.checkpoint.format import lines, tensorfile
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint.store.storage import Location
 from shardq8.cli import limits, reading, trainer_folder
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim.export import export_state_dict
-from shardq8.state import schema
+from shardq8.optim.state import schema
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from shardq8.cli import formulas
-from shardq8.distributed.buckets import bytes_on_gpu
+from shardq8.parallel.buckets import bytes_on_gpu
 
 HEADROOM = 0.1
 """The part of the card that a setting must leave to fit, for activations and CUDA's own needs."""

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from shardq8._text import format_bytes, format_table, printable
 from shardq8.checkpoint import tree
-from shardq8.checkpoint.manifest import Manifest
+from shardq8.checkpoint.format.manifest import Manifest
 from shardq8.checkpoint.reading import Loaded
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint.store.storage import Location
 from shardq8.cli import limits, reading, trainer_folder
-from shardq8.state import schema
-from shardq8.state.source import Deferred
+from shardq8.optim.state import schema
+from shardq8.optim.state.saved import Deferred
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from shardq8.checkpoint import reading, sealed, tree
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint import reading, tree
+from shardq8.checkpoint.format import sealed
+from shardq8.checkpoint.store.storage import Location
 from shardq8.cli import limits
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError

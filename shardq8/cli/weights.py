@@ -11,10 +11,11 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardq8.checkpoint import folders, manifest, sealed, sharded_read, tree
+from shardq8.checkpoint import folders, tree
+from shardq8.checkpoint.format import manifest, sealed, sharded_read
+from shardq8.checkpoint.format.tensorfile import DTYPE_NAMES
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
-from shardq8.checkpoint.storage import Location
-from shardq8.checkpoint.tensorfile import DTYPE_NAMES
+from shardq8.checkpoint.store.storage import Location
 from shardq8.cli import limits, reading
 from shardq8.errors import CheckpointError
 

@@ -37,7 +37,7 @@ def open_for(module: nn.Module, groups: Groups, compress: bool) -> None:
     for group in groups:
         _open_algorithms(group, largest)
     if compress:
-        open_pairs(groups.replicas if groups.replicas.size > 1 else groups.shards)
+        open_pairs(groups.replicas if groups.replicas.size > 1 else groups.shard_group)
 
 
 def open_pairs(group: Group) -> None:

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardq8.comm import meeting, private
+from shardq8._compat import c10d_private
+from shardq8.comm import meeting
 from shardq8.errors import LoneCallError
 
 _STAGING_BYTES = 1 << 24
@@ -99,7 +100,7 @@ class Group:
     def _backends(self) -> dict[str, str]:
         if self.size == 1:
             return {"cpu": "none"}
-        return private.backends(self.handle)
+        return c10d_private.backends(self.handle)
 
     @property
     def transport(self) -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from shardq8.comm import private
+from shardq8._compat import c10d_private
 from shardq8.comm.group import Group
 
 _made: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
@@ -13,7 +13,7 @@ _made: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = weakref.Weak
 
 class Groups(NamedTuple):
     world: Group
-    shards: Group
+    shard_group: Group
     """The ranks that hold one copy of the state between them."""
     replicas: Group
     """The ranks that hold the same part of it as this one."""
@@ -46,7 +46,7 @@ def _own_of(partition: list[list[int]], main: Any) -> Any:
     # A new group would otherwise get torch's default time-out, and not the job's.
     like_main: dict[str, Any] = {
         "backend": dist.get_backend(main),
-        "timeout": private.timeout(main),
+        "timeout": c10d_private.timeout(main),
     }
     if main.size() == dist.get_world_size():
         return dist.new_subgroups_by_enumeration(partition, **like_main)[0]

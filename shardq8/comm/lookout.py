@@ -12,7 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardq8.comm import private, progress
+from shardq8._compat import c10d_private
+from shardq8.comm import progress
 from shardq8.comm.board import Board, Notice
 
 _LEAST_PAUSE_SECONDS = 0.25
@@ -83,7 +84,9 @@ class Lookout:
                 board.change(changed)
 
     def _is_leaving(self) -> bool:
-        return (world := self._world()) is None or private.is_destroyed(world) or _is_destroying()
+        return (
+            (world := self._world()) is None or c10d_private.is_destroyed(world) or _is_destroying()
+        )
 
     def _with_progress(self, notice: Notice) -> Notice:
         if not notice.waiting_at:

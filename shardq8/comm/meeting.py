@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from shardq8._compat import c10d_private
 from shardq8._log import log
 from shardq8._text import printable
-from shardq8.comm import lookout, private, progress
+from shardq8.comm import lookout, progress
 from shardq8.comm.board import Board, Notice
 from shardq8.errors import LoneCallError
 
@@ -58,7 +59,7 @@ class Venue:
 
     def __init__(self, process_group: Any, store: dist.Store, watcher: lookout.Lookout) -> None:
         self.ranks = dist.get_process_group_ranks(process_group)
-        self.rank, self.timeout = dist.get_rank(), private.timeout(process_group)
+        self.rank, self.timeout = dist.get_rank(), c10d_private.timeout(process_group)
         self.store, self.lookout = lookout.store_for(process_group, store), watcher
         self.board = Board(self.store)
         # A store can outlive a restart. Ranks that are waiting already will open a new meeting.

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from shardq8.comm import private
+from shardq8._compat import c10d_private
 
 Counts = Mapping[str, int]
 """The number of collectives, by process group and back end."""
@@ -18,7 +18,7 @@ class Progress:
         self._last_over_gloo: tuple[Counts, dict[str, int]] = {}, {}
 
     def follow(self, process_group: Any) -> None:
-        device_types = {name: kind for kind, name in private.backends(process_group).items()}
+        device_types = {name: kind for kind, name in c10d_private.backends(process_group).items()}
         self._followed += [(weakref.ref(process_group), *each) for each in device_types.items()]
 
     def on_devices(self) -> dict[str, int]:
@@ -30,7 +30,7 @@ class Progress:
         operations = self._operations("gloo")
         then, counts = self._last_over_gloo
         if operations != then:
-            issued = private.gloo_collectives_issued().items()
+            issued = c10d_private.gloo_collectives_issued().items()
             recorded = {f"{name}/gloo": count for name, count in issued}
             # Before a group's first operation, the record is of an earlier group of that name.
             counts = {key: 0 for key, number in operations.items() if not number}
@@ -40,9 +40,11 @@ class Progress:
 
     def _operations(self, *backends: str) -> dict[str, int]:
         return {
-            f"{group.group_name}/{backend}": private.operations_issued(group, device_type)
+            f"{group.group_name}/{backend}": c10d_private.operations_issued(group, device_type)
             for reference, backend, device_type in self._followed
-            if backend in backends and (group := reference()) and not private.is_destroyed(group)
+            if backend in backends
+            and (group := reference())
+            and not c10d_private.is_destroyed(group)
         }
 
 

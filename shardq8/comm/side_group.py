@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardq8.comm import private
+from shardq8._compat import c10d_private
 from shardq8.comm.group import Group
 
 # A job that may never save in the background should not wait long for gloo.
@@ -69,5 +69,5 @@ def _new_group(main: Any, timeout: timedelta) -> Any:
             f"Background saves need the ranks to connect over gloo, which failed ({error}). Set "
             "GLOO_SOCKET_IFNAME to a network interface over which the nodes reach each other."
         ) from error
-    side.set_timeout(max(private.timeout(main), dist.default_pg_timeout))
+    side.set_timeout(max(c10d_private.timeout(main), dist.default_pg_timeout))
     return side

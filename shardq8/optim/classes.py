@@ -6,8 +6,8 @@ import torch
 
 from shardq8.errors import CheckpointError
 from shardq8.optim import arguments, signatures
-from shardq8.optim.base import Optimizer8bit, family_of
 from shardq8.optim.family import Family, from_another_rule
+from shardq8.optim.optimizer import Optimizer8bit, family_of
 from shardq8.rules.adagrad import Adagrad
 from shardq8.rules.adam import Adam, Lamb
 from shardq8.rules.adamax import Adamax

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardq8 import _torch_private
+from shardq8._compat import torch_private
 from shardq8._plain import plain
 from shardq8.codecs import codec_named, require_suited
-from shardq8.optim import loading, saving
-from shardq8.optim.base import Optimizer8bit, adopt, choose_who_unscales, family_of
 from shardq8.optim.classes import AdamW8bit
-from shardq8.optim.core import core_of
 from shardq8.optim.counterparts import counterpart
 from shardq8.optim.family import OPTION_NAMES
-from shardq8.state import casts
+from shardq8.optim.optimizer import Optimizer8bit, adopt, choose_who_unscales, family_of
+from shardq8.optim.shard_set import shard_set_of
+from shardq8.optim.state import casts
+from shardq8.optim.state_dict import loading, saving
 
 Selector = str | type[nn.Module]
 
@@ -62,7 +62,7 @@ def convert_with(
         raise TypeError(f"Unknown option {min(unknown)!r}. There are {', '.join(OPTION_NAMES)}.")
     ours = isinstance(optimizer, Optimizer8bit)
     if ours:
-        core_of(optimizer).require_whole("A conversion")
+        shard_set_of(optimizer).require_whole("A conversion")
 
     # All that can fail happens to a stand-in.
     draft = cls.__new__(cls)
@@ -72,16 +72,16 @@ def convert_with(
     draft.defaults = defaults | options
     draft.param_groups = [_with_options(group, defaults, options) for group in groups]
     adopt(draft, {} if ours else cls([torch.zeros(1, 1)]).defaults)
-    core = core_of(draft)
-    core.fp32_params |= fp32_params | already_fp32
+    shard_set = shard_set_of(draft)
+    shard_set.fp32_params |= fp32_params | already_fp32
     for group in draft.param_groups:
         if group["codec"] == "dynamic":
-            core.fp32_params |= embeddings.intersection(group["params"])
+            shard_set.fp32_params |= embeddings.intersection(group["params"])
     if ours:
-        earlier = core_of(optimizer)
+        earlier = shard_set_of(optimizer)
         earlier.require_finished_step()
-        core.fp32_params |= earlier.fp32_params
-        core.skipped, core.clip = earlier.skipped, earlier.clip
+        shard_set.fp32_params |= earlier.fp32_params
+        shard_set.skipped, shard_set.clip = earlier.skipped, earlier.clip
     if any(optimizer.state.values()):
         saved = saving.write(optimizer, as_shares=False) if ours else _plain_state_dict(optimizer)
         loading.stage(draft, saved).commit()
@@ -91,8 +91,8 @@ def convert_with(
         group.update(converted)
     vars(optimizer).update(vars(draft), param_groups=optimizer.param_groups)
     vars(optimizer).pop("step", None)
-    optimizer.__class__, core.optimizer = cls, weakref.proxy(optimizer)
-    _torch_private.install_step_hooks(optimizer)
+    optimizer.__class__, shard_set.optimizer = cls, weakref.proxy(optimizer)
+    torch_private.install_step_hooks(optimizer)
     if not ours:
         choose_who_unscales(optimizer)
     return optimizer

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardq8 import _torch_private
+from shardq8._compat import torch_private
 from shardq8.errors import NoCounterpartError
-from shardq8.interop import bitsandbytes, peers
-from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.classes import BY_RULE_NAME
+from shardq8.optim.interop import bitsandbytes, peers
+from shardq8.optim.optimizer import Optimizer8bit
 
 _IN_TORCH: dict[type, type[Optimizer8bit]] = {
     getattr(torch.optim, name): cls
@@ -33,7 +33,7 @@ def counterpart(optimizer: Any) -> Counterpart:
     """Raises NoCounterpartError, with the reason, where a conversion would change what it does."""
     found = _by_class(optimizer)
     step = vars(optimizer).get("step")
-    if step is not None and not _torch_private.is_scheduler_wrapper(step):
+    if step is not None and not torch_private.is_scheduler_wrapper(step):
         raise NoCounterpartError(
             f"The step method of this {type(optimizer).__name__} was replaced. Convert it before "
             "that."

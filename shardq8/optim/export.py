@@ -9,13 +9,13 @@ from torch import Tensor
 
 from shardq8.codecs import FP32
 from shardq8.errors import CheckpointError
-from shardq8.optim.base import family_of
 from shardq8.optim.classes import BY_RULE_NAME
 from shardq8.optim.family import OPTION_NAMES
-from shardq8.placement import dtensor
+from shardq8.optim.optimizer import family_of
+from shardq8.optim.placement import dtensor
+from shardq8.optim.state import schema
 from shardq8.rules import Rule
 from shardq8.rules.base import Floats
-from shardq8.state import schema
 
 
 def export_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:

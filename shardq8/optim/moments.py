@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from shardq8 import _interrupts
 from shardq8._plain import plain
 from shardq8.errors import CheckpointError
-from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.core import core_of
+from shardq8.optim.optimizer import Optimizer8bit
+from shardq8.optim.shard import Shard
+from shardq8.optim.shard_set import shard_set_of
+from shardq8.optim.state import editing, fitting, param_state, schema
 from shardq8.optim.wrapping import with_inner
-from shardq8.state import editing, fitting, param_state, schema
-from shardq8.state.spec import ParamSpec
 
 
 @contextmanager
@@ -40,39 +40,39 @@ def moments(optimizer: Optimizer, param: Tensor) -> Iterator[dict[str, Any]]:
         yield holders[-1].state[param]
         return
 
-    core = core_of(ours)
-    core.require_finished_step()
-    spec = next(spec for spec in core.plan().specs if spec.param is param)
-    asked = spec.placement.owners.meet("shardq8.moments", spec.label)
-    if other := next((label for label in asked if label != spec.label), None):
+    shard_set = shard_set_of(ours)
+    shard_set.require_finished_step()
+    shard = next(shard for shard in shard_set.plan().shards if shard.param is param)
+    asked = shard.placement.owners.meet("shardq8.moments", shard.label)
+    if other := next((label for label in asked if label != shard.label), None):
         raise ValueError(
-            f"This rank called moments for {spec.label}, and another for {other}. Every rank must "
+            f"This rank called moments for {shard.label}, and another for {other}. Every rank must "
             "open the same parameters, in the same order."
         )
     with torch.no_grad():
-        stored = param_state.stored_in(fitting.usable(spec, ours.state.get(param, {})))
-        state = {"step": stored["step"].to("cpu", torch.float32), **_gathered(spec, stored)}
+        stored = param_state.stored_in(fitting.usable(shard, ours.state.get(param, {})))
+        state = {"step": stored["step"].to("cpu", torch.float32), **_gathered(shard, stored)}
         step = int(state["step"])
     yield state
 
     # Afresh, so that all of the state is this block's even if a step was taken inside it.
-    held = fitting.settled(spec, ours.state.get(param, {}))
-    if state.keys() != {"step", *spec.rule.torch_names}:
+    held = fitting.settled(shard, ours.state.get(param, {}))
+    if state.keys() != {"step", *shard.rule.torch_names}:
         raise ValueError(
-            f"moments stores {['step', *spec.rule.torch_names]} for {spec.label}, and the dict now "
-            f"holds {list(state)}. Nothing was changed. Keys of your own go in optimizer.state."
+            f"moments stores {['step', *shard.rule.torch_names]} for {shard.label}, and the dict "
+            f"now holds {list(state)}. Nothing was changed. Keys of your own go in optimizer.state."
         )
-    wholes = {name: state[name] for name in spec.rule.torch_names}
-    new_step = _checked(spec, wholes, state["step"])
-    if param_state.is_unstarted(spec.rule, held) and not (
+    wholes = {name: state[name] for name in shard.rule.torch_names}
+    new_step = _checked(shard, wholes, state["step"])
+    if param_state.is_unstarted(shard.rule, held) and not (
         new_step or any(values.any() for values in wholes.values())
     ):
         return
     with torch.no_grad(), _interrupts.deferred():
-        edited = fitting.usable(spec, held)
+        edited = fitting.usable(shard, held)
         if new_step != step:  # fp32 cannot hold every count
             edited["step"].fill_(new_step)
-        editing.write_from(wholes, spec, spec.codec, param_state.stored_in(edited))
+        editing.write_from(wholes, shard, shard.codec, param_state.stored_in(edited))
         param_state.keep(ours.state, param, edited)
 
 
@@ -80,20 +80,20 @@ def _holds(optimizer: Optimizer, param: Tensor) -> bool:
     return any(each is param for group in optimizer.param_groups for each in group["params"])
 
 
-def _gathered(spec: ParamSpec, stored: Mapping[str, Any]) -> dict[str, Tensor]:
-    like = {"dtype": torch.float32, "device": spec.param.device}
-    wholes = {name: torch.zeros(spec.param.shape, **like) for name in spec.rule.torch_names}  # type: ignore[call-overload]
-    editing.read_into(wholes, spec, spec.codec, stored)
-    return {name: spec.placement.owners.reduce(whole) for name, whole in wholes.items()}
+def _gathered(shard: Shard, stored: Mapping[str, Any]) -> dict[str, Tensor]:
+    like = {"dtype": torch.float32, "device": shard.param.device}
+    wholes = {name: torch.zeros(shard.param.shape, **like) for name in shard.rule.torch_names}  # type: ignore[call-overload]
+    editing.read_into(wholes, shard, shard.codec, stored)
+    return {name: shard.placement.owners.reduce(whole) for name, whole in wholes.items()}
 
 
-def _checked(spec: ParamSpec, wholes: Mapping[str, Any], step: object) -> int:
+def _checked(shard: Shard, wholes: Mapping[str, Any], step: object) -> int:
     def refused(name: str, rule: str) -> ValueError:
-        return ValueError(f"{name} of {spec.label} must {rule}. Nothing was changed.")
+        return ValueError(f"{name} of {shard.label} must {rule}. Nothing was changed.")
 
-    for slot, (name, values) in zip(spec.rule.slots, wholes.items(), strict=True):
-        if not isinstance(values, Tensor) or values.shape != spec.param.shape:
-            raise refused(name, f"be a tensor of shape {list(spec.param.shape)}")
+    for slot, (name, values) in zip(shard.rule.slots, wholes.items(), strict=True):
+        if not isinstance(values, Tensor) or values.shape != shard.param.shape:
+            raise refused(name, f"be a tensor of shape {list(shard.param.shape)}")
         if not slot.signed and (values < 0).any():
             raise refused(name, "not be negative")
     try:

@@ -6,7 +6,7 @@ from inspect import Parameter
 from typing import Any
 
 from shardq8.optim import arguments
-from shardq8.optim.base import Optimizer8bit, family_of
+from shardq8.optim.optimizer import Optimizer8bit, family_of
 
 
 def publish(cls: type[Optimizer8bit]) -> None:

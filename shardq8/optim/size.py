@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardq8.codecs import CORRECTION
-from shardq8.optim.base import Optimizer8bit
-from shardq8.optim.core import core_of
+from shardq8.optim.optimizer import Optimizer8bit
+from shardq8.optim.placement import dtensor
+from shardq8.optim.shard_set import shard_set_of
+from shardq8.optim.state.param_state import codec_of, others_in, stored_in
 from shardq8.optim.wrapping import with_inner
-from shardq8.placement import dtensor
-from shardq8.state.param_state import codec_of, others_in, stored_in
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _count(optimizer: Optimizer, sizes: Counter[str]) -> None:
         if isinstance(optimizer, Optimizer8bit) and state:
             # Between steps, ZeRO-3 keeps its partitions in no group.
             group = optimizer.defaults | groups.get(param, optimizer.param_groups[0])
-            rule = core_of(optimizer).family.rule(group)
+            rule = shard_set_of(optimizer).family.rule(group)
             others = others_in(rule, state)
             if codec := codec_of(rule, held):
                 kinds |= {field.name: field.kind for field in codec.fields(rule)}

@@ -23,7 +23,7 @@ import torch.distributed as dist
 import shardq8
 from shardq8._text import format_table
 from shardq8.checkpoint import folders, layouts
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint.store.storage import Location
 from shardq8.cli import main as command
 from tests import ranks
 from tests.checkpoint import s3

@@ -9,8 +9,9 @@ import pytest
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint import folders, storage
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint import folders
+from shardq8.checkpoint.store import storage
+from shardq8.checkpoint.store.storage import Location
 from tests import ranks
 from tests.checkpoint import kills
 from tests.checkpoint.common import both_layouts, sharded_run, snapshot

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shardq8
-from shardq8.checkpoint import manifest
-from shardq8.checkpoint.tensorfile import DTYPES
+from shardq8.checkpoint.format import manifest
+from shardq8.checkpoint.format.tensorfile import DTYPES
 from tests import ranks
 from tests.checkpoint.common import assert_refused, both_layouts, needs_trust, sharded_run, snapshot
 from tests.models import assert_identical, train
@@ -103,7 +103,7 @@ def test_ranks_must_load_the_same_checkpoint(tmp_path):
 def test_a_newer_format_asks_for_an_upgrade(layout, tmp_path, monkeypatch):
     run = sharded_run(1)
     with monkeypatch.context() as patch:
-        patch.setattr("shardq8.state.schema.FORMAT_VERSION", 2)
+        patch.setattr("shardq8.optim.state.schema.FORMAT_VERSION", 2)
         shardq8.save(tmp_path / "ckpt", *run, layout)
     assert_refused(tmp_path / "ckpt", *run, "version 2.*upgrade")
 

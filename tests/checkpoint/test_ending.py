@@ -5,7 +5,7 @@ import time
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint import sharded_write
+from shardq8.checkpoint.format import sharded_write
 from tests.checkpoint.common import sharded_run
 
 

@@ -12,9 +12,9 @@ from torch import nn
 
 import shardq8
 from shardq8.optim.classes import BY_RULE_NAME
-from shardq8.state import schema
+from shardq8.optim.state import schema
 from tests import ranks
-from tests.lightning.common import Plain, fit
+from tests.integrations.lightning.common import Plain, fit
 from tests.models import assert_identical, without_names
 
 FROZEN = Path(__file__).parent / "frozen"

@@ -18,7 +18,7 @@ from shardq8.callbacks import QuantizedCheckpoint
 from tests import ranks
 from tests.checkpoint import s3
 from tests.checkpoint.common import both_layouts
-from tests.lightning.common import Plain, Steps, fit
+from tests.integrations.lightning.common import Plain, Steps, fit
 from tests.models import assert_identical
 
 

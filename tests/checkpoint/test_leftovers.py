@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint import drafts, storage
+from shardq8.checkpoint.store import drafts, storage
 from tests import ranks
 from tests.checkpoint import s3
 from tests.checkpoint.common import sharded_run

@@ -14,8 +14,10 @@ import torch.distributed as dist
 from torch import nn
 
 import shardq8
-from shardq8.checkpoint import opened, reading, sharded_read
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint import reading
+from shardq8.checkpoint.format import sharded_read
+from shardq8.checkpoint.store import opened
+from shardq8.checkpoint.store.storage import Location
 from tests.checkpoint import races
 from tests.checkpoint.common import both_layouts, sharded_run, snapshot
 from tests.models import assert_identical, train

@@ -10,7 +10,7 @@ from torch import nn
 
 import shardq8
 from shardq8.checkpoint import folders
-from shardq8.checkpoint.storage import Location
+from shardq8.checkpoint.store.storage import Location
 from tests.checkpoint.common import both_layouts
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint import sharded_write
+from shardq8.checkpoint.format import sharded_write
 from tests import ranks
 from tests.checkpoint.common import both_layouts, sharded_run, snapshot
 from tests.kernels.cases import ELEMENTWISE

@@ -11,7 +11,9 @@ import pytest
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint import lines, manifest, opened, reading, sharded_read
+from shardq8.checkpoint import reading
+from shardq8.checkpoint.format import lines, manifest, sharded_read
+from shardq8.checkpoint.store import opened
 from shardq8.cli import main
 from shardq8.comm.group import Group
 from tests import ranks

@@ -7,10 +7,10 @@ import os
 
 import torch
 
-from shardq8.backends import compiler, cpu, cuda
-from shardq8.backends.cuda import nvrtc, runtime
-from shardq8.backends.work import NATIVE_DTYPES
 from shardq8.codecs import CODECS
+from shardq8.kernels import compiler, cpu, cuda
+from shardq8.kernels.cuda import nvrtc, runtime
+from shardq8.kernels.work import NATIVE_DTYPES
 from tests.kernels.cases import ALL, Case
 
 

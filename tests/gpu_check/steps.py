@@ -15,17 +15,17 @@ PROBE_SECONDS = 35
 """For each of two transports. The second is tried only if the first fails."""
 
 ON_RANKS = {
-    "the demo's model at each stage": ("gpus/test_main_job.py", "every_stage"),
-    "gradients": ("distributed/test_gradients.py", ""),
-    "the bits of one process": ("distributed/test_same_bits.py", ""),
-    "stage 3": ("engines/test_stage_3.py", ""),
-    "habits at stage 3": ("stage3/test_habits.py", ""),
-    "side streams in the model": ("gpus/test_side_branches.py", ""),
+    "the demo's model at each stage": ("integrations/lightning/test_main_job.py", "every_stage"),
+    "gradients": ("parallel/zero2/test_gradients.py", ""),
+    "the bits of one process": ("parallel/test_same_bits.py", ""),
+    "stage 3": ("parallel/fsdp/test_training.py", ""),
+    "habits at stage 3": ("parallel/fsdp/test_habits.py", ""),
+    "side streams in the model": ("parallel/test_side_branches.py", ""),
     "checkpoints": ("checkpoint/test_resharding.py", ""),
-    "stepping in backward": ("distributed/test_step_in_backward.py", ""),
-    "compression": ("distributed/test_compress.py", ""),
-    "groups of ranks": ("distributed/test_shard_size.py", ""),
-    "offload": ("gpus/test_offload.py", ""),
+    "stepping in backward": ("parallel/zero2/test_step_in_backward.py", ""),
+    "compression": ("parallel/wires/test_compress.py", ""),
+    "groups of ranks": ("parallel/test_shard_size.py", ""),
+    "offload": ("optim/state/test_offload.py", ""),
 }
 """A file of tests, and which of those that are marked `nccl` to take."""
 
@@ -56,7 +56,7 @@ def _kernels(is_rehearsal):
             tool, sanitized, lacking=needs_real or (None if found else f"{tool} is not installed")
         ),
         *contract.values(),
-        _tests("a step on a side stream", "test_side_streams.py", "", lacking=needs_real),
+        _tests("a step on a side stream", "parallel/test_side_streams.py", "", lacking=needs_real),
         _tests("graph capture", "optim/test_cuda_graphs.py", "real_graph", lacking=needs_real),
     ]
 

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import torch
 
-from shardq8.backends import cpu, cuda
+from shardq8.kernels import cpu, cuda
 from tests.kernels.emulator import emulated_cuda
 from tests.kernels.harness import CPU, Backend
 

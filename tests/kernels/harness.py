@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardq8.backends import census, kernel_for
-from shardq8.backends.work import PLAIN, Segment
+from shardq8.kernels import census, kernel_for
+from shardq8.kernels.work import PLAIN, Segment
 from shardq8.rules import Layerwise
 
 CPU = torch.device("cpu")

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from shardq8.backends import cuda
-from shardq8.backends.cuda import nvrtc
-from shardq8.backends.work import Variant
 from shardq8.codecs import CODECS
+from shardq8.kernels import cuda
+from shardq8.kernels.cuda import nvrtc
+from shardq8.kernels.work import Variant
 from shardq8.rules.adam import Adam
 from tests.kernels import nvidia
 

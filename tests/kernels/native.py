@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-from shardq8.backends import cache
+from shardq8.kernels import cache
 
 HERE = Path(__file__).parent
 

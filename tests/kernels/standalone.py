@@ -6,9 +6,9 @@ import subprocess
 
 import torch
 
-from shardq8.backends import table
-from shardq8.backends.work import PLAIN, split
 from shardq8.codecs import CORRECTION
+from shardq8.kernels import table
+from shardq8.kernels.work import PLAIN, split
 from tests.kernels import native
 from tests.kernels.harness import CPU, with_census
 

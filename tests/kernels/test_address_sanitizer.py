@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from shardq8.backends import compiler, cpu, cuda
-from shardq8.backends.work import Segment
+from shardq8.kernels import compiler, cpu, cuda
+from shardq8.kernels.work import Segment
 from tests.kernels import emulator, standalone
 from tests.kernels.cases import ADAMW, CORRECTED, HALF_WEIGHTS, Case, over
 from tests.kernels.harness import mixed_segments, random, random_segment

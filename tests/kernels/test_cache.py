@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from shardq8 import backends
-from shardq8.backends import cache, compiler
+from shardq8 import kernels
+from shardq8.kernels import cache, compiler
 from tests.kernels.cases import ADAMW
 from tests.kernels.harness import CPU
 
@@ -136,7 +136,7 @@ def test_odd_characters_in_the_paths_of_cache_and_compiler(tmp_path, monkeypatch
     wrapper.chmod(0o700)
     monkeypatch.setenv("CXX", str(wrapper))
     monkeypatch.setenv("SHARDQ8_CACHE_DIR", str(odd / "line\nbreak"))
-    backends.fused_kernel(ADAMW.variant, CPU)
+    kernels.fused_kernel(ADAMW.variant, CPU)
     assert len(list((odd / "line\nbreak").glob("*.so"))) == 1
 
 

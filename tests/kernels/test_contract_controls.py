@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from shardq8.backends import census
-from shardq8.backends.work import Controls
+from shardq8.kernels import census
+from shardq8.kernels.work import Controls
 from tests.kernels.cases import ADAMW, CORRECTED, Case, over
 from tests.kernels.harness import (
     assert_same_segments,

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from shardq8.backends import cpu
-from shardq8.backends.work import PLAIN, Segment
+from shardq8.kernels import cpu
+from shardq8.kernels.work import PLAIN, Segment
 from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, LR, over
 from tests.kernels.harness import (
     CPU,

@@ -6,14 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardq8 import backends
-from shardq8.backends import packets
-from shardq8.backends.packets import Pass, Run, Task
+from shardq8 import kernels
+from shardq8.kernels import packets
+from shardq8.kernels.packets import Pass, Run, Task
 from tests.kernels.harness import CPU, random, raw
 
 
 def coder(backend, dtype=torch.float32):
-    return backends.coder_for(backend.name, dtype, backend.device)
+    return kernels.coder_for(backend.name, dtype, backend.device)
 
 
 def encoded(backend, values, step=0, phase=0):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from shardq8.backends import reference
 from shardq8.codecs.dynamic import code_book
+from shardq8.kernels import reference
 from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, HALF_WEIGHTS, LR, RULES, Case, over
 from tests.kernels.harness import (
     assert_same_segments,

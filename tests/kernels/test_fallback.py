@@ -6,16 +6,16 @@ import warnings
 import pytest
 import torch
 
-from shardq8 import backends
-from shardq8.backends import cpu, kernel_for, reference, selfcheck
-from shardq8.backends.work import BackendError
+from shardq8 import kernels
+from shardq8.kernels import cpu, kernel_for, reference, selfcheck
+from shardq8.kernels.work import BackendError
 from tests.kernels.cases import ADAMW, EACH_CODEC, EACH_DTYPE, over
 from tests.kernels.harness import CPU, assert_same_segments, random_segment, train
 
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
-    monkeypatch.setattr(backends, "_warned_about", set())
+    monkeypatch.setattr(kernels, "_warned_about", set())
     kernel_for.cache_clear()
     yield
     kernel_for.cache_clear()
@@ -103,7 +103,7 @@ def test_a_device_without_a_kernel_warns():
 )
 def test_a_missing_nvrtc_is_named(monkeypatch, version, cause):
     monkeypatch.setattr(torch.version, "cuda", version)
-    monkeypatch.setattr(backends.cuda.runtime, "capability", lambda device: 90)
+    monkeypatch.setattr(kernels.cuda.runtime, "capability", lambda device: 90)
     with pytest.warns(RuntimeWarning, match=cause):
         kernel_for("auto", ADAMW.variant, torch.device("cuda", 0))
 
@@ -111,7 +111,7 @@ def test_a_missing_nvrtc_is_named(monkeypatch, version, cause):
 @pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="there is a driver")
 def test_a_missing_driver_is_named():
     with pytest.raises(BackendError, match="libcuda.so.1.*Install NVIDIA's driver"):
-        backends.cuda.driver.Module(b"", 0)
+        kernels.cuda.driver.Module(b"", 0)
 
 
 @over([*EACH_CODEC, EACH_DTYPE[0]])

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from shardq8.backends import compiler, cpu
+from shardq8.kernels import compiler, cpu
 from tests.kernels import standalone
 from tests.kernels.cases import ADAMW, HALF_WEIGHTS, Case, over
 from tests.kernels.harness import (

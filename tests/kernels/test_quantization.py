@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from shardq8 import dequantize, quantize
-from shardq8.backends import quantizer
-from shardq8.backends.work import BackendError
+from shardq8.kernels import quantizer
+from shardq8.kernels.work import BackendError
 from tests.kernels.harness import CPU, random
 
 

@@ -6,7 +6,7 @@ import random
 import torch
 
 from shardq8 import _rowmajor
-from shardq8.backends import table
+from shardq8.kernels import table
 
 
 def examples(count=400):

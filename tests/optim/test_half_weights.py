@@ -6,10 +6,10 @@ import torch
 import shardq8
 from shardq8 import AdamW8bit
 from shardq8.codecs.rounding import corrected
-from tests.engines import common as engines
-from tests.engines.common import Weights
 from tests.models import assert_identical
 from tests.optim.common import clones, parameters, params_of, snapshot, through_a_file, train
+from tests.optim.placement import common as engines
+from tests.optim.placement.common import Weights
 
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 

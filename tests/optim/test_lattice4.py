@@ -14,7 +14,7 @@ from shardq8 import AdamW8bit, CheckpointError
 from shardq8.cli import main
 from shardq8.optim.classes import BY_RULE_NAME
 from tests.checkpoint import common as checkpoints
-from tests.lightning.common import Plain, fit
+from tests.integrations.lightning.common import Plain, fit
 from tests.models import assert_identical, mlp
 from tests.optim.common import (
     clones,

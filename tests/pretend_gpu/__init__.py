@@ -20,7 +20,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardq8.backends import compiler
+from shardq8.kernels import compiler
 from tests.kernels import emulator, native
 from tests.pretend_gpu import races
 

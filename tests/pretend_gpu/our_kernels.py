@@ -10,8 +10,8 @@ import threading
 
 import torch
 
-from shardq8.backends import cpu, cuda, packets, quantizer
-from shardq8.backends.cuda import driver
+from shardq8.kernels import cpu, cuda, packets, quantizer
+from shardq8.kernels.cuda import driver
 
 _HOST = -1
 _launching = threading.local()

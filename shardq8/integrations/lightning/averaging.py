@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from shardq8.integrations.lightning import private_stage_3
 from shardq8.integrations.lightning.overrides import overridden
-from shardq8.placement import dtensor
+from shardq8.optim.placement import dtensor
 
 _CURRENT = "current_model_state"
 

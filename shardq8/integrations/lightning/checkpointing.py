@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from shardq8.checkpoint import layouts, restoring, sealed
+from shardq8.checkpoint import layouts, restoring
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.distributed.wrappers import Stage1Model
+from shardq8.checkpoint.format import sealed
 from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning import (
     bookmark,
@@ -25,7 +25,8 @@ from shardq8.integrations.lightning.common import CommonStrategy
 from shardq8.integrations.lightning.joint_save import JointSave
 from shardq8.integrations.lightning.preemption import Preemption
 from shardq8.integrations.lightning.progress import Progress
-from shardq8.optim.core import require_finished_steps
+from shardq8.optim.shard_set import require_finished_steps
+from shardq8.parallel.wrappers import Stage1Model
 
 _ORDER = "shardq8_gradient_order"
 

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardq8 import _torch_private
+from shardq8._compat import torch_private
 from shardq8._plain import plain_settings
-from shardq8.checkpoint import layouts, reading, single
-from shardq8.checkpoint.storage import PathLike
+from shardq8.checkpoint import layouts, reading
+from shardq8.checkpoint.format import single
+from shardq8.checkpoint.store.storage import PathLike
 from shardq8.comm.group import Group
-from shardq8.distributed import api, backward_step
-from shardq8.distributed.settings import Settings
+from shardq8.config import Settings
 from shardq8.integrations.lightning import registry, save_request
 from shardq8.integrations.lightning.private import StrategyInternals
-from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import as_selectors, checked_options
+from shardq8.optim.optimizer import Optimizer8bit
+from shardq8.parallel import api
+from shardq8.parallel.zero2 import in_backward
 
 
 class CommonStrategy(StrategyInternals):
@@ -112,7 +114,7 @@ class CommonStrategy(StrategyInternals):
             options["device_ids"] = ["cpu"]
         scaler = getattr(self._precision_in_use, "scaler", None)
         if self._settings.step_in_backward and scaler is not None and scaler.is_enabled():
-            raise ValueError(backward_step.NO_LOSS_SCALING)
+            raise ValueError(in_backward.NO_LOSS_SCALING)
         return api.wrap(module, self._chosen_settings(), self._group, options)
 
     def _chosen_settings(self) -> Settings:
@@ -124,7 +126,7 @@ class CommonStrategy(StrategyInternals):
         api.attach(wrapper, optimizers, options, self.fp32_state or (), guard_embeddings=guard)
         for optimizer in optimizers:  # Lightning refuses to clip for one that unscales by itself
             if isinstance(optimizer, Optimizer8bit):
-                _torch_private.leave_unscaling_to_the_scaler(optimizer)
+                torch_private.leave_unscaling_to_the_scaler(optimizer)
 
     def _shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
         """No collective of ours here: Lightning may ask on one rank alone."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardq8 import _torch_private
+from shardq8._compat import torch_private
 from shardq8.comm.group import Group
 from shardq8.integrations.lightning import private_signals
 from shardq8.integrations.lightning.private_loops import FitLoops
@@ -72,7 +72,7 @@ class Preemption:
     def _open_vote(self) -> None:
         if self._group.size > 1:
             prefix = f"shardq8/stop/{self._group.rank_zeros(secrets.token_hex(8))}"
-            connection = _torch_private.default_store().clone()  # type: ignore[attr-defined]
+            connection = torch_private.default_store().clone()  # type: ignore[attr-defined]
             store = dist.PrefixStore(prefix, connection)
             self._vote = StopVote(store, self._group.size, self._got_a_signal)
 

@@ -7,7 +7,7 @@ import importlib
 import warnings
 from typing import Any, NamedTuple
 
-from shardq8._library import Library, UnsupportedVersionError
+from shardq8._compat.library import Library, UnsupportedVersionError
 
 LIGHTNING = Library("lightning", "pytorch_lightning")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shardq8._library import Library
+from shardq8._compat.library import Library
 
 _lightning = Library("lightning", "pytorch_lightning")
 

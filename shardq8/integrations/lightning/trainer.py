@@ -10,14 +10,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardq8.checkpoint import restoring
-from shardq8.distributed import api, backward_step, meta
-from shardq8.distributed.model_layout import stage_3_layout
-from shardq8.distributed.settings import Settings
-from shardq8.distributed.wrappers import LocalModel
+from shardq8.config import Settings
 from shardq8.integrations.lightning import private
 from shardq8.integrations.lightning.averaging import Averaging
 from shardq8.integrations.lightning.checkpointing import CheckpointingStrategy, real_optimizers
 from shardq8.integrations.lightning.overrides import overridden
+from shardq8.parallel import api
+from shardq8.parallel.engine import stage_3_engine
+from shardq8.parallel.fsdp import meta_init
+from shardq8.parallel.wrappers import LocalModel
+from shardq8.parallel.zero2 import in_backward
 
 
 def _refuse_weights_among_hyperparameters(module: Any) -> None:
@@ -55,11 +57,11 @@ class TrainerStrategy(CheckpointingStrategy):
 
     def _after_all_ranks_batches(self, end_loop: Callable[[], Any]) -> Any:
         """A rank with fewer batches than another still holds rows that the other needs."""
-        stage_3_layout(self.lightning_module).forward.serve_the_others("its batches")
+        stage_3_engine(self.lightning_module).forward.serve_the_others("its batches")
         return end_loop()
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        layout = stage_3_layout(self.lightning_module) if self._stage_3_overrides else None
+        layout = stage_3_engine(self.lightning_module) if self._stage_3_overrides else None
         with layout.forward.uneven("a batch") if layout else nullcontext():
             return step(*args, **kwargs)
 
@@ -109,8 +111,8 @@ class TrainerStrategy(CheckpointingStrategy):
         if self.stage == 3:  # which moves one block at a time
             return
         assert self.model is not None
-        if meta.has_parameters(self.model):
-            raise ValueError(meta.NEEDS_STAGE_3)
+        if meta_init.has_parameters(self.model):
+            raise ValueError(meta_init.NEEDS_STAGE_3)
         super().model_to_device()
 
     def configure_ddp(self) -> None:
@@ -148,7 +150,7 @@ class TrainerStrategy(CheckpointingStrategy):
         if not (settings.step_in_backward and bound and bound > 0):
             return settings
         if self._trainer.gradient_clip_algorithm != "value":
-            raise ValueError(backward_step.NO_CLIPPING_BY_NORM)
+            raise ValueError(in_backward.NO_CLIPPING_BY_NORM)
         classes = type(self._trainer.lightning_module).__mro__
         is_custom = sum("configure_gradient_clipping" in vars(cls) for cls in classes) > 1
         if is_custom and settings.clip_value is None:
@@ -177,6 +179,8 @@ class TrainerStrategy(CheckpointingStrategy):
             module = self.lightning_module
             # A sharded model trains only where its rows are, so they stay there.
             # Moving a meta model would fail, and hide the error that ended the run.
-            stays = module is not None and (stage_3_layout(module) or meta.has_parameters(module))
+            stays = module is not None and (
+                stage_3_engine(module) or meta_init.has_parameters(module)
+            )
             with overridden(module, "cpu", lambda _: module) if stays else nullcontext():
                 super().teardown()

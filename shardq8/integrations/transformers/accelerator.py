@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from shardq8._compat import transformers_private
 from shardq8.checkpoint import undo
 from shardq8.comm.group import Group
-from shardq8.distributed import api
-from shardq8.distributed.settings import Settings
-from shardq8.distributed.unconverted import params_of
-from shardq8.distributed.wrappers import LocalModel, Stage1Model, Stage2Model, unwrapped
+from shardq8.config import Settings
 from shardq8.integrations.transformers import (
     accelerates_saves,
     folder,
-    private,
     refusals,
     state_files,
     subclassing,
 )
-from shardq8.optim.base import Optimizer8bit
 from shardq8.optim.convert import Selector
+from shardq8.optim.optimizer import Optimizer8bit
+from shardq8.parallel import api
+from shardq8.parallel.unconverted import params_of
+from shardq8.parallel.wrappers import LocalModel, Stage1Model, Stage2Model, unwrapped
 
 _EVERY_PROCESS_SAVES = (
     "Each holds a part of the optimizer's state, and they write one folder between them. Move the "
@@ -104,11 +104,11 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             wrappers.remove(earlier)
             api.release(earlier)
         # It may have been prepared before, as by an evaluation.
-        private.forget_preparation(model)
+        transformers_private.forget_preparation(model)
         self.unwrap_model(model, keep_fp32_wrapper=False)
         # That mode places, autocasts and compiles, and leaves out only DDP.
         module = super().prepare_model(model, device_placement, evaluation_mode=True)
-        private.forget_preparation(module)
+        transformers_private.forget_preparation(module)
         group.meet("accelerator.prepare")
         wrapper = api.wrap(module, request.settings, group, _ddp_options(self, request))
         wrappers.append(wrapper)
@@ -124,7 +124,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             if getattr(vars(bare).get("step"), "__self__", None) is bare:
                 del vars(bare)["step"]  # Accelerate's loss scaling leaves the class's method there
             api.attach(wrapper, [bare], request.options, request.fp32_state)
-        if optimizer in private.prepared_optimizers(self):
+        if optimizer in transformers_private.prepared_optimizers(self):
             return optimizer
         # Accelerate places state by way of `state_dict`, and ours is in place.
         placing = False if isinstance(bare, Optimizer8bit) else device_placement
@@ -167,7 +167,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
     def _save_whole(self, output_dir: str | None, args: Any, kwargs: Any) -> Any:
         group = self.shardq8.group
-        with private.optimizers_hidden(self) as optimizers:
+        with transformers_private.optimizers_hidden(self) as optimizers:
             saved = super().save_state(output_dir, *args, **kwargs)
         group.everyones(None)  # each rank writes its own random state
         with group.together():
@@ -203,15 +203,15 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         with (
             undo.undoing(self._copies()),
             contextlib.ExitStack() as loads,
-            private.optimizers_hidden(self) as optimizers,
+            transformers_private.optimizers_hidden(self) as optimizers,
             self.register_load_state_pre_hook(check_optimizers),
         ):
             super().load_state(input_dir, load_kwargs, **kwargs)
 
     def _copies(self) -> list[undo.Undo | undo.AttributesUndo]:
         """Accelerate loads one file after another, and any of them may turn out not to fit."""
-        schedulers = [each.scheduler for each in private.prepared_schedulers(self)]
-        models = map(undo.Undo, private.prepared_models(self))
+        schedulers = [each.scheduler for each in transformers_private.prepared_schedulers(self)]
+        models = map(undo.Undo, transformers_private.prepared_models(self))
         return [*models, undo.AttributesUndo(*schedulers, self.scaler)]
 
     def free_memory(self, *objects: Any) -> Any:

@@ -7,10 +7,10 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardq8.distributed import attaching
 from shardq8.integrations.transformers.accelerator import Request
 from shardq8.optim.convert import convert_with
-from shardq8.optim.core import core_of
+from shardq8.optim.shard_set import shard_set_of
+from shardq8.parallel import attaching
 
 
 class EngineAccelerator(Accelerator):  # type: ignore[misc]
@@ -36,7 +36,7 @@ def _convert(optimizer: Any, model: nn.Module, request: Request, flattens: bool)
         flattens: Whether the engine joins each group's parameters, which hides the small ones.
     """
     chosen = attaching.select_all(model, request.fp32_state)
-    chosen |= core_of(convert_with(optimizer, request.options, set(), set())).fp32_params
+    chosen |= shard_set_of(convert_with(optimizer, request.options, set(), set())).fp32_params
 
     def keeps_fp32(param: Tensor, group: dict[str, Any]) -> bool:
         size = getattr(param, "ds_numel", param.numel())  # deepspeed.zero.Init leaves it empty

@@ -5,9 +5,9 @@ from typing import Any
 
 from accelerate import DDPCommunicationHookType, DistributedType
 
-from shardq8.distributed import backward_step
-from shardq8.distributed.settings import Settings
-from shardq8.integrations.transformers import private
+from shardq8._compat import transformers_private
+from shardq8.config import Settings
+from shardq8.parallel.zero2 import in_backward
 
 NO_STAGE_3 = (
     "stage=3 is not available under a Trainer or an Accelerator, which have an FSDP2 mode of their "
@@ -28,7 +28,7 @@ def check_accelerator(accelerator: Any, settings: Settings) -> None:
             "such as shardq8.AdamW8bit, by itself."
         )
     if settings.step_in_backward and accelerator.scaler is not None:
-        raise ValueError(backward_step.NO_LOSS_SCALING)
+        raise ValueError(in_backward.NO_LOSS_SCALING)
     handler = accelerator.ddp_handler
     if settings.stage == 2 and handler and handler.comm_hook != DDPCommunicationHookType.NO:
         raise ValueError("Stage 2 does not use DDP, so it takes no comm hook. Use stage=1.")
@@ -43,7 +43,7 @@ def check_trainer(trainer: Any, settings: Settings) -> None:
         )
     if settings.step_in_backward and args.max_grad_norm > 0:
         raise ValueError(
-            backward_step.refusal(
+            in_backward.refusal(
                 f"Clipping by the global norm, with max_grad_norm={args.max_grad_norm},",
                 "It is on by default: set max_grad_norm=0 in TrainingArguments, and pass "
                 "clip_value=... if you want to clip",
@@ -63,7 +63,7 @@ def check_trainer(trainer: Any, settings: Settings) -> None:
 
 
 def check_unprepared(accelerator: Any) -> None:
-    if private.prepared_optimizers(accelerator):
+    if transformers_private.prepared_optimizers(accelerator):
         raise RuntimeError(
             "An optimizer has been prepared already. Call shardq8.transformers.shard before the "
             "first accelerator.prepare() or trainer.train()."

@@ -9,6 +9,7 @@ from typing import Any
 from torch import optim
 from transformers import Trainer
 
+from shardq8._compat.transformers_private import TrainerInternals, require_trainer_internals
 from shardq8._log import log
 from shardq8._text import printable
 from shardq8.checkpoint import layouts, reading, undo
@@ -23,8 +24,7 @@ from shardq8.integrations.transformers import (
     subclassing,
     trainers_saves,
 )
-from shardq8.integrations.transformers.private import TrainerInternals, require_trainer_internals
-from shardq8.optim.base import Optimizer8bit
+from shardq8.optim.optimizer import Optimizer8bit
 
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
 _EVERY_RANK_SHOULD_SAVE = "A callback that sets control.should_save must do so on all of them."

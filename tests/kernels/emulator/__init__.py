@@ -19,9 +19,9 @@ from unittest import mock
 import pytest
 import torch
 
-from shardq8 import backends
-from shardq8.backends import compiler, cuda, packets, selfcheck
-from shardq8.backends.cuda import libraries, nvrtc, runtime
+from shardq8 import kernels
+from shardq8.kernels import compiler, cuda, packets, selfcheck
+from shardq8.kernels.cuda import libraries, nvrtc, runtime
 from tests.kernels import native, nvidia
 
 FLAGS = (
@@ -97,7 +97,7 @@ def emulated_cuda():
     gpu = EmulatedGpu(load_driver_double())
     real_ordinal = runtime.ordinal
     with (
-        mock.patch.dict(backends.FUSED, cpu=cuda),
+        mock.patch.dict(kernels.FUSED, cpu=cuda),
         mock.patch.object(libraries, "driver", load_driver_double),
         mock.patch.multiple(nvrtc, **_AS_NVRTC),
         mock.patch.multiple(
@@ -131,9 +131,9 @@ def stand_in_for_the_driver(hollow):
 
 
 def _forget_kernels():
-    backends.kernel_for.cache_clear()
-    backends.quantizer_for.cache_clear()
-    backends.coder_for.cache_clear()
+    kernels.kernel_for.cache_clear()
+    kernels.quantizer_for.cache_clear()
+    kernels.coder_for.cache_clear()
 
 
 @functools.cache

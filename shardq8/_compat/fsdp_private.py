@@ -1,0 +1,272 @@
+"""Every use of a private name of FSDP2, DTensor or autograd that stage 3 makes.
+
+FSDP2 owns the streams, the buffers and the collectives. It shards a module of ours that holds one
+unit's rows and is never called, so none of its hooks run, and the user's modules stay as they were.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from shardq8._compat.library import Library
+
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+_torch = Library("torch")
+_needed = _torch.needed_for("stage 3")
+
+# These are too hot for a wrapper. Nothing but stage 3 imports this module.
+_torch.require(
+    torch._C,
+    *("DisableTorchFunctionSubclass", "_storage_address", "_has_storage"),
+    "_are_functorch_transforms_active",
+    "_will_engine_execute_node",
+    feature="stage 3",
+)
+_torch.require(DTensor, "_local_tensor", "_spec", feature="stage 3")
+without_overrides = torch._C.DisableTorchFunctionSubclass
+storage_address, has_storage = torch._C._storage_address, torch._C._has_storage  # type: ignore[attr-defined]
+GRAD: Any = Tensor.grad
+in_func_transform = torch._C._are_functorch_transforms_active
+
+
+@contextmanager
+def bookkeeping() -> Iterator[None]:
+    """Inside, no subclass of ours intercepts anything, and new tensors can later be trained."""
+    untransformed = _outside_transforms() if in_func_transform() else nullcontext()
+    with untransformed, torch.inference_mode(False), torch.no_grad(), without_overrides():
+        yield
+
+
+@_needed
+def _outside_transforms() -> AbstractContextManager[Any]:
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+@_needed
+def can_hook_saved_tensors() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+@_needed
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """Returns those in force, such as activation checkpointing's."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def each_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype=dtype))
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def parameters_in(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def children_in(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+@_needed
+def update_flat_weights(rnn: Any, name: str, weight: Tensor) -> None:
+    """Assigning the attribute would do this too, but takes only a leaf of autograd."""
+    if name in rnn._flat_weights_names:
+        index = rnn._flat_weights_names.index(name)
+        rnn._flat_weights[index], rnn._flat_weight_refs[index] = weight, weakref.ref(weight)
+
+
+def will_run(accumulator: Any) -> bool:
+    """Whether the running backward pass is to add to this parameter's `grad`."""
+    try:
+        return torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:  # autograd.grad is to return the gradient instead
+        return False
+
+
+def stored_grad(tensor: Tensor) -> Any:
+    """Returns the gradient that torch holds, whatever a subclass would show in its place."""
+    with without_overrides():
+        return GRAD.__get__(tensor)
+
+
+def store_grad(tensor: Tensor, grad: Tensor | None) -> None:
+    with without_overrides():
+        GRAD.__set__(tensor, grad)
+
+
+def gradient_hooks(param: Tensor) -> tuple[Any, Any]:
+    """Returns the dicts of `register_hook` and `register_post_accumulate_grad_hook`, or None."""
+    return param._backward_hooks, param._post_accumulate_grad_hooks
+
+
+def new_dtensor(cls: Any, rows: Tensor, shape: torch.Size, mesh: Any, placements: Any) -> Any:
+    """Unlike `from_local`, it leaves rows that are on the host where they are."""
+    strides = torch.empty(shape, device="meta").stride()
+    outline = torch.empty(rows.shape, dtype=rows.dtype, device="meta")
+    spec = DTensor.from_local(outline, mesh, placements, shape=shape, stride=strides)._spec
+    return cls(rows, spec, requires_grad=False)
+
+
+def dtensor_like(cls: Any, rows: Tensor, like: Any) -> Any:
+    spec = like._spec
+    if rows.dtype == spec.tensor_meta.dtype:
+        return cls(rows, spec, requires_grad=False)
+    return new_dtensor(cls, rows, spec.tensor_meta.shape, spec.mesh, spec.placements)
+
+
+def rows_in(dtensor: Any) -> Tensor:
+    return dtensor._local_tensor
+
+
+def shape_of(dtensor: Any) -> torch.Size:
+    return dtensor._spec.tensor_meta.shape
+
+
+def mesh_of(dtensor: Any) -> Any:
+    return dtensor._spec.mesh
+
+
+def replace_rows(dtensor: Any, rows: Tensor) -> None:
+    """Does for a DTensor what assigning to `data` does for a plain tensor."""
+    old = dtensor._local_tensor
+    if (old.dtype, old.device) != (rows.dtype, rows.device):
+        other = dtensor_like(type(dtensor), rows, dtensor)
+        with without_overrides():
+            Tensor.data.__set__(dtensor, other)  # type: ignore[attr-defined]
+        dtensor._spec = other._spec
+    dtensor._local_tensor = rows
+
+
+class Streams:
+    """FSDP2's streams and buffers in flight, which all units of a model share."""
+
+    @_needed
+    def __init__(self, mesh: Any) -> None:
+        self.mesh = mesh
+        self._root: Any = fully_shard(nn.Identity(), mesh=mesh)
+        self._state: Any = self._root._get_fsdp_state()
+        self._state._lazy_init()
+        self.context = self._state._comm_ctx
+        self.reducing: list[Any] = []
+        """FSDP2's groups that have started a reduction since the last `finish_reductions`."""
+
+    def _current(self) -> Any:
+        return self.context.device_handle.current_stream()
+
+    def gather_after_current_work(self) -> None:
+        """Gathers run ahead of the computation, unless the rows may have been written."""
+        current = self._current()
+        self.context.all_gather_copy_in_stream.wait_stream(current)
+        self.context.all_gather_stream.wait_stream(current)
+
+    def free_last_gather(self) -> None:
+        if last := self.context.all_gather_state:
+            self.context.all_gather_copy_in_stream.wait_event(last.event)
+            self.context.all_gather_stream.wait_event(last.event)
+            self.context.all_gather_state = None
+
+    def wait_for_reductions(self) -> None:
+        """Makes the current stream wait, and not the host."""
+        if self.reducing:
+            current = self._current()
+            current.wait_stream(self.context.reduce_scatter_stream)
+            current.wait_stream(self.context.all_reduce_stream)
+
+    @_needed
+    def finish_reductions(self) -> None:
+        self.wait_for_reductions()
+        self._state._state_ctx.manual_backward_finalization_active = False  # new torch asks
+        self._state._root_post_backward_final_callback()
+        while self.reducing:
+            self.reducing.pop().finalize_backward()
+
+
+class Carrier:
+    """Gathers one unit's weights and reduces their gradients, through a group of FSDP2's."""
+
+    @_needed
+    def __init__(self, streams: Streams, params: Sequence[Any]) -> None:
+        """The rows of each DTensor must begin a storage that has room for FSDP2's padding."""
+        self._streams = streams
+        holder: Any = nn.Identity()
+        names = [f"rows_{index}" for index in range(len(params))]
+        for name, param in zip(names, params, strict=True):
+            outline = torch.empty(shape_of(param), dtype=rows_in(param).dtype, device="meta")
+            holder.register_parameter(name, nn.Parameter(outline, requires_grad=False))
+        self._holder: Any = fully_shard(holder, mesh=streams.mesh, reshard_after_forward=True)
+        self._group: Any = self._holder._get_fsdp_state()._fsdp_param_group
+        self._group.comm_ctx = streams.context
+        self._records = self._group.fsdp_params
+        _torch.require(self._records[0], "_sharded_param_data", feature="stage 3")
+        for index, (name, param) in enumerate(zip(names, params, strict=True)):
+            rows, record = rows_in(param), self._records[index]
+            record.sharded_param = nn.Parameter(dtensor_like(DTensor, rows, param), False)
+            holder.register_parameter(name, record.sharded_param)
+            self.point_at(index, rows)
+        self._group.lazy_init()
+        # Nothing reads the holder, so FSDP2 need not swap its parameters back and forth.
+        _torch.require(self._group, "_to_unsharded", feature="stage 3")
+        self._group._to_unsharded = lambda: None
+        for index, (record, param) in enumerate(zip(self._records, params, strict=True)):
+            self.point_at(index, rows := rows_in(param))
+            # FSDP2 looks here for the whole gradient. It needs no memory for that.
+            record._unsharded_param = nn.Parameter(
+                rows.new_empty(()).expand(shape_of(param)), False
+            )
+
+    def point_at(self, index: int, rows: Tensor) -> None:
+        record = self._records[index]
+        record.sharded_param._local_tensor = rows
+        padded = record.padded_sharded_param_size.numel()
+        record._sharded_param_data = rows.as_strided((padded,), (1,))
+        if not (rows.is_cpu or rows.is_meta):  # a model may be dropped while a gather reads it
+            rows.record_stream(self._streams.context.all_gather_copy_in_stream)
+
+    def start_gather(self, dtypes: Sequence[torch.dtype | None], in_backward: bool) -> None:
+        """A weight whose entry in `dtypes` is None travels as it is stored."""
+        for record, dtype in zip(self._records, dtypes, strict=True):
+            record.param_dtype = dtype
+        phases = type(self._group._training_state)
+        self._group._training_state = phases.PRE_BACKWARD if in_backward else phases.FORWARD
+        self._group.unshard()
+
+    @_needed
+    def finish_gather(self) -> list[Tensor]:
+        """Returns new tensors that FSDP2 forgets, so that no use of them can meet freed memory."""
+        self._group.wait_for_unshard()
+        wholes = []
+        for record in self._records:
+            (padded,), record.all_gather_outputs = record.all_gather_outputs, []
+            wholes.append(padded.as_strided_(record._orig_size, record._contiguous_orig_stride))
+        return wholes
+
+    def reduce(self, wholes: dict[int, Tensor], earlier: Sequence[Any]) -> list[Any]:
+        """Empties `wholes`, which have one dtype. Returns DTensors with their means over ranks.
+
+        Each mean is added to its entry in `earlier`, unless that is None.
+        """
+        group, records = self._group, [self._records[index] for index in wholes]
+        group._orig_dtype = records[0].orig_dtype
+        for record, index, grad in zip(records, list(wholes), earlier, strict=True):
+            record._unsharded_param.grad = wholes.pop(index)
+            if grad is not None:
+                record.sharded_param.grad = grad
+        self._streams.reducing.append(group)
+        try:
+            group.post_backward()
+            return [record.sharded_param.grad for record in records]
+        except BaseException:
+            for record in records:
+                record._unsharded_param.grad = None
+            raise
+        finally:
+            for record in records:
+                record.sharded_param.grad = None

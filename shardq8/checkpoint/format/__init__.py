@@ -1,0 +1,1 @@
+"""The bytes of each kind of checkpoint, which docs/format.md specifies."""

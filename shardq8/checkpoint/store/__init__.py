@@ -1,0 +1,1 @@
+"""Files and folders on any file system, changed so that a kill loses nothing."""

@@ -1,0 +1,105 @@
+"""Files that are open for reading, which stay what they were when a save replaces their name."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import IO, TypeVar
+
+import torch
+
+from shardq8 import _rowmajor
+from shardq8.checkpoint.store.storage import Location
+from shardq8.comm.group import Group
+from shardq8.errors import CheckpointError
+
+REQUEST_BYTES = 1 << 25
+_REQUESTS_AT_ONCE = 8
+_MOST_BUFFERS = 1024  # in one system call
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+
+
+def concurrently(work: Callable[[_Task], _Result], tasks: Iterable[_Task]) -> Iterator[_Result]:
+    """Yields in order. An object store is fast only when several requests are under way."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "shardq8-read") as threads:
+        yield from threads.map(work, tasks)
+
+
+class Ranges:
+    """Reads parts of a file whose name is never used for other content."""
+
+    def __init__(self, location: Location, files: ExitStack) -> None:
+        self.location = location
+        self._file = files.enter_context(location.open()) if location.is_local else None
+        self.size = size_of(self._file) if self._file else location.size()
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if self._file is None:
+            size = sum(map(len, buffers))
+            content = memoryview(self.location.read(offset, offset + size))
+            _require_all(len(content), size)
+            for buffer in buffers:
+                buffer[:], content = content[: len(buffer)], content[len(buffer) :]
+            return
+        for start, stop in _rowmajor.spans(0, len(buffers), _MOST_BUFFERS):
+            size = sum(map(len, buffers[start:stop]))
+            _require_all(os.preadv(self._file.fileno(), buffers[start:stop], offset), size)
+            offset += size
+
+
+def _require_all(found: int, expected: int) -> None:
+    if found != expected:
+        raise CheckpointError("it is truncated")
+
+
+def size_of(file: IO[bytes]) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def whole(location: Location, files: ExitStack, most_bytes: int | None = None) -> IO[bytes]:
+    """The file itself, or a copy in memory of a remote one. It is open until `files` closes."""
+    file = files.enter_context(location.open()) if location.is_local else None
+    size = size_of(file) if file else location.size()
+    if most_bytes is not None and size > most_bytes:
+        raise CheckpointError(f"it is larger than the limit of {most_bytes} bytes")
+    if file:
+        return file
+    copy = _in_memory(size, files)
+    content = _mapped(copy, mmap.ACCESS_WRITE)
+
+    def download(span: tuple[int, int]) -> None:
+        part = location.read(*span)
+        _require_all(len(part), span[1] - span[0])
+        content[span[0] : span[1]] = part
+
+    list(concurrently(download, _rowmajor.spans(0, size, REQUEST_BYTES)))
+    return copy
+
+
+def rank_zeros(file: IO[bytes] | None, group: Group, files: ExitStack) -> IO[bytes]:
+    """Rank 0's file, of which the other ranks get a copy in memory."""
+    size = group.rank_zeros(size_of(file) if file else 0)
+    with group.together():
+        own = file if file and group.rank == 0 else _in_memory(size, files)
+        content = _mapped(own, mmap.ACCESS_COPY if group.rank == 0 else mmap.ACCESS_WRITE)
+    if size:
+        group.broadcast(torch.frombuffer(content, dtype=torch.uint8))
+    return own
+
+
+def _in_memory(size: int, files: ExitStack) -> IO[bytes]:
+    """A real file, since torch can map nothing else, and would otherwise copy it once more."""
+    file: IO[bytes]
+    if hasattr(os, "memfd_create"):
+        file = files.enter_context(os.fdopen(os.memfd_create("shardq8"), "r+b"))
+    else:
+        file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    file.truncate(size)
+    return file
+
+
+def _mapped(file: IO[bytes], access: int) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), 0, access=access) if size_of(file) else bytearray())

@@ -1,0 +1,60 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardq8.codecs import FP32, Codec
+from shardq8.kernels.work import Segment, Variant
+from shardq8.optim import noise
+from shardq8.optim.placement.base import Placement
+from shardq8.rules import Rule
+from shardq8.rules.muon import MuonWeights
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Shard:
+    """All that has been decided about one parameter."""
+
+    param: Tensor
+    name: str | None
+    position: int
+    """Among the optimizer's parameters. It seeds the rounding noise, so a resume depends on it."""
+    group: int
+    rule: Rule
+    codec: Codec
+    corrected: bool
+    """Whether the state holds what its 16-bit weights lack."""
+    stochastic: bool
+    backend: str
+    offload: bool
+    placement: Placement
+
+    @property
+    def label(self) -> str:
+        return label(self.name, self.position, self.param.size())
+
+    @property
+    def offloaded_from(self) -> torch.device | None:
+        """The GPU that steps this parameter, if its state is on the host."""
+        return self.param.device if self.offload and self.param.is_cuda else None
+
+    @property
+    def state_device(self) -> torch.device:
+        """Of all but the step count, which stays with the parameter."""
+        return torch.device("cpu") if self.offloaded_from else self.param.device
+
+    def variant(self, grad: torch.dtype) -> Variant:
+        """Of the kernel that writes the weights. For Muon it only adds a finished update."""
+        rule, codec = (MuonWeights(), FP32) if self.rule.needs_matrices else (self.rule, self.codec)
+        return Variant(rule, codec, self.param.dtype, grad, self.stochastic, self.corrected)
+
+    def segment(self, weight: Tensor, stored: Mapping[str, Tensor], variant: Variant) -> Segment:
+        place, at = self.placement, self.position
+        origin, seed = place.origin(self.param), noise.seed(at, stored)
+        return Segment(weight, stored, variant, place.start, place.stop, seed, at, origin)
+
+
+def label(name: str | None, position: int, shape: Sequence[int]) -> str:
+    """How messages speak of a parameter."""
+    return f"parameter {name!r}" if name else f"parameter {position} (shape {list(shape)})"

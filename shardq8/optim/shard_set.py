@@ -1,0 +1,333 @@
+"""The inside of an optimizer. The rest of the package works on this, and users never see it."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardq8 import _interrupts
+from shardq8._compat import torch_private
+from shardq8._plain import plain_settings
+from shardq8.codecs import FP32, Codec, codec_named, require_suited
+from shardq8.kernels.cuda import runtime
+from shardq8.kernels.work import NATIVE_DTYPES, Hyper
+from shardq8.nn import stable_parameters
+from shardq8.optim import checks
+from shardq8.optim import shard as shards
+from shardq8.optim.engine import Engine
+from shardq8.optim.family import OPTION_NAMES, Family
+from shardq8.optim.placement import deepspeed_flat, dtensor
+from shardq8.optim.shard import Shard
+from shardq8.optim.state.param_state import ParamState, codec_of
+from shardq8.optim.unfinished import Unfinished
+from shardq8.optim.update import controls, muon
+from shardq8.optim.update.clipping import PendingClip
+from shardq8.optim.update.controls import SkipCount
+from shardq8.optim.update.plan import Step, StepPlan
+from shardq8.rules import Layerwise, Rule
+
+Group = Mapping[str, Any]
+_options, _dtype = itemgetter(*OPTION_NAMES), attrgetter("dtype")
+_unfinished: "weakref.WeakKeyDictionary[ShardSet, Unfinished]" = weakref.WeakKeyDictionary()
+
+
+def shard_set_of(optimizer: Any) -> "ShardSet":
+    """An attribute without an underscore would be a promise to users."""
+    return optimizer._shard_set  # noqa: SLF001
+
+
+def require_finished_steps(models: Iterable[nn.Module]) -> None:
+    """For a save that may hold the weights alone, and so asks no optimizer."""
+    held = {id(p) for model in models for p in model.parameters()} if _unfinished else set()
+    for shard_set in _unfinished:
+        if not held.isdisjoint(map(id, shard_set.planned_params())):
+            shard_set.require_finished_step()
+
+
+class ShardSet:
+    def __init__(self, optimizer: Optimizer, family: Family) -> None:
+        # Users and engines assign its `param_groups` and `state`, so they are read at each use.
+        self.optimizer: Any = weakref.proxy(optimizer)
+        self.family, self.engine = family, Engine()
+        self.fp32_params: set[Tensor] = set()
+        self.clip, self.skipped = PendingClip(), SkipCount()
+        self.swap = deepspeed_flat.SwapDetector()
+        self.blank_names: dict[str, str] = {}
+        """The very strings that blank entries got as their codec. A load puts others there."""
+        self._admitted: dict[int, int] | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        """For when the state has been replaced."""
+        self._plan, self._outline = StepPlan([]), object()
+        self.is_blank = False
+        """Whether the state exists only because torch's `get_state_dict` asked for some."""
+        self._settings_in_backward: object = None
+        self._stepped_in_backward: list[Tensor] = []
+        _unfinished.pop(self, None)
+
+    def guard_state(self) -> None:
+        """A copy or a pickle holds plain dicts."""
+        states = self.optimizer.state
+        for group in self.groups():
+            rule = self.family.rule(group)
+            for param in filter(states.get, group["params"]):
+                if codec := codec_of(rule, states[param]):
+                    is_whole = not dtensor.is_dtensor(param)
+                    states[param] = ParamState(states[param], rule, codec, param.shape, is_whole)
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Copies, with the defaults for whatever a user's own dict lacks."""
+        defaults = self.optimizer.defaults
+        return [defaults | group for group in self.optimizer.param_groups]
+
+    @property
+    def needs_matrices(self) -> bool:
+        return self.family.rule(self.optimizer.defaults).needs_matrices
+
+    def params(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def planned_params(self) -> list[Tensor]:
+        """Those of the last step. They are known even if the optimizer is gone."""
+        return [shard.param for shard in self._plan.shards]
+
+    def holds(self, param: Tensor) -> bool:
+        return param in self.optimizer.state or id(param) in (self._admitted or ())
+
+    def names(self) -> dict[Tensor, str]:
+        """The model's names where we know the model, and otherwise those the user gave."""
+        names: dict[Tensor, str] = {}
+        for group in self.optimizer.param_groups:
+            names |= dict(zip(group["params"], group.get("param_names", ()), strict=False))
+            names |= {p: name for p in group["params"] if (name := self.engine.name(p))}
+        return names if len(set(names.values())) == len(names) else {}
+
+    def complete(self, group: dict[str, Any]) -> None:
+        """Fills in and checks a new param group."""
+        for key, value in self.optimizer.defaults.items():
+            group.setdefault(key, value)
+        group.update(plain_settings(group, self.optimizer.defaults))
+        if group["codec"] is None:
+            group["codec"] = self.optimizer.defaults["codec"]
+        checks.check_options(group)
+        rule = self.family.rule(group)
+        rule.hyperparameters(group)
+        require_suited(codec_named(group["codec"]), rule, self.family.name)
+        for param in group["params"]:
+            is_odd = param.requires_grad and param.dtype not in NATIVE_DTYPES
+            if is_odd or (rule.needs_matrices and param.dim() != 2):
+                position = list(map(id, self.params())).index(id(param))
+                label = shards.label(self.names().get(param), position, param.shape)
+                checks.check_dtype(param.dtype, label)
+                checks.check_matrix(param, label)
+        self.fp32_params |= stable_parameters().intersection(group["params"])
+        least_size = group["min_8bit_size"] if group["codec"] != "fp32" and rule.slots else None
+        self.swap.note(group["params"], least_size, self.fp32_params)
+
+    def require_whole(self, what: str) -> None:
+        if self.engine.ranks > 1:
+            raise RuntimeError(
+                f"{what} of a sharded optimizer would hold one rank's state alone. Call "
+                "shardq8.save, trainer.save_checkpoint or fabric.save on every rank."
+            )
+
+    def require_finished_step(self) -> None:
+        if why := _unfinished.get(self):
+            raise RuntimeError(why.value)
+
+    def use(self, engine: Engine) -> None:
+        self.engine, self._admitted, self._outline = engine, None, object()
+
+    def admit(self) -> None:
+        """Tells the layout if parameters have come, gone or been resized."""
+        params = self.params()
+        identities = dict(zip(map(id, params), map(Tensor.numel, params), strict=True))
+        if identities != self._admitted:
+            self._admitted = identities
+            try:
+                self.engine.admit(self.codecs(), self.needs_matrices)
+            except BaseException:
+                self._admitted = None
+                raise
+
+    def codecs(self) -> dict[Tensor, Codec]:
+        ruled = [(group, self.family.rule(group)) for group in self.groups()]
+        return {p: self._codec(p, group, rule) for group, rule in ruled for p in group["params"]}
+
+    def shards_for(self, groups: Sequence[Group]) -> list[Shard]:
+        """A record for each parameter, under these settings."""
+        for group in groups:
+            checks.check_options(group)
+        self.admit()
+        is_flat = self.swap.is_swapped(self.params())
+        place = functools.partial(self.engine.placement, undivided=self.needs_matrices)
+        names, position = self.names(), -1
+        found: dict[Tensor, Shard] = {}
+        for number, group in enumerate(groups):
+            rule = self.family.rule(group)
+            require_suited(codec_named(group["codec"]), rule, self.family.name)
+            for param in group["params"]:
+                position += 1
+                is_narrow = param.dtype != torch.float32
+                corrected = is_narrow and group["master_weights"]
+                shard = Shard(
+                    param,
+                    names.get(param),
+                    position,
+                    number,
+                    rule,
+                    self._codec(param, group, rule),
+                    corrected,
+                    is_narrow and group["stochastic_rounding"] and not corrected,
+                    group["backend"],
+                    group["offload"],
+                    deepspeed_flat.placement(param) if is_flat else place(param),
+                )
+                found.setdefault(param, shard)
+        return list(found.values())
+
+    def plan(self, groups: Sequence[Group] | None = None) -> StepPlan:
+        """The same one for as long as all that its records were made from stays the same."""
+        groups, params = groups or self.groups(), self.params()
+        outline = [
+            [(self.family.rule(group), len(group["params"]), _options(group)) for group in groups],
+            *(list(map(fact, params)) for fact in (id, type, Tensor.size, _dtype)),
+            len(self.fp32_params),
+        ]
+        if outline != self._outline:
+            self.admit()
+            # One that the model still has may come back, and then keeps its fp32 state.
+            self.fp32_params -= {
+                shard.param
+                for shard in self._plan.shards
+                if shard.codec == FP32
+                and not (self.holds(shard.param) or self.engine.name(shard.param))
+            }
+            self._plan = StepPlan(self.shards_for(groups))
+            self._outline = [*outline[:-1], len(self.fp32_params)]
+        return self._plan
+
+    def step(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        """Whatever can be refused is refused before the first weight changes."""
+        if not (follows_backward := _unfinished.get(self) is Unfinished.AWAITS_STEP):
+            self.require_finished_step()
+        elif not all(
+            p.grad is not None and self.engine.is_stepped(p) for p in self._stepped_in_backward
+        ):
+            _unfinished[self] = Unfinished.DISCARDED
+            self.require_finished_step()
+        groups, states, capturing = self.groups(), self.optimizer.state, runtime.is_capturing()
+        if is_first := not states:  # Accelerate swaps in DTensors after the parameters were given
+            self.fp32_params |= stable_parameters().intersection(self.params())
+        for group in groups if capturing else ():
+            checks.check_capture(group)
+        plan, hypers = self.plan(groups), self._hypers(groups)
+        self.engine.require_ready()
+        if self._settings_in_backward is not None:
+            left = [shard.param for shard in plan.shards if not self.engine.is_stepped(shard.param)]
+            plan = plan.part(None, left)
+        if is_blank := is_first and torch_private.called_by_dcp():
+            self.require_whole("state_dict()")
+        step = plan.bind(states, capturing, functools.partial(self._check_partitions, groups))
+        self.is_blank = is_blank
+        if is_blank:
+            return
+        scalars = controls.scalars(step, self.clip.take(step.params), loss_scale, found_inf)
+        start = self._prepared(plan, step, groups, hypers, scalars)
+        with _interrupts.deferred():
+            _unfinished[self] = Unfinished.FAILED_STEP
+            self.engine.step(plan.live_buckets(), start())
+            # Autograd cannot see a write through a pointer.
+            torch.autograd.graph.increment_version(step.params)
+            del _unfinished[self]
+        if follows_backward and _comparable(hypers) != self._settings_in_backward:
+            warnings.warn(
+                "A hyperparameter changed between backward and step(). With step_in_backward=True "
+                "that is too late for this step. Set it before the backward pass.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def begin_in_backward(self) -> Callable[[int, Sequence[Tensor]], None]:
+        """Returns the way to update a bucket's parameters. The caller publishes their weights."""
+        self.require_finished_step()
+        groups = self.groups()
+        plan, hypers = self.plan(groups), self._hypers(groups)
+        self._settings_in_backward, self._stepped_in_backward = _comparable(hypers), []
+
+        def update(bucket: int, params: Sequence[Tensor]) -> None:
+            part = plan.part(bucket, params)
+            step = part.bind(self.optimizer.state, False, lambda: None)
+            start = self._prepared(part, step, groups, hypers, controls.scalars(step))
+            _unfinished[self] = Unfinished.FAILED_BACKWARD
+            self._stepped_in_backward += (param for param in params if param.grad is not None)
+            start()(part.shards[0].placement.bucket)
+            torch.autograd.graph.increment_version(step.params)
+
+        return update
+
+    def end_in_backward(self) -> None:
+        _unfinished[self] = Unfinished.AWAITS_STEP
+
+    def _hypers(self, groups: Sequence[Group]) -> list[Hyper]:
+        return [_hyper(group, self.family.rule(group)) for group in groups]
+
+    def _check_partitions(self, groups: Sequence[Group]) -> None:
+        if self.swap.is_swapped(self.params()):
+            rule, name = self.family.rule(groups[0]), self.optimizer.__class__.__name__
+            needs_wholes = isinstance(rule, Layerwise) or rule.needs_matrices
+            self.swap.check_step(name, needs_wholes, _skips(groups))
+
+    def _prepared(
+        self,
+        plan: StepPlan,
+        step: Step,
+        groups: Sequence[Group],
+        hypers: Sequence[Hyper],
+        by_device: controls.ByDevice,
+    ) -> Callable[[], Callable[[int], None]]:
+        """Changes no weight. Returns the way to count the step and get its update of a bucket."""
+        # Every rank has the same groups, so all take a census or none does, whatever they own.
+        rule, skipped = self.family.rule(groups[0]), self.skipped if _skips(groups) else None
+        if (needs_norms := isinstance(rule, Layerwise)) or skipped is not None:
+            measured = [muon.MEASURING] * len(hypers) if rule.needs_matrices else hypers
+            by_device = controls.with_census(by_device, plan, step, measured, needs_norms, skipped)
+        states = self.optimizer.state
+        start = muon.prepare(step, states, groups) if rule.needs_matrices else step.start
+        return functools.partial(start, hypers, by_device)
+
+    def _codec(self, param: Tensor, group: Group, rule: Rule) -> Codec:
+        is_small = param.size().numel() < group["min_8bit_size"]
+        if is_small or param in self.fp32_params or not rule.slots:
+            return FP32
+        return codec_named(group["codec"])
+
+
+def _skips(groups: Sequence[Group]) -> bool:
+    return any(group["skip_nonfinite"] for group in groups)
+
+
+def _comparable(hypers: Sequence[Hyper]) -> object:
+    """Reading a learning rate on a GPU would wait for it, so its version stands in."""
+    return [(lr if not isinstance(lr, Tensor) else _mark_of(lr), *others) for lr, *others in hypers]
+
+
+def _mark_of(lr: Tensor) -> float:
+    return float(lr) if lr.is_cpu else torch_private.version(lr)
+
+
+def _hyper(group: Group, rule: Rule) -> Hyper:
+    """The kernel reads an fp32 tensor lr on its own device, so that the host need not."""
+    lr = group["lr"]
+    if isinstance(lr, Tensor):
+        lr = lr.view(()) if lr.is_cpu else lr.view(()).float()
+    else:
+        lr = float(lr)
+    return Hyper(lr, rule.hyperparameters(group), bool(group["maximize"]))

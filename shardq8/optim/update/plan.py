@@ -1,0 +1,187 @@
+"""Turns parameters into calls of kernels, by a plan that lasts until something changes."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardq8 import kernels
+from shardq8.kernels.work import Controls, Hyper, Kernel, Segment, Start
+from shardq8.optim import checks, noise
+from shardq8.optim.placement.base import Owners
+from shardq8.optim.shard import Shard
+from shardq8.optim.state import fitting, offload, param_state
+from shardq8.optim.state.param_state import ParamState
+from shardq8.optim.update.record import Record, signature
+
+States = MutableMapping[Tensor, Any]
+_grad = attrgetter("grad")
+
+
+class _Binding(NamedTuple):
+    """A checked parameter with its state. It holds while `signature` does."""
+
+    signature: object
+    segment: Segment
+    kernel: Kernel
+
+
+class _Batch(NamedTuple):
+    """The parameters that share a kernel, as the rows of one table."""
+
+    start: Start
+    device: torch.device
+    members: list[int]
+    """Each row's place among the parameters that have a gradient."""
+    rows: dict[int, tuple[int, int]]
+    """By bucket."""
+
+
+class Step(NamedTuple):
+    """A plan with one step's gradients."""
+
+    batches: list[_Batch]
+    shards: list[Shard]
+    params: list[Tensor]
+    grads: list[Tensor]
+
+    def measure(self, hypers: Sequence[Hyper], controls: Mapping[torch.device, Controls]) -> None:
+        """Adds every gradient to its device's census."""
+        for start, device, members, _ in self.batches:
+            measuring = controls[device]._replace(measuring=True)
+            start(self._grads_of(members), hypers, measuring)(0, len(members))
+
+    def _grads_of(self, members: list[int]) -> list[Tensor]:
+        return list(map(self.grads.__getitem__, members))
+
+    def start(
+        self, hypers: Sequence[Hyper], controls: Mapping[torch.device, Controls]
+    ) -> Callable[[int], None]:
+        """Counts the step, and returns the way to update a bucket."""
+        started = [
+            (start(self._grads_of(members), hypers, controls[device]), rows)
+            for start, device, members, rows in self.batches
+        ]
+
+        def update(bucket: int) -> None:
+            for update_rows, rows in started:
+                if bucket in rows:
+                    update_rows(*rows[bucket])
+
+        return update
+
+
+class StepPlan:
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.shards = shards
+        self._params = [shard.param for shard in shards]
+        self._is_direct = all(shard.placement.is_direct for shard in shards)
+        self._bindings: dict[Shard, _Binding] = {}
+        self._batches: list[_Batch] = []
+        self._record = Record([], [], [], [], {})
+        self._parts: dict[object, tuple[list[int], StepPlan]] = {}
+        self._offloading: set[torch.device | None] = {None}
+
+    @functools.cached_property
+    def by_owners(self) -> dict[Owners, list[Shard]]:
+        grouped = defaultdict(list)
+        for shard in self.shards:
+            grouped[shard.placement.owners].append(shard)
+        return grouped
+
+    def part(self, key: object, params: Sequence[Tensor]) -> "StepPlan":
+        """For some of the parameters. Under one key, it lasts while they stay the same."""
+        identities = list(map(id, params))
+        if key not in self._parts or self._parts[key][0] != identities:
+            chosen = set(identities)
+            self._parts[key] = (
+                identities,
+                StepPlan([s for s in self.shards if id(s.param) in chosen]),
+            )
+        return self._parts[key][1]
+
+    def live_buckets(self) -> Iterator[int]:
+        """Frozen ones stay home. Whether a gradient exists is no guide: ranks could disagree."""
+        for shard in self.shards:
+            if shard.param.requires_grad or shard.param.grad is not None:
+                yield shard.placement.bucket
+
+    def bind(self, states: States, capturing: bool, check: Callable[[], None]) -> Step:
+        """Refuses whatever can be refused, with `check` too, before any state changes."""
+        grads = list(map(_grad, self._params))
+        has_grad = [grad is not None for grad in grads]
+        shards = list(itertools.compress(self.shards, has_grad))
+        params = list(itertools.compress(self._params, has_grad))
+        grads = list(itertools.compress(grads, has_grad))
+        if self._is_direct and self._record.fits(has_grad, params, grads, states):
+            return Step(self._batches, shards, params, grads)
+        weights = [shard.placement.local(shard.param) for shard in shards]
+        grads = [s.placement.local_grad(s.param, g) for s, g in zip(shards, grads, strict=True)]
+        if not self._record.fits(has_grad, weights, grads, states):
+            self._rebind(shards, weights, grads, states, capturing, check)
+            self._batches = self._batched(shards, grads)
+            self._record = Record(has_grad, params, weights, grads, states)
+        return Step(self._batches, shards, params, grads)
+
+    def _rebind(
+        self,
+        shards: Sequence[Shard],
+        weights: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        states: States,
+        capturing: bool,
+        check: Callable[[], None],
+    ) -> None:
+        fresh = {}
+        for shard, weight, grad in zip(shards, weights, grads, strict=True):
+            held, binding = states.get(shard.param), self._bindings.get(shard)
+            if binding is None or binding.signature != signature(weight, grad, held):
+                if capturing:  # every replay would make the state afresh
+                    raise RuntimeError(f"Take one step of {shard.label} before capturing it.")
+                fresh[shard] = weight, grad, *_bind(shard, weight, grad, held or {})
+        if fresh:
+            check()
+            checks.check_disjoint(shards)
+            for gpu in self._offloading:  # the old bindings may be all that holds some state
+                offload.wait_for(gpu)
+            for gpu in {shard.offloaded_from for shard in fresh} - self._offloading:
+                assert gpu is not None
+                self._offloading.add(gpu)
+                offload.wait_before_freeing(self, gpu)
+            for shard, (weight, grad, segment, kernel, state) in fresh.items():
+                param_state.keep(states, shard.param, state)
+                noise.note(shard.param, state)
+                marks = signature(weight, grad, states[shard.param])
+                self._bindings[shard] = _Binding(marks, segment, kernel)
+
+    def _batched(self, shards: Sequence[Shard], grads: Sequence[Tensor]) -> list[_Batch]:
+        by_kernel = defaultdict(list)
+        for member, shard in sorted(enumerate(shards), key=lambda pair: pair[1].placement.bucket):
+            by_kernel[self._bindings[shard].kernel].append(member)
+        batches = []
+        for kernel, members in by_kernel.items():
+            rows = [
+                (self._bindings[shards[at]].segment, grads[at], shards[at].group) for at in members
+            ]
+            ranges: dict[int, tuple[int, int]] = {}
+            for row, member in enumerate(members):
+                bucket = shards[member].placement.bucket
+                ranges[bucket] = ranges.get(bucket, (row,))[0], row + 1
+            batches.append(_Batch(kernel.plan(rows), rows[0][0].weight.device, members, ranges))
+        return batches
+
+
+def _bind(
+    shard: Shard, weight: Tensor, grad: Tensor, held: Mapping[str, Any]
+) -> tuple[Segment, Kernel, ParamState]:
+    checks.check_tensors(shard, weight, grad)
+    state, variant = fitting.usable(shard, held), shard.variant(grad.dtype)
+    if shard.stochastic and "step" not in held:
+        state.update(noise.for_fresh_state(shard.param))
+    kernel = kernels.kernel_for(shard.backend, variant, weight.device)
+    return shard.segment(weight, param_state.for_kernels(state), variant), kernel, state

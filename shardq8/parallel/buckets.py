@@ -1,0 +1,120 @@
+"""Parameters that travel together, and how large such a bucket is."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from shardq8.comm.group import Group, device_of
+from shardq8.kernels import packets
+from shardq8.optim.placement.lanes import Lanes, OneLane, Transfer
+from shardq8.parallel.wires.base import Wire
+from shardq8.parallel.wires.compressed import CompressedWire, StepCount
+from shardq8.parallel.wires.direct import DirectWire
+from shardq8.parallel.wires.flat import FlatWire
+from shardq8.parallel.wires.packed import PackedWire, WholeBucketWire
+
+_MIB = 1 << 20
+_DDP_BYTES = 25 * _MIB
+DIRECT_ELEMENTS = 1 << 14
+"""The mean size of a message, from which sending directly pays."""
+
+
+def default_bytes(module: nn.Module, group: Group) -> int:
+    """Call it on every rank. On a GPU a collective costs host time whatever its size."""
+    device = device_of(module)
+    if device is None or device.type != "cuda":
+        return _DDP_BYTES
+    trainable = [param for param in module.parameters() if param.requires_grad]
+    model = sum(param.nbytes for param in trainable or module.parameters())
+    card = torch.cuda.get_device_properties(device).total_memory
+    agreed = torch.full((), bytes_on_gpu(model, card), device=group.device)
+    group.all_reduce(agreed, "MIN")  # the cards may differ
+    return int(agreed)
+
+
+def bytes_on_gpu(model: int, card: int) -> int:
+    """From the bytes of the trainable weights, and of the card's memory."""
+    # A small model gets four buckets, so that three overlap its backward pass. A large one gets
+    # about thirty, so that the two in flight take little memory.
+    return min(max(min(model // 4, _DDP_BYTES), model // 30, _MIB), card // 128)
+
+
+class Bucket:
+    def __init__(
+        self,
+        number: int,
+        members: dict[int, Tensor],
+        lanes: Lanes,
+        capacity: int,
+        group: Group,
+        step_count: StepCount | None,
+    ) -> None:
+        """With `step_count`, it travels compressed if it can."""
+        self.number, self.members, self.lanes = number, members, lanes
+        self._capacity, self._group = capacity, group
+        device = next((param.device for param in members.values()), torch.device("cpu"))
+        self._is_native, self._is_on_host = group.reduces_natively(device), device.type == "cpu"
+        self.most_in_flight = 1 if self._is_on_host and not step_count else 2
+        """A second collective keeps the network busy while the first is unpacked or decoded."""
+        self._step_count = step_count if self.is_compressible and group.size > 1 else None
+        multiple = packets.VALUES if self._step_count else 1
+        # The slack is for padding, which must not split a full bucket in two.
+        self._transfers = lanes.transfers(capacity + capacity // 4, multiple)
+        self._connect()
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every rank gets its whole gradients, as under DDP."""
+        return isinstance(self.lanes, OneLane) and self.lanes.owner is None
+
+    @property
+    def is_compressible(self) -> bool:
+        """Small tensors are not worth it, and Muon would amplify the error."""
+        return not isinstance(self.lanes, OneLane) and self.lanes.block % packets.VALUES == 0
+
+    def over(self, group: Group, step_count: StepCount | None) -> "Bucket":
+        members = dict(self.members)
+        return Bucket(self.number, members, self.lanes, self._capacity, group, step_count)
+
+    def remove(self, member: int) -> None:
+        """Its place stays empty, so that the others keep their owners."""
+        del self.members[member]
+        self._connect()
+
+    def before_update(self) -> None:
+        for wire in self.wires:
+            wire.before_update()
+
+    def gathers(self) -> list[Callable[[], Callable[[], object]]]:
+        """Each starts a collective, and returns the way to finish it."""
+        if self._group.size == 1:
+            return []
+        fills_it = self.wires and self.lanes.sizes == [self.lanes.width * self._group.size]
+        if (
+            fills_it
+            and self._is_native
+            and not self._step_count
+            and self.members[0].is_contiguous()
+        ):
+            return [self._gather_in_place]
+        return [wire.gather for wire in self.wires]
+
+    def _gather_in_place(self) -> Callable[[], object]:
+        flat, width = self.members[0].data.view(-1), self.lanes.width
+        return self._group.all_gather_into(flat, flat.narrow(0, self._group.rank * width, width))
+
+    def _connect(self) -> None:
+        self.wires = list(map(self._wire, self._transfers)) if self.members else []
+
+    def _wire(self, transfer: Transfer) -> Wire:
+        if self._step_count:
+            return CompressedWire(self._group, self.lanes, transfer, self.members, self._step_count)
+        messages = sum(patch.rows for patch in transfer.patches)
+        has_large_runs = transfer.columns * self._group.size >= messages * DIRECT_ELEMENTS
+        kind: type[Wire] = WholeBucketWire if transfer.columns == self.lanes.width else PackedWire
+        if isinstance(self.lanes, OneLane):
+            kind = FlatWire
+        if self._is_on_host and not self._is_native and has_large_runs and not self.is_replicated:
+            kind = DirectWire
+        return kind(self._group, self.lanes, transfer, self.members)

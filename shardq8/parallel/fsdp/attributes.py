@@ -1,0 +1,133 @@
+"""What acts on a sharded tensor itself, and not on its values: `data`, `grad`, hooks and the like.
+
+A handler that returns NotImplemented leaves its function to the ordinary route.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.distributed.tensor import DTensor
+
+from shardq8._compat import fsdp_private
+from shardq8.parallel.fsdp import functions, wholes
+from shardq8.parallel.fsdp.replaced import successor
+from shardq8.parallel.fsdp.rows import RowSplit
+from shardq8.parallel.fsdp.tensors import USE_GATHERED, Sharded, owner_of
+
+
+def rows_of(like: Sharded, value: Any, attribute: str) -> tuple[Tensor, bool]:
+    """Returns this rank's rows of an assigned value, and whether they are a view of a whole."""
+    split, shape = RowSplit.of(like), fsdp_private.shape_of(like)
+    value = successor(value)
+    if not isinstance(value, Tensor) or value.shape != shape:
+        raise RuntimeError(
+            f"At stage 3, `{attribute}` must stay a tensor of shape {list(shape)}. To resize a "
+            "layer, assign it a new nn.Parameter, or resize it before sharding."
+        )
+    if wholes.is_one_ranks(value) and attribute == "data":
+        wholes.refuse_one_ranks_write()
+    value = value.detach()
+    if isinstance(value, Sharded) and split.divides_like(RowSplit.of(value)):
+        return fsdp_private.rows_in(value), False
+    whole = value.full_tensor() if isinstance(value, DTensor) else wholes.plain(value[:])
+    return split.own_rows(whole), True
+
+
+def _set_data(sharded: Sharded, value: Any) -> Any:
+    """It takes other memory, as a plain tensor does, so an earlier `p.data` keeps its values."""
+    owner = owner_of(sharded)
+    if owner is not None and owner.stand_in is not None:
+        return NotImplemented
+    rows, is_part = rows_of(sharded, value, "data")
+    if rows is not fsdp_private.rows_in(sharded):
+        if not _is_only_cast(sharded, rows):
+            RowSplit.of(sharded).itinerary.note_computation()
+        with fsdp_private.bookkeeping():
+            if owner is None:
+                fsdp_private.replace_rows(sharded, rows.clone() if is_part else rows)
+            else:
+                owner.move_to(rows, copy=is_part)
+    return None
+
+
+def _is_only_cast(sharded: Sharded, rows: Tensor) -> bool:
+    """`Module.to` assigns `data` too, and one rank may move its own copy of a model."""
+    return (rows.dtype, rows.device) != (sharded.dtype, sharded.device)
+
+
+def _set_grad(sharded: Sharded, value: Any) -> None:
+    owner = owner_of(sharded)
+    if owner is not None and owner.backward.is_running and owner.replace_shown_grad(value):
+        return
+    if value is not None:
+        rows, is_part = rows_of(sharded, value, "grad")
+        with fsdp_private.bookkeeping():
+            if is_part or not isinstance(value, Sharded):
+                value = sharded.with_rows(rows.clone(memory_format=torch.contiguous_format))
+    fsdp_private.store_grad(sharded, value)
+
+
+def _require_grad(sharded: Sharded, requires_grad: bool = True) -> Sharded:
+    with fsdp_private.without_overrides():
+        has_changed = sharded.requires_grad != requires_grad
+        sharded.requires_grad = requires_grad
+    if has_changed and (owner := owner_of(sharded)) is not None:
+        owner.after_freezing_or_thawing()
+    return sharded
+
+
+def _register_hook(sharded: Sharded, hook: Callable[..., Any], after_accumulating: bool) -> Any:
+    if (owner := owner_of(sharded)) is None or not sharded.requires_grad:
+        raise RuntimeError("Only a parameter that requires a gradient takes a gradient hook.")
+    return owner.add_hook(hook, after_accumulating)
+
+
+def _refuse_memory(sharded: Sharded, *_: Any, **__: Any) -> Any:
+    owner = owner_of(sharded)
+    if owner is not None and owner.stand_in is not None:
+        return NotImplemented
+    raise RuntimeError(
+        "At stage 3 a weight has its whole memory only in the forward pass of its own block, and "
+        f"this code needs that memory. {USE_GATHERED}"
+    )
+
+
+def differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs autograd with nothing intercepted, and yet with `__torch_function__` left on."""
+
+    def edge(tensor: Tensor) -> Any:
+        tensor = successor(tensor)
+        if not isinstance(tensor, Sharded):
+            return wholes.plain(tensor)
+        if (owner := owner_of(tensor)) is None or not tensor.requires_grad:
+            raise RuntimeError("One of the differentiated tensors does not require grad.")
+        return GradientEdge(owner.accumulator, 0)
+
+    if function is torch.autograd.grad and kwargs.get("materialize_grads"):
+        grads = differentiate(function, args, kwargs | {"materialize_grads": False})
+        return tuple(
+            each.new_zeros(each.shape) if grad is None else grad
+            for each, grad in zip(args[1], grads, strict=True)
+        )
+    args, kwargs = functions.mapped((args, kwargs), edge)
+    return function(*args, **kwargs)
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    "set data": _set_data,
+    "get grad": lambda sharded: sharded.grad,
+    "set grad": _set_grad,
+    "delete grad": lambda sharded: _set_grad(sharded, None),
+    "set requires_grad": _require_grad,
+    "requires_grad_": _require_grad,
+    "detach_": lambda sharded: _require_grad(sharded, False),
+    "register_hook": lambda sharded, hook: _register_hook(sharded, hook, False),
+    "register_post_accumulate_grad_hook": lambda sharded, hook: _register_hook(sharded, hook, True),
+    "_has_compatible_shallow_copy_type": lambda *_: True,
+    "record_stream": lambda sharded, stream: fsdp_private.rows_in(sharded).record_stream(stream),
+    "__format__": lambda sharded, spec: format(sharded, spec),
+    **dict.fromkeys(("data_ptr", "untyped_storage", "storage", "set_", "resize_"), _refuse_memory),
+}

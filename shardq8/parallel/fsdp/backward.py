@@ -1,0 +1,266 @@
+"""Takes whole gradients from autograd, and leaves each rank its rows of their mean."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardq8._compat import fsdp_private, torch_private
+from shardq8.parallel.fsdp.gathering import Gatherer
+from shardq8.parallel.fsdp.itinerary import Event, Kind
+from shardq8.parallel.fsdp.max_norm import MaxNorm
+from shardq8.parallel.fsdp.rows import RowSplit
+from shardq8.parallel.fsdp.tensors import UNREDUCED, Sharded
+from shardq8.parallel.fsdp.units import Unit, Weight
+from shardq8.parallel.fsdp.usage import Usage
+from shardq8.parallel.zero2.home_stream import HomeStream
+
+
+class Backward:
+    def __init__(self, split: RowSplit, streams: fsdp_private.Streams, gatherer: Gatherer) -> None:
+        self._split, self._streams, self._gatherer = split, streams, gatherer
+        self._usage = Usage(split)
+        self._home = HomeStream()
+        """That of the parameters' nodes, on which all reductions start."""
+        self._home.move_to_current(None if split.device.type == "cpu" else split.device)
+        self.root: Unit | None = None
+        """Its gradients wait for the end, so the ranks may use any of its weights at any time."""
+        self.replicated: list[Tensor] = []
+        """The parameters of which every rank holds all."""
+        self.max_norms: list[MaxNorm] = []
+        self.syncs = self.forward_synced = True
+        self.is_running = False
+        """It stays true after a pass that raised, until `recover`."""
+        self._with_unreduced: set[Unit] = set()
+        self._used_replicated: set[Tensor] = set()
+        self._passes: set[int] = set()
+        self._has_gradients = False
+        self._waiting: set[Unit] = set()
+        self._reduced: dict[Unit, None] = {}
+        self._used: set[Weight] = set()
+        self._had_no_grad: set[Weight] = set()
+
+    def begin(self) -> None:
+        """Every hook calls it, since none is sure to be the first."""
+        if (number := torch_private.backward_id()) not in self._passes and number != -1:
+            if not self._passes:
+                self._split.may_be_written = True
+            self._passes.add(number)
+            self.is_running = True
+            torch_private.after_backward(self._end)
+
+    def take_or_expect(
+        self, unit: Unit, indices: Sequence[int], grads: Sequence[Tensor | None]
+    ) -> bool:
+        """Returns whether it took the gradients of one call, which autograd then need not pass on.
+
+        Autograd would hold them whole until the unit's other calls have theirs too. That is what
+        a user's hook or `autograd.grad` needs, and then they come to `receive` one by one.
+        """
+        self.begin()
+        self._waiting.add(unit)
+        weights = [unit.weights[index] for index in indices]
+        if unit.awaited or not (self._home.is_current and all(map(_will_just_accumulate, weights))):
+            unit.awaited.update(indices)
+            return False
+        self._has_gradients = True
+        for weight, grad in zip(weights, grads, strict=True):
+            if grad is not None and weight.trains:
+                _add_to_pending(weight, grad)
+        if unit is not self.root:
+            self._complete(unit)
+        return True
+
+    def receive(self, weight: Weight, grad: Tensor | None) -> None:
+        unit = weight.unit
+        if grad is None and weight.index not in unit.awaited:
+            return
+        self.begin()
+        self._has_gradients = True
+        self._waiting.add(unit)
+        if grad is not None and weight.trains:
+            _add_to_pending(weight, grad)
+            _run_hooks_after_accumulating(weight)
+        if weight.index in unit.awaited:
+            unit.awaited.remove(weight.index)
+            if not unit.awaited and unit is not self.root:
+                self._complete(unit)
+
+    def note_replicated(self, param: Tensor) -> None:
+        self.begin()
+        self._has_gradients = True
+        self._used_replicated.add(param)
+
+    @property
+    def reduces(self) -> bool:
+        """DDP asks at the time of the forward pass, and FSDP2 at that of backward."""
+        return self.syncs or self.forward_synced
+
+    def _complete(self, unit: Unit) -> None:
+        self._waiting.discard(unit)
+        unit.awaited.clear()
+        if unit.call is None:
+            unit.wholes = None
+        if not self.reduces:
+            self._keep_unreduced(unit)
+            return
+        trained = "".join("01"[weight.trains] for weight in unit.weights)
+        description = f"backward through {unit.name}"
+        self._split.announce_event(Event(Kind.REDUCE, description, unit.number, trained))
+        self.reduce(unit)
+
+    def _keep_unreduced(self, unit: Unit) -> None:
+        for weight in unit.weights:
+            grad, weight.pending = weight.pending, None
+            if grad is not None:
+                self.add_unreduced(weight, grad)
+
+    def add_unreduced(self, weight: Weight, grad: Tensor) -> None:
+        """It goes with `grad`, so whatever drops or zeroes that drops this too."""
+        with fsdp_private.bookkeeping():
+            if weight.stored_grad is None:
+                weight.stored_grad = weight.param.with_rows(torch.zeros_like(weight.rows))
+            held = vars(fsdp_private.rows_in(weight.stored_grad))
+            held[UNREDUCED] = held[UNREDUCED] + grad if UNREDUCED in held else grad.detach()
+        self._with_unreduced.add(weight.unit)
+
+    def has_unreduced(self) -> bool:
+        grads = (weight.stored_grad for unit in self._with_unreduced for weight in unit.weights)
+        return any(
+            grad is not None and UNREDUCED in vars(fsdp_private.rows_in(grad)) for grad in grads
+        )
+
+    def reduce(self, unit: Unit) -> None:
+        """Every trainable weight takes part, so that the ranks' buffers match."""
+        self._with_unreduced.discard(unit)
+        self._reduced[unit] = None
+        by_dtype = defaultdict(list)
+        for weight in unit.weights:
+            if weight.trains:
+                by_dtype[weight.rows.dtype].append(weight)
+        with fsdp_private.bookkeeping():
+            for weights in by_dtype.values():
+                earlier = [fsdp_private.GRAD.__get__(weight.param) for weight in weights]
+                pairs = list(zip(weights, earlier, strict=True))
+                wholes = {w.index: self._take_whole_gradient(w, stored) for w, stored in pairs}
+                means = unit.carrier.reduce(wholes, earlier)
+                for (weight, stored), mean in zip(pairs, means, strict=True):
+                    if stored is None:
+                        mean.__class__ = Sharded
+                        fsdp_private.GRAD.__set__(weight.param, mean)
+                        self._had_no_grad.add(weight)
+
+    def _take_whole_gradient(self, weight: Weight, stored: Tensor | None) -> Tensor:
+        grad, weight.pending = weight.pending, None
+        if stored is not None:
+            earlier = vars(fsdp_private.rows_in(stored)).pop(UNREDUCED, None)
+            grad = grad if earlier is None else earlier if grad is None else earlier + grad
+        if grad is None:
+            return weight.rows.new_zeros(fsdp_private.shape_of(weight.param))
+        self._used.add(weight)
+        return grad
+
+    def _end(self) -> None:
+        if not self.is_running:
+            return
+        if self._has_gradients:
+            self._finish_gradients()
+        if self._has_gradients and self.reduces:
+            self._finish_reductions()
+        self._finish_pass()
+
+    def _finish_gradients(self) -> None:
+        left = set(self._waiting)
+        if self.reduces:
+            left |= self._with_unreduced
+            if self.root is not None and any(weight.trains for weight in self.root.weights):
+                left.add(self.root)
+        for unit in sorted(left, key=lambda unit: -unit.number):
+            self._complete(unit)
+        if not self.reduces:
+            return
+        self._split.announce_event(Event(Kind.END_OF_BACKWARD, "the end of backward"))
+        self._gatherer.after_backward()
+        self._streams.wait_for_reductions()
+        weights = [w for unit in self._reduced for w in unit.weights if w.trains]
+        replicated = [param for param in self.replicated if param.requires_grad]
+        here = [weight in self._used for weight in weights]
+        here += [p in self._used_replicated and p.grad is not None for p in replicated]
+        anywhere = self._usage.on_any_rank(here)
+        for weight, is_used in zip(weights, anywhere, strict=False):
+            if not is_used and weight in self._had_no_grad:
+                weight.stored_grad = None
+        flags = anywhere[len(weights) :]
+        self._average([param for param, is_used in zip(replicated, flags, strict=True) if is_used])
+        self._used_replicated.clear()
+        for each in self.max_norms:
+            each.apply_for_all_ranks()
+
+    @torch.no_grad()
+    def _average(self, params: Sequence[Tensor]) -> None:
+        by_dtype = defaultdict(list)
+        for param in params:
+            if param.grad is None:
+                param.grad = torch.zeros_like(param)
+            by_dtype[param.dtype].append(param.grad)
+        for grads in by_dtype.values():
+            flat = torch.cat([grad.reshape(-1) for grad in grads]) / self._split.world.size
+            if flat.numel():
+                self._split.world.all_reduce(flat)
+            for grad, mean in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
+                grad.copy_(mean.view_as(grad))
+
+    def before_reading_gradients(self) -> None:
+        if torch_private.in_backward():
+            self._streams.wait_for_reductions()
+        else:
+            self.recover()
+
+    def recover(self) -> None:
+        """Ends a pass that has raised. What it had not yet reduced is dropped."""
+        if self.is_running:
+            for unit in self._waiting:
+                for weight in unit.weights:
+                    weight.pending = None
+            self._gatherer.after_backward()
+            self._finish_reductions()
+            self._finish_pass()
+
+    def _finish_reductions(self) -> None:
+        self._streams.finish_reductions()
+        self._reduced, self._used, self._had_no_grad = {}, set(), set()
+
+    def _finish_pass(self) -> None:
+        for unit in self._waiting:
+            unit.awaited.clear()
+        self.is_running, self._has_gradients = False, False
+        self._passes, self._waiting = set(), set()
+        self._gatherer.hold_for_backward(())
+        if self.root is not None and self.root.call is None:
+            self.root.wholes = None
+        self._streams.wait_for_reductions()
+        self._streams.free_last_gather()
+
+
+def _will_just_accumulate(weight: Weight) -> bool:
+    has_hooks = any(weight.hooks) or any(weight.hooks_after_accumulating)
+    return not has_hooks and weight.trains and fsdp_private.will_run(weight.accumulator)
+
+
+def _add_to_pending(weight: Weight, grad: Tensor) -> None:
+    grad = grad.to_dense() if grad.is_sparse else grad
+    grad = grad if grad.dtype == weight.rows.dtype else grad.to(weight.rows.dtype)
+    weight.pending = grad if weight.pending is None else weight.pending + grad
+
+
+def _run_hooks_after_accumulating(weight: Weight) -> None:
+    """As under DDP, they see this rank's own gradient, and what they do to it is reduced."""
+    hooks = [hook for each in weight.hooks_after_accumulating for hook in each.values()]
+    if hooks and weight.pending is not None:
+        weight.pending, weight.shows_pending = weight.pending.clone(), True
+        try:
+            for hook in hooks:
+                hook(weight.param)
+        finally:
+            weight.shows_pending = False

@@ -1,0 +1,107 @@
+"""At stage 3, the submodules whose weights are gathered together."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from shardq8._compat import torch_private
+from shardq8.optim.convert import Selector, select_modules
+from shardq8.parallel.fsdp import meta_init
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_ALTERNATIVES = re.compile(r"expert|head|task|adapter|classifier|branch", re.IGNORECASE)
+
+
+def find_blocks(model: nn.Module, selectors: Sequence[Selector] | None) -> list[nn.Module]:
+    """Inner ones first. One that shares a weight with the rest of the model stays with the rest."""
+    chosen = set(_repeated(model) if selectors is None else _selected(model, selectors))
+    paths = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    uses = _uses(model)
+    return [
+        module
+        for module in inner_first(model)
+        if module in chosen
+        and module is not model
+        and (own := _uses(module))
+        and all(uses[key] == count * paths[module] for key, count in own.items())
+    ]
+
+
+def inner_first(model: nn.Module) -> list[nn.Module]:
+    below = [module for child in model.children() for module in inner_first(child)]
+    return list(dict.fromkeys([*below, model]))
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(param) for _, param in module.named_parameters(remove_duplicate=False))
+
+
+def _can_be_called(module: nn.Module) -> bool:
+    holders = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+    return not isinstance(module, holders) or type(module).forward is not nn.Module.forward
+
+
+def _repeated(module: nn.Module, name: str = "", is_optional: bool = False) -> Iterator[nn.Module]:
+    """Yields the outermost children of a container that have a sibling of their own class.
+
+    The ranks may choose between heads or experts. So in those, only a stack of layers that have
+    parts of their own is cut into blocks, as in a student and its teacher.
+    """
+    named = dict(module.named_children())
+    kinds = Counter(map(type, named.values()) if isinstance(module, _CONTAINERS) else ())
+    is_keyed = isinstance(module, nn.ModuleDict) and not all(map(str.isdigit, named))
+    is_named_so = bool(_ALTERNATIVES.search(name))
+    is_choice = is_keyed or (
+        isinstance(module, nn.ModuleList) and (is_named_so or _end_apart(module))
+    )
+    is_optional |= is_named_so
+    for child_name, child in named.items():
+        is_repeated = kinds[type(child)] > 1 and _can_be_called(child)
+        has_parts = next(child.children(), None) is not None
+        if is_repeated and not is_choice and (has_parts or not is_optional):
+            yield child
+        else:
+            yield from _repeated(child, child_name, is_optional or (is_repeated and is_choice))
+
+
+def _end_apart(layers: nn.ModuleList) -> bool:
+    """Whether they are linear layers of which none could take the output of the one before."""
+    return all(isinstance(layer, nn.Linear) for layer in layers) and all(
+        first.out_features != second.in_features for first, second in itertools.pairwise(layers)
+    )
+
+
+def rounded_by_autocast(block: nn.Module) -> set[Tensor]:
+    """Returns the weights that are probably operands of products: matrices, and their biases."""
+    found: set[Tensor] = set()
+    for module in block.modules():
+        own = dict(module.named_parameters(recurse=False))
+        matrices = {param for param in own.values() if param.dim() > 1}
+        if matrices and not isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.RNNBase):
+            found |= matrices | {param for name, param in own.items() if name.endswith("bias")}
+    return found
+
+
+def checked_blocks(module: nn.Module, selectors: Sequence[Selector] | None) -> list[nn.Module]:
+    """Refuses what cannot be sharded, while the model is still whole."""
+    if torch_private.names_ignored_by_ddp(module):
+        raise ValueError("Stage 3 shards every parameter, and cannot ignore any. Use stage=2.")
+    meta_init.initialisers(module)
+    return find_blocks(torch_private.uncompiled(module), selectors)
+
+
+def _selected(model: nn.Module, selectors: Sequence[Selector]) -> Iterator[nn.Module]:
+    for selector in selectors:
+        found = [each for each in select_modules(model, selector) if _can_be_called(each)]
+        if not found:
+            names = [name for name, each in model.named_modules() if name and _can_be_called(each)]
+            raise ValueError(
+                f"blocks={selector!r} matches no module that has a forward method. Names look "
+                f"like {names[:4]}."
+            )
+        # A pattern such as "layers.*" also fits all that is inside those layers.
+        inside = {inner for each in found for inner in each.modules() if inner is not each}
+        yield from (each for each in found if each not in inside)

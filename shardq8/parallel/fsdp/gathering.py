@@ -1,0 +1,99 @@
+"""When units are gathered, fetched ahead in backward, and dropped."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from shardq8._compat import fsdp_private, torch_private
+from shardq8.parallel.fsdp.itinerary import BACKWARD_GATHERS, Event, Kind
+from shardq8.parallel.fsdp.rows import RowSplit
+from shardq8.parallel.fsdp.units import Unit
+
+
+class Gatherer:
+    """What it fetches ahead depends only on the gathers so far, which are those of every rank."""
+
+    def __init__(self, split: RowSplit, streams: fsdp_private.Streams) -> None:
+        self._split, self._streams = split, streams
+        self._in_flight: tuple[Unit, str] | None = None
+        self._latest_in_backward: Unit | None = None
+        self._next_in_backward: dict[Unit, Unit] = {}
+        self._held_for_backward: set[Unit] = set()
+
+    def wholes(self, unit: Unit, autocast: torch.dtype | None) -> list[Tensor]:
+        form = unit.form_for(autocast)
+        if unit.wholes is not None and unit.form == form and unit.is_current:
+            return unit.wholes
+        unit.wholes = None
+        if torch_private.in_backward():
+            trained = next((weight for weight in unit.weights if weight.trains), None)
+            reduces = (
+                trained and trained.backward.reduces and fsdp_private.will_run(trained.accumulator)
+            )
+            kind = Kind.GATHER_IN_BACKWARD if reduces else Kind.GATHER_WITHOUT_REDUCING
+            event = Event(kind, f"backward through {unit.name}", unit.number, form)
+        else:
+            kind = Kind.GATHER if torch.is_grad_enabled() else Kind.GATHER_WITHOUT_GRAD
+            event = Event(kind, unit.name, unit.number, form)
+        self._split.announce_event(event)
+        unit.wholes = self.carry(unit, event)
+        unit.note_agreement()
+        return unit.wholes
+
+    def carry(self, unit: Unit, event: Event) -> list[Tensor]:
+        """Issues the collectives of this rank's event, or of another's."""
+        in_backward = event.kind in BACKWARD_GATHERS
+        with fsdp_private.bookkeeping():
+            if not (in_backward and self._in_flight == (unit, event.detail)):
+                self.forget_fetch_ahead()
+                self._start(unit, event.detail, in_backward)
+            self._in_flight = None
+            wholes = unit.carrier.finish_gather()
+            if unit.form != event.detail:
+                unit.wholes, unit.form = None, event.detail
+            if in_backward:
+                self._fetch_ahead_of(unit)
+            else:
+                self._latest_in_backward = None
+        return wholes
+
+    def _start(self, unit: Unit, form: str, in_backward: bool) -> None:
+        carrier = unit.carrier
+        if self._split.may_be_written:
+            self._streams.gather_after_current_work()
+            self._split.may_be_written = False
+        carrier.start_gather(unit.dtypes_in(form), in_backward)
+        self._in_flight = unit, form
+
+    def _fetch_ahead_of(self, unit: Unit) -> None:
+        """The next gather must be issued before this unit's reduction, or it would queue behind."""
+        if self._latest_in_backward is not None:
+            self._next_in_backward[self._latest_in_backward] = unit
+        self._latest_in_backward = unit
+        if (following := self._next_in_backward.get(unit)) is not None:
+            self._start(following, following.form, in_backward=True)
+
+    def forget_fetch_ahead(self) -> None:
+        """Call it on every rank."""
+        if self._in_flight is not None:
+            (unit, _), self._in_flight = self._in_flight, None
+            with fsdp_private.bookkeeping():
+                unit.carrier.finish_gather()
+
+    def after_backward(self) -> None:
+        """Call it on every rank."""
+        self.forget_fetch_ahead()
+        if self._latest_in_backward is not None:
+            self._next_in_backward.pop(self._latest_in_backward, None)
+        self._latest_in_backward = None
+
+    def hold_for_backward(self, units: Collection[Unit]) -> None:
+        """Drops the other blocks that a backward pass has gathered."""
+        for unit in self._held_for_backward.difference(units):
+            if unit.call is None:
+                unit.wholes = None
+        self._held_for_backward = set(units)
+
+    def is_holding(self, units: Collection[Unit]) -> bool:
+        return self._held_for_backward.issuperset(units)

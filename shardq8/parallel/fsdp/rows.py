@@ -1,0 +1,103 @@
+"""How stage 3 divides a tensor among the ranks: each holds a run of its rows."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+
+from shardq8._compat import fsdp_private
+from shardq8.comm.hybrid import Groups
+from shardq8.errors import LoneCallError
+from shardq8.optim.placement import dtensor
+from shardq8.parallel.fsdp.itinerary import ALLOW_DIFFERENCES, Event, Itinerary, Kind
+
+
+class RowSplit:
+    """One for each sharded model. Its tensors find it through their mesh."""
+
+    def __init__(self, groups: Groups, device: torch.device) -> None:
+        self.world, self.shard_group, self.device = groups.world, groups.shard_group, device
+        self.itinerary = Itinerary.of(groups.world)
+        self.mesh = _mesh(groups, device)
+        setattr(self.mesh, dtensor.ROW_SPLIT, self)
+        self.placements = (Replicate(), Shard(0))[-self.mesh.ndim :]
+        self.ranks_may_differ = False
+        """Whether the ranks may run different layers in training, and so must meet every time."""
+        self.steps = 0
+        """How often an optimizer has stepped. Its kernels change rows without counting that."""
+        self.may_be_written = True
+        """Whether any rows may have changed since the stream that gathers them last waited."""
+
+    @staticmethod
+    def of(sharded: Any) -> "RowSplit":
+        return getattr(fsdp_private.mesh_of(sharded), dtensor.ROW_SPLIT)
+
+    def divides_like(self, other: "RowSplit") -> bool:
+        return self is other or self.mesh.mesh.equal(other.mesh.mesh)
+
+    def announce(self, description: str) -> None:
+        """Comes before a collective that no other rank could join without making the same call."""
+        self.announce_event(Event(Kind.OTHER, description))
+
+    def announce_event(self, event: Event) -> None:
+        if self.ranks_may_differ:
+            self.itinerary.expect_nothing()
+        try:
+            self.itinerary.announce(event)
+        except LoneCallError as error:
+            if self.ranks_may_differ:
+                error.way_out = error.way_out.removesuffix(ALLOW_DIFFERENCES)
+            raise
+
+    def _most_rows(self, shape: torch.Size) -> int:
+        return -(-shape[0] // self.shard_group.size)
+
+    def holders(self, shape: torch.Size) -> int:
+        """Returns how many ranks have any rows. They are the first ones."""
+        return -(-shape[0] // self._most_rows(shape))
+
+    def own_rows(self, whole: Tensor) -> Tensor:
+        count = self._most_rows(whole.shape)
+        return whole[self.shard_group.rank * count : (self.shard_group.rank + 1) * count]
+
+    def padded(self, rows: Tensor, shape: torch.Size, device: torch.device, copy: bool) -> Tensor:
+        """Returns the rows at the start of memory that is as long as the largest rank's."""
+        full = (self._most_rows(shape), *shape[1:])
+        needed = (rows.storage_offset() + math.prod(full)) * rows.itemsize
+        is_fit = rows.is_contiguous() and rows.device == device and not rows.is_inference()
+        if is_fit and not copy and rows.untyped_storage().nbytes() >= needed:
+            return rows
+        return torch.zeros(full, dtype=rows.dtype, device=device)[: len(rows)].copy_(rows).detach()
+
+    def all_gather(self, own: Tensor) -> Tensor:
+        """Stacks every rank's tensor. Announce it first."""
+        sent = own.to(self.device).contiguous().view(-1).view(torch.uint8)
+        stacked = torch.empty(
+            self.shard_group.size, *own.shape, dtype=own.dtype, device=self.device
+        )
+        self.shard_group.all_gather_into(stacked.view(-1).view(torch.uint8), sent)()
+        return stacked.to(own.device)
+
+    def whole(self, rows: Tensor, shape: torch.Size) -> Tensor:
+        """Returns a new tensor with the rows of all ranks. Announce it first."""
+        full = (self._most_rows(shape), *shape[1:])
+        if len(rows) < full[0]:
+            rows = self.padded(rows, shape, rows.device, copy=True).as_strided(
+                (math.prod(full),), (1,)
+            )
+        whole = self.all_gather(rows.reshape(full)).flatten(0, 1)
+        return whole.detach() if len(whole) == shape[0] else whole[: shape[0]].clone()
+
+
+def _mesh(groups: Groups, device: torch.device) -> Any:
+    world, shard_group, replicas = (each.handle or dist.group.WORLD for each in groups)
+    assert world is not None
+    if groups.replicas.size == 1:
+        return DeviceMesh.from_group(world, device.type, mesh_dim_names=dtensor.OUR_MESH[1:])
+    ranks = torch.tensor(dist.get_process_group_ranks(world), device="cpu")
+    grid, both = ranks.view(-1, groups.shard_group.size), [replicas, shard_group]
+    return DeviceMesh.from_group(both, device.type, grid, mesh_dim_names=dtensor.OUR_MESH)  # type: ignore[arg-type]

@@ -1,0 +1,269 @@
+"""A unit's weights are gathered together. It is a block, or the root: all that is in no block."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
+
+from shardq8._compat import fsdp_private, torch_private
+from shardq8.parallel.fsdp.itinerary import Event, Kind
+from shardq8.parallel.fsdp.rows import RowSplit
+from shardq8.parallel.fsdp.tensors import IS_WEIGHT, ORIGINAL, OWNER, Sharded
+from shardq8.parallel.fsdp.wholes import with_gradient_to
+
+Hooks = dict[int, Callable[..., Any]]
+
+
+class Receiver(Protocol):
+    """What takes the gradients. backward.py has the one class."""
+
+    is_running: bool
+
+    @property
+    def reduces(self) -> bool: ...
+
+    def receive(self, weight: "Weight", grad: Tensor | None) -> None: ...
+
+    def add_unreduced(self, weight: "Weight", grad: Tensor) -> None: ...
+
+    def before_reading_gradients(self) -> None: ...
+
+
+class Weight:
+    """Everything that stage 3 knows about one sharded parameter."""
+
+    unit: "Unit"
+    index: int
+
+    def __init__(self, name: str, param: Sharded, split: RowSplit, backward: Receiver) -> None:
+        self.name, self.param, self.split, self.backward = name, param, split, backward
+        self.slots: list[tuple[nn.Module, str]] = []
+        """The modules that hold the parameter, and their names for it."""
+        self.stand_in: Tensor | None = None
+        """The gathered copy that those modules hold for now."""
+        self.is_exposed = False
+        """Whether the stand-in's `data` was taken, through which a write leaves no trace."""
+        self.may_be_narrow = False
+        """Whether it has been used only as autocast would round it, and so can travel rounded."""
+        self.pending: Tensor | None = None
+        """This rank's whole gradient, until it is reduced."""
+        self.hooks: list[Hooks] = []
+        self.hooks_after_accumulating: list[Hooks] = []
+        self.shows_pending = False
+        self._accumulator: Any = None
+        # Weak, since autograd's node holds the parameter where the garbage collector cannot see.
+        vars(param)[OWNER] = weakref.ref(self)
+        vars(param).setdefault(ORIGINAL, param)
+        vars(self.rows)[IS_WEIGHT] = True
+        self._follow_requires_grad()
+
+    @property
+    def rows(self) -> Tensor:
+        return fsdp_private.rows_in(self.param)
+
+    @property
+    def accumulator(self) -> Any:
+        """Autograd's node for the parameter, where we take the gradient before it is stored."""
+        if self._accumulator is None:
+            linked: Any = with_gradient_to(self.param, self.rows)
+            self._accumulator = linked.grad_fn.next_functions[0][0]
+            self._accumulator.register_prehook(_GradientTaker(self))
+        return self._accumulator
+
+    def _follow_requires_grad(self) -> None:
+        self.trains = self.param.requires_grad
+        if self.trains:
+            self.accumulator  # noqa: B018
+            self._watch_gradients()
+
+    def after_freezing_or_thawing(self) -> None:
+        self._follow_requires_grad()
+        self.unit.close_calls()
+
+    def add_hook(self, hook: Callable[..., Any], after_accumulating: bool) -> RemovableHandle:
+        held = self.hooks_after_accumulating if after_accumulating else self.hooks
+        if not held:
+            held.append(OrderedDict())
+        handle = RemovableHandle(held[-1])
+        held[-1][handle.id] = hook
+        self._follow_requires_grad()
+        return handle
+
+    def take_hooks_of(self, old: Tensor) -> None:
+        """Shares the dicts of a parameter from before sharding, whose handles so go on working."""
+        before, after = fsdp_private.gradient_hooks(old)
+        self.hooks += [before] if before else []
+        self.hooks_after_accumulating += [after] if after else []
+        self._follow_requires_grad()
+
+    def _watch_gradients(self) -> None:
+        """The user's hooks cannot be the parameter's own, since autograd would also pass None."""
+        with fsdp_private.without_overrides():
+            if self.hooks and not fsdp_private.gradient_hooks(self.param)[0]:
+                Tensor.register_hook(self.param, _HookRunner(self))
+
+    @property
+    def stored_grad(self) -> Any:
+        return fsdp_private.stored_grad(self.param)
+
+    @stored_grad.setter
+    def stored_grad(self, grad: Tensor | None) -> None:
+        fsdp_private.store_grad(self.param, grad)
+
+    def grad_during_backward(self) -> Tensor | None:
+        if self.shows_pending:
+            return self.pending
+        self.backward.before_reading_gradients()
+        return self.stored_grad
+
+    def replace_shown_grad(self, value: Tensor | None) -> bool:
+        """Returns whether a hook is running, to which `grad` is this rank's whole gradient."""
+        if self.shows_pending:
+            self.pending = value
+        else:
+            self.backward.before_reading_gradients()
+        return self.shows_pending
+
+    def put_in_modules(self, tensor: Tensor, instead_of: Tensor) -> None:
+        for module, name in self.slots:
+            held = fsdp_private.parameters_in(module)
+            if held.get(name) is not instead_of:
+                continue
+            held[name] = tensor
+            if isinstance(module, nn.RNNBase):  # which also keeps a list of its weights
+                fsdp_private.update_flat_weights(module, name, tensor)
+
+    def whole(self, purpose: str) -> Tensor:
+        """Returns all rows, outside autograd, from the unit's gathered copy if that will do."""
+        dtype, unit = self.rows.dtype, self.unit
+        with fsdp_private.bookkeeping():
+            if unit.wholes is not None and unit.is_current:
+                held = unit.wholes[self.index]
+                if held.dtype == dtype or torch_private.in_backward():
+                    return held.to(dtype)
+        description = f"{purpose} of {self.name}"
+        self.split.announce_event(Event(Kind.FETCH, description, unit.number, str(self.index)))
+        return self.fetch()
+
+    def fetch(self) -> Tensor:
+        with fsdp_private.bookkeeping():
+            return self.split.whole(self.rows, fsdp_private.shape_of(self.param))
+
+    def move_to(self, rows: Tensor, copy: bool) -> None:
+        """Gives the parameter other memory, which may have another dtype or device."""
+        old, shape = self.rows, fsdp_private.shape_of(self.param)
+        padded = self.split.padded(rows, shape, rows.device, copy)
+        if not copy and padded is not rows:
+            rows.data, padded = padded, rows  # the assigned tensor stays an alias on every rank
+        vars(old).pop(IS_WEIGHT, None)
+        vars(rows := padded)[IS_WEIGHT] = True
+        fsdp_private.replace_rows(self.param, rows)
+        self.split.may_be_written, self.unit.wholes = True, None
+        if (old.dtype, old.device) == (rows.dtype, rows.device):
+            self.unit.point_at(self)
+        else:
+            self._accumulator = None
+            self._follow_requires_grad()
+            self.unit.after_a_cast()
+
+
+class _GradientTaker:
+    def __init__(self, weight: Weight) -> None:
+        self._weight = weakref.ref(weight)
+
+    def __call__(self, grads: tuple[Tensor | None]) -> tuple[None]:
+        if (weight := self._weight()) is not None:
+            (grad,) = grads
+            weight.backward.receive(weight, grad.full_tensor() if type(grad) is DTensor else grad)
+        return (None,)
+
+
+class _HookRunner:
+    """As under DDP, the user's hooks see this rank's own gradient, whole."""
+
+    def __init__(self, weight: Weight) -> None:
+        self._weight = weakref.ref(weight)
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None or (weight := self._weight()) is None:
+            return None
+        for hook in [hook for hooks in weight.hooks for hook in hooks.values()]:
+            if (changed := hook(grad)) is not None:
+                grad = changed
+        return grad
+
+
+class OpenCall(Protocol):
+    def close(self) -> None: ...
+
+
+class Unit:
+    def __init__(
+        self, name: str, number: int, weights: Sequence[Weight], streams: fsdp_private.Streams
+    ) -> None:
+        """`number` stands for it in the itinerary, and `name` in errors."""
+        self.name, self.number, self.weights, self._streams = name, number, weights, streams
+        self.split = weights[0].split
+        for index, weight in enumerate(weights):
+            weight.unit, weight.index = self, index
+        self.wholes: list[Tensor] | None = None
+        """The gathered weights, for as long as they may be needed."""
+        self.form = ""
+        """How they were last gathered. See `form_for`."""
+        self.call: OpenCall | None = None
+        self.awaited: set[int] = set()
+        """The weights whose gradients autograd is about to hand over."""
+        self._versions: list[int] = []
+        self.after_a_cast()
+
+    def after_a_cast(self) -> None:
+        self._carrier: fsdp_private.Carrier | None = None
+        self.is_at_home = all(weight.rows.device == self.split.device for weight in self.weights)
+
+    @property
+    def carrier(self) -> fsdp_private.Carrier:
+        if self._carrier is None:
+            if not self.is_at_home:
+                raise RuntimeError(
+                    f"Stage 3 trains {self.name} on {self.split.device}, and its weights have been "
+                    "moved. Move the model back."
+                )
+            self._carrier = fsdp_private.Carrier(
+                self._streams, [each.param for each in self.weights]
+            )
+        return self._carrier
+
+    def point_at(self, weight: Weight) -> None:
+        if self._carrier is not None:
+            self._carrier.point_at(weight.index, weight.rows)
+
+    def form_for(self, autocast: torch.dtype | None) -> str:
+        """Returns the 16-bit dtype and a digit for each weight that travels in it, or ""."""
+        if autocast is None:
+            return ""
+        are_narrow = [w.may_be_narrow and w.rows.dtype == torch.float32 for w in self.weights]
+        digits = "".join("01"[each] for each in are_narrow)
+        return f"{str(autocast).removeprefix('torch.')} {digits}" if any(are_narrow) else ""
+
+    def dtypes_in(self, form: str) -> list[torch.dtype | None]:
+        if not form:
+            return [None] * len(self.weights)
+        name, digits = form.split()
+        return [getattr(torch, name) if digit == "1" else None for digit in digits]
+
+    def note_agreement(self) -> None:
+        self._versions = [fsdp_private.version(weight.rows) for weight in self.weights]
+
+    @property
+    def is_current(self) -> bool:
+        """Whether no rows have been written since they were gathered."""
+        return self._versions == [fsdp_private.version(weight.rows) for weight in self.weights]
+
+    def close_calls(self) -> None:
+        if self.call is not None:
+            self.call.close()

@@ -1,0 +1,161 @@
+"""`compress`: gradients go to their owners in 8 bits, and the changes of the weights come back."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardq8 import _rowmajor, kernels
+from shardq8.comm.group import Group
+from shardq8.kernels import packets
+from shardq8.kernels.packets import Pass, Run, Task
+from shardq8.parallel.scheduler import Stages
+from shardq8.parallel.wires.base import Grads, Reduced, Wire, copy_each
+
+StepCount = Callable[[Tensor], Tensor | None]
+"""A parameter's, on its device. The dither follows it, and so a resumed run is exact."""
+
+_SECOND_PHASE = 0x9B05688C  # for what is encoded after the gradients, in the same step
+
+
+@dataclass(eq=False)
+class CompressedWire(Wire):
+    step_count: StepCount
+    _before: Tensor | None = None
+    """This rank's columns as they were before the update."""
+
+    def reduce(self, grads: Grads, dtype: torch.dtype) -> Callable[[], Reduced]:
+        group, columns = self.group, self.transfer.columns
+        sent = packets.empty(group.size * columns, self._device)
+        runs = self._all_runs(_dense(grads, dtype))
+        _run(dtype, Task(Pass.ENCODE, runs, sent, _phase_of(group)))
+        pending = group.all_to_all(sent, duplex=True)
+
+        def finish() -> Reduced:
+            lane = _mean_of(pending(), group.size, dtype)
+            return [(m, start, lane[at : at + count]) for m, start, at, count in self.own_runs]
+
+        return finish
+
+    def before_update(self) -> None:
+        self._before = torch.empty(self.transfer.columns, dtype=self._dtype, device=self._device)
+        copy_each(
+            pair
+            for member, start, column, count in self.own_runs
+            for pair in _rowmajor.pair_with(
+                self._before[column : column + count], self.members[member].data, start
+            )
+        )
+
+    def gather(self) -> Callable[[], None]:
+        """The owner takes its update back, and then adds the coded one as every rank does."""
+        before, self._before = self._before, None
+        changes = packets.empty(self.group.size * self.transfer.columns, self._device)
+        own = changes.view(self.group.size, -1)[self.group.rank]
+        weights = _dense({m: self.members[m] for m, *_ in self.own_runs}, self._dtype)
+        runs = [
+            Run(weights[m], start, count, column, self.step_count(self.members[m]))
+            for m, start, column, count in self.own_runs
+        ]
+        _run(self._dtype, Task(Pass.ENCODE_CHANGE, runs, own, _SECOND_PHASE, before=before))
+        self._put_back(weights)
+        wait = self.group.all_gather_into(changes, own, duplex=True)
+
+        def finish() -> None:
+            wait()
+            weights = _dense(self.members, self._dtype)
+            _run(self._dtype, Task(Pass.ADD, self._all_runs(weights), changes))
+            self._put_back(weights)
+
+        return finish
+
+    @property
+    def _device(self) -> torch.device:
+        return next(iter(self.members.values())).device
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return functools.reduce(torch.promote_types, {p.dtype for p in self.members.values()})
+
+    @functools.cached_property
+    def _places(self) -> list[tuple[int, int, int, int]]:
+        """A member, an element of it, how many from there on, and their place in the buffer."""
+        lanes, columns = self.lanes, self.transfer.columns
+        if columns == lanes.width:
+            return [(m, 0, lanes.sizes[m], lanes.offsets[m]) for m in self.members]
+        return [
+            (member, start + row * lanes.width, length, (rank + row) * columns + column)
+            for member, start, length, rank, rows, column in self.transfer.patches
+            for row in range(rows if member in self.members else 0)
+        ]
+
+    def _all_runs(self, tensors: Grads) -> list[Run]:
+        steps = {member: self.step_count(param) for member, param in self.members.items()}
+        return [Run(tensors[m], start, count, at, steps[m]) for m, start, count, at in self._places]
+
+    def _put_back(self, weights: Grads) -> None:
+        pairs = ((self.members[member], values) for member, values in weights.items())
+        copy_each((p, values) for p, values in pairs if values is not None and values is not p)
+
+
+def mean_across(
+    replicas: Group,
+    pieces: list[Tensor],
+    means: list[Tensor],
+    origins: Sequence[tuple[int, Tensor | None]],
+) -> Stages:
+    """`across.mean_across` in 8 bits. Each piece has its first index and its step count.
+
+    Every replica decodes the same bytes at the end, so their states stay identical.
+    """
+    if not pieces:
+        yield from (None, None)
+        return
+    dtype, size, runs, end = pieces[0].dtype, replicas.size, [], 0
+    for piece, (origin, step) in zip(pieces, origins, strict=True):
+        runs.append(Run(piece, 0, len(piece), end, step, origin))
+        end += len(piece) + -len(piece) % packets.VALUES
+    sent = packets.empty(end + -end % (size * packets.VALUES), pieces[0].device)
+    _run(dtype, Task(Pass.ENCODE, runs, sent, _phase_of(replicas)))
+    places = [slice(run.place, run.place + run.count) for run in runs]
+    pieces.clear()
+    runs.clear()
+    pending = replicas.all_to_all(sent, duplex=True)
+    yield
+    mean, own = _mean_of(pending(), size, dtype), sent.view(size, -1)[replicas.rank]
+    run = Run(mean, 0, len(mean), 0, origins[0][1], replicas.rank * len(mean))
+    _run(dtype, Task(Pass.ENCODE, [run], own, _SECOND_PHASE))
+    del mean, run
+    pending = replicas.all_gather_into(sent, own, duplex=True)
+    yield
+    means += map(_mean_of(pending(), 1, dtype).__getitem__, places)
+
+
+def _phase_of(group: Group) -> int:
+    """Spread evenly, so that the errors of ranks with like gradients cancel."""
+    return (group.rank << 32) // group.size
+
+
+def _mean_of(received: Tensor, sources: int, dtype: torch.dtype) -> Tensor:
+    mean = received.new_empty(
+        len(received) // sources // packets.BYTES * packets.VALUES, dtype=dtype
+    )
+    _run(dtype, Task(Pass.MEAN, [Run(mean, 0, len(mean), 0)], received, sources=sources))
+    return mean
+
+
+def _dense(tensors: Mapping[int, Tensor | None], dtype: torch.dtype) -> Grads:
+    """Each as it is, or a copy if a kernel cannot take it so."""
+    copies = {
+        member: torch.empty(each.shape, dtype=dtype, device=each.device)
+        for member, each in tensors.items()
+        if each is not None and not (each.dtype == dtype and each.is_contiguous())
+    }
+    copy_each((copy, tensors[member]) for member, copy in copies.items())  # type: ignore[misc]
+    return {**tensors, **copies}
+
+
+def _run(dtype: torch.dtype, task: Task) -> None:
+    kernels.coder_for("auto", dtype, task.packets.device)(task)

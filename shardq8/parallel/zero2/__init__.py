@@ -1,0 +1,1 @@
+"""Stage 2: each rank keeps only its own shard of each gradient."""

@@ -1,0 +1,179 @@
+"""Stage 2: as stage 1, but a rank keeps only its own part of each gradient."""
+
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardq8.codecs import FP32
+from shardq8.comm.group import device_of
+from shardq8.comm.hybrid import Groups
+from shardq8.config import Settings
+from shardq8.optim.placement.base import Placement
+from shardq8.optim.placement.lanes import OneLane
+from shardq8.optim.shard_set import ShardSet, shard_set_of
+from shardq8.optim.wrapping import with_inner
+from shardq8.parallel.bucketed import BucketedEngine
+from shardq8.parallel.buckets import Bucket
+from shardq8.parallel.engine import require_outside_backward
+from shardq8.parallel.zero2 import in_backward
+from shardq8.parallel.zero2.in_backward import BackwardStepper
+from shardq8.parallel.zero2.reducer import Reducer
+from shardq8.parallel.zero2.sharded_grad import ShardedGrad, spent_error, unreduced_error
+from shardq8.parallel.zero2.sparse import sparse_parameters
+
+
+@dataclass(frozen=True)
+class _WithItsGradient(Placement):
+    name: str | None = None
+    is_direct = False
+
+    def local_grad(self, param: Tensor, grad: Tensor) -> Tensor:
+        if not isinstance(grad, ShardedGrad) or grad.share.unreduced is not None:
+            error = unreduced_error()
+            error.add_note(f"It is the gradient of parameter {self.name!r}.")
+            raise error
+        return grad.share.values
+
+    def grad_for_norm(self, param: Tensor, grad: Tensor, order: float) -> Tensor:
+        values = self.local_grad(param, grad)
+        if isinstance(grad, ShardedGrad) and grad.share.spent is not None:
+            if order != 2:
+                raise spent_error()
+            return grad.share.for_norm
+        return values
+
+    def knows_norm(self, grad: Tensor) -> bool:
+        return isinstance(grad, ShardedGrad) and grad.share.norm is not None
+
+    def grad_shape(self, param: Tensor) -> tuple[int, ...]:
+        return (self.stop - self.start,)
+
+
+class Zero2Engine(BucketedEngine):
+    stage = 2
+
+    def __init__(
+        self, module: nn.Module, groups: Groups, bucket_bytes: int, settings: Settings
+    ) -> None:
+        super().__init__(module, groups, bucket_bytes)
+        self.stepper, self._compresses = None, settings.compress
+        if settings.step_in_backward:
+            self.stepper = BackwardStepper(self.group, self.shard_sets)
+            self.stepper.clip_value = settings.clip_value
+        step_count = functools.partial(_step_count, self.shard_sets) if settings.compress else None
+        # With several groups the slow links are those between them, and one coding is enough.
+        self._step_count = step_count if self.replicas == 1 else None
+        self.reducer = Reducer(groups, self.stepper, step_count)
+        self.reducer.home.move_to_current(device_of(module))
+        self._replicated: set[Tensor] = set()
+        """Those whose whole gradient every rank gets."""
+
+    @property
+    def description(self) -> str:
+        options = ", stepping in backward" * bool(self.stepper) + ", compressed" * self._compresses
+        return super().description + options
+
+    def check(self, optimizer: Optimizer) -> None:
+        if self.stepper:
+            in_backward.check_groups(optimizer.param_groups)
+        if self._compresses and shard_set_of(optimizer).needs_matrices and self.group.rank == 0:
+            warnings.warn(
+                "compress=True leaves Muon's matrices uncompressed, since Newton-Schulz would "
+                "amplify the error. The parameters of other optimizers are compressed.",
+                stacklevel=1,
+            )
+
+    def before_forward(self) -> None:
+        """Parameters may have been added to an optimizer, or unfrozen, since the last pass."""
+        self.reducer.abandon_failed_pass()
+        self.reducer.home.move_to_current(device_of(self.module))
+        for optimizer in list(self.unconverted):
+            self.leave_whole(optimizer)
+        for shard_set in list(self.shard_sets):
+            shard_set.admit()
+        # Those that no optimizer steps are reduced too, or norms would differ from rank to rank.
+        if spare := [p for p in self._names if p.requires_grad and not self.reducer.watches(p)]:
+            self._replicate(set(sparse_parameters(self.module)).intersection(spare))
+            self._spare.update(spare)
+            self._place(dict.fromkeys(p for p in spare if p not in self._replicated), False)
+
+    def leave_whole(self, optimizer: Optimizer) -> None:
+        super().leave_whole(optimizer)
+        groups = [group for each in with_inner(optimizer) for group in each.param_groups]
+        params = [param for group in groups for param in group["params"]]
+        if not all(map(self._names.__contains__, params)):
+            self._names = self.synchronised()
+        self._replicate(params)
+
+    def placement(self, param: Tensor, undivided: bool) -> Placement:
+        lane, owners = super().placement(param, undivided), self._owners
+        if param in self._replicated:
+            return lane
+        return _WithItsGradient(
+            lane.start, lane.stop, lane.owners, owners, lane.bucket, self.name(param)
+        )
+
+    def require_ready(self) -> None:
+        require_outside_backward()
+        self.reducer.require_idle()
+
+    def require_unstepped_gradients(self) -> None:
+        if self.stepper:
+            raise RuntimeError(in_backward.NO_CLIPPING_BY_NORM)
+
+    def is_stepped(self, param: Tensor) -> bool:
+        grad = param.grad
+        if isinstance(grad, ShardedGrad):
+            return grad.share.spent is not None and grad.share.unreduced is None
+        return grad is None
+
+    def stop(self) -> None:
+        self.reducer.stop()
+
+    def _replicate(self, params: Iterable[Tensor]) -> None:
+        if not (new := {p for p in params if p not in self._replicated and p in self._names}):
+            return
+        self._replicated |= new
+        kinds, sparse = defaultdict(list), set(sparse_parameters(self.module))
+        for param in filter(new.__contains__, reversed(self._names)):
+            if isinstance(param.grad, ShardedGrad):
+                param.grad = param.grad.full_tensor()
+            self.reducer.forget(param)
+            if param in sparse:
+                self.reducer.watch_sparse(param)
+            else:
+                kinds[param.dtype, param.device, param.requires_grad].append(param)
+        for alike in kinds.values():
+            self._fill(alike, functools.partial(OneLane, block=FP32.block, owner=None), self.group)
+        for shard_set in list(self.shard_sets):
+            shard_set.use(self)
+
+    def _add(self, bucket: Bucket) -> None:
+        if bucket.is_replicated:  # its weights never travel
+            self.reducer.watch(bucket, self._names)
+            return
+        super()._add(bucket)
+        # One gradient cannot be cut in two ways, as for Muon and for AdamW.
+        self._replicate(filter(self.reducer.watches, bucket.members.values()))
+        self.reducer.watch(bucket, self._names)
+
+    def _remove(self, param: Tensor, undivided: bool) -> None:
+        if param not in self._replicated or param not in self._names:
+            self._replicated.discard(param)
+            self.reducer.forget(param)
+        super()._remove(param, undivided)
+
+
+def _step_count(shard_sets: Iterable[ShardSet], param: Tensor) -> Tensor | None:
+    for shard_set in shard_sets:
+        # As from a plain dict, since ours would wait for the GPU if the state is offloaded.
+        count = dict.get(shard_set.optimizer.state.get(param, {}), "step")
+        if count is not None:
+            return torch.as_tensor(count, dtype=torch.int64, device=param.device)
+    return None

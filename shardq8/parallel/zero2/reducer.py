@@ -1,0 +1,411 @@
+"""Reduce-scatters gradients during backward, and frees them as it goes.
+
+Every rank issues the same collectives in the same order: one set per trainable bucket, one
+all-reduce of facts about the pass, then a second set for buckets that received a gradient after
+they had left. Only the moment at which a bucket leaves is a rank's own decision.
+
+Reading those facts waits for the device, and a rank at which every gradient came exactly once has
+nothing to learn from them. So on a GPU all ranks read only in a bucket's first pass, and from then
+on only if that pass was irregular.
+"""
+
+import functools
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from shardq8._compat import torch_private
+from shardq8.comm.hybrid import Groups
+from shardq8.optim import checks
+from shardq8.parallel import replicas
+from shardq8.parallel.buckets import Bucket
+from shardq8.parallel.hooks import move_last, on_each_gradient
+from shardq8.parallel.scheduler import Job, Pipeline
+from shardq8.parallel.wires import compressed
+from shardq8.parallel.wires.base import Grads, Reduced, Wire, copy_each
+from shardq8.parallel.zero2 import sparse
+from shardq8.parallel.zero2.home_stream import HomeStream
+from shardq8.parallel.zero2.in_backward import BackwardStepper, SteppingPass
+from shardq8.parallel.zero2.sharded_grad import GradShare, Norm, ShardedGrad, nothing
+from shardq8.parallel.zero2.tally import Facts, tally
+
+_AFTER_ITS_STEP = (
+    "A gradient came after step_in_backward=True had stepped its weight. If the model runs again "
+    "during backward, as under a gradient-cached loss, use that loss from the first step on, "
+    "through the model that shard returned, or leave step_in_backward out. If reentrant activation "
+    "checkpointing has begun to reuse a weight, pass use_reentrant=False."
+)
+_ON_SOME_RANKS_ONLY = (
+    "A weight has begun to get several gradients in one backward pass on some ranks only, too late "
+    "to be reduced. Under reentrant activation checkpointing, pass use_reentrant=False. Use a "
+    "gradient-cached loss on every rank, or stage=1."
+)
+
+
+@dataclass(eq=False, slots=True)
+class _Watched:
+    param: Tensor
+    name: str | None
+    bucket: Bucket
+    run: tuple[int, int]
+    hooks: list[RemovableHandle]
+    expected: int | None = None
+    """The most gradients that one pass has brought it, once that is known."""
+
+    @property
+    def awaited(self) -> int:
+        return 1 if self.expected is None else self.expected
+
+
+@dataclass
+class _Backward:
+    buckets: list[Bucket]
+    waiting: deque[Bucket]
+    """Those whose gradients have not all come."""
+    missing: dict[Bucket, int]
+    all_listen: bool
+    task: int
+    nested: bool = False
+    """Whether gradients came from several passes of autograd, as under reentrant checkpointing."""
+    clock: int = 0
+    arrivals: dict[_Watched, int] = field(default_factory=dict)
+    completed_at: dict[Bucket, int] = field(default_factory=dict)
+    shares: dict[_Watched, GradShare] = field(default_factory=dict)
+    blank: set[_Watched] = field(default_factory=set)
+    """Those whose share is new, and is overwritten rather than added to."""
+    used: set[_Watched] = field(default_factory=set)
+    pipeline: Pipeline = field(default_factory=Pipeline)
+    on_their_way: Counter[Bucket] = field(default_factory=Counter)
+    """How many of each bucket's transfers have yet to land."""
+    stepping: SteppingPass | None = None
+
+
+class Reducer:
+    def __init__(
+        self,
+        groups: Groups,
+        stepper: BackwardStepper | None,
+        step_count: compressed.StepCount | None,
+    ) -> None:
+        """With `step_count`, what crosses between the groups is compressed."""
+        self.enabled, self.stepper = True, stepper
+        self.home = HomeStream()
+        self._group, self._shards, self._replicas = groups
+        self._step_count = step_count
+        self._watched: dict[int, _Watched] = {}
+        self._members: dict[Bucket, dict[int, _Watched]] = {}
+        self._sparse: dict[Tensor, list[RemovableHandle]] = {}
+        self._backward: _Backward | None = None
+        self._turn: dict[Bucket, float] = {}
+        """Buckets leave in this order: at first the model's, reversed, and then the observed."""
+        self._unobserved: set[Bucket] = set()
+        self._is_irregular = False
+
+    def watch(self, bucket: Bucket, names: Mapping[Tensor, str]) -> None:
+        """`names` holds the model's parameters, in order. One that is watched already stays so."""
+        self._members[bucket] = {}
+        for member, param in bucket.members.items():
+            if self.watches(param):
+                continue
+            hooks = on_each_gradient([param], weakref.WeakMethod(self._on_gradient))
+            run = bucket.lanes.run(member, self._shards.rank)
+            watched = _Watched(param, names.get(param), bucket, run, hooks)
+            self._watched[id(param)] = self._members[bucket][member] = watched
+        members = set(bucket.members.values())
+        self._turn[bucket] = -next((at for at, param in enumerate(names) if param in members), 0)
+        self._unobserved.add(bucket)
+
+    def watch_sparse(self, param: Tensor) -> None:
+        self._sparse[param] = on_each_gradient([param], weakref.WeakMethod(self._on_sparse))
+
+    def watches(self, param: Tensor) -> bool:
+        return id(param) in self._watched or param in self._sparse
+
+    @property
+    def has_unobserved(self) -> bool:
+        """Whether the next pass is the first for some trainable parameter."""
+        return any(p.requires_grad for b in self._unobserved for p in b.members.values())
+
+    def forget(self, param: Tensor) -> None:
+        hooks = self._sparse.pop(param, [])
+        if watched := self._watched.pop(id(param), None):
+            hooks, members = watched.hooks, self._members[watched.bucket]
+            self._members[watched.bucket] = {at: w for at, w in members.items() if w is not watched}
+        for hook in hooks:
+            hook.remove()
+        if isinstance(param.grad, ShardedGrad):
+            param.grad = None
+
+    def stop(self) -> None:
+        for param in [*self._sparse, *(watched.param for watched in self._watched.values())]:
+            self.forget(param)
+
+    def require_idle(self) -> None:
+        if self._backward is not None:
+            raise RuntimeError(
+                "The last backward pass did not finish, so its gradients are partial."
+            )
+
+    @torch.no_grad()
+    def abandon_failed_pass(self) -> None:
+        if self._backward is not None and not torch_private.in_backward():
+            if self._backward.stepping:
+                self._backward.stepping.has_failed = True
+            with self.home.entered(is_awaited=True):
+                self._backward.pipeline.abandon()
+                for watched in self._backward.blank:
+                    if (share := self._backward.shares[watched]).spent is None:
+                        share.values = share.values.new_zeros(share.count)
+            self._backward = None
+
+    def _on_sparse(self, param: Tensor) -> None:
+        if self.enabled and self._backward is None:
+            with self.home.entered(is_awaited=False):
+                self._begin(param)
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if self.home.is_current:
+            self._receive(param)
+            return
+        grad = param.grad
+        self.home.keep(grad.share.unreduced if isinstance(grad, ShardedGrad) else grad)
+        with self.home.entered(is_awaited=False):
+            self._receive(param)
+
+    def _receive(self, param: Tensor) -> None:
+        if not self.enabled:
+            if self.stepper:
+                self.stepper.note_uses((w.name, w.param) for w in self._watched.values())
+            return
+        watched = self._watched[id(param)]
+        has_hooks_to_come = self._backward is None and any(map(move_last, watched.hooks))
+        backward = self._backward or self._begin(param)
+        arrivals = backward.arrivals[watched] = backward.arrivals.get(watched, 0) + 1
+        backward.completed_at[watched.bucket] = backward.clock = backward.clock + 1
+        if arrivals <= watched.awaited:
+            backward.missing[watched.bucket] -= 1
+        backward.nested |= torch_private.backward_id() != backward.task
+        if backward.nested and not backward.all_listen:
+            return  # a gradient may come twice, and the others would not hear of it
+        if has_hooks_to_come:
+            return
+        pipeline, waiting = backward.pipeline, backward.waiting
+        if pipeline.has_jobs or (waiting and not backward.missing[waiting[0]]):
+            with torch.no_grad():
+                pipeline.send(backward.clock)
+                while waiting and not backward.missing[waiting[0]]:
+                    self._queue(backward, waiting.popleft())
+                    pipeline.send(backward.clock)
+
+    def _begin(self, first: Tensor) -> _Backward:
+        for watched in self._watched.values():  # the user's hooks must see the local gradient
+            for hook in watched.hooks:
+                move_last(hook)
+        trainable = {
+            bucket: found
+            for bucket, members in self._members.items()
+            if (found := [watched for watched in members.values() if watched.param.requires_grad])
+        }
+        buckets = sorted(trainable, key=self._turn.__getitem__)
+        is_in_doubt = self._is_irregular or not self._unobserved.isdisjoint(buckets)
+        if self.stepper and is_in_doubt:
+            _hold_doubtful(self.stepper, {bucket: trainable[bucket] for bucket in buckets})
+        missing = {bucket: sum(w.awaited for w in found) for bucket, found in trainable.items()}
+        task = torch_private.backward_id()
+        backward = _Backward(buckets, deque(buckets), missing, first.is_cpu or is_in_doubt, task)
+        if self.stepper and not self.stepper.is_accumulating:
+            backward.stepping = SteppingPass(self.stepper, buckets, backward.pipeline)
+        self._backward = backward
+        torch_private.after_backward(self._on_end)
+        return backward
+
+    def _queue(self, backward: _Backward, bucket: Bucket) -> None:
+        members = self._members[bucket]
+        grads: dict[int, Tensor | None] = dict.fromkeys(bucket.members)
+        grads |= {member: self._take(backward, watched) for member, watched in members.items()}
+        dtypes = {backward.shares[w].values.dtype for w in members.values() if w in backward.shares}
+        dtype = functools.reduce(torch.promote_types, dtypes)
+        if backward.stepping:
+            unused = {
+                m for m, w in members.items() if w in backward.shares and w not in backward.used
+            }
+            backward.stepping.before_reducing(bucket, [m not in unused for m in bucket.members])
+        backward.on_their_way[bucket] += len(bucket.wires)
+        for wire in bucket.wires:
+            start = functools.partial(self._reduce, backward, bucket, wire, grads, dtype)
+            backward.pipeline.add(Job("reduce", bucket.most_in_flight, start))
+
+    def _reduce(
+        self, backward: _Backward, bucket: Bucket, wire: Wire, grads: Grads, dtype: torch.dtype
+    ) -> Callable[[], None]:
+        finish = wire.reduce(grads, dtype)
+        is_final = self._replicas.size == 1 or bucket.is_replicated
+        return lambda: (self._land if is_final else self._cross)(backward, bucket, finish())
+
+    def _cross(self, backward: _Backward, bucket: Bucket, reduced: Reduced) -> None:
+        """Sends the mean of this group's gradients on to the other groups."""
+        places, pieces = [each[:2] for each in reduced], [values for *_, values in reduced]
+        means: list[Tensor] = []
+        if self._step_count and bucket.is_compressible:
+            origins = [(start, self._step_count(bucket.members[m])) for m, start in places]
+            stages = compressed.mean_across(self._replicas, pieces, means, origins)
+        else:
+            stages = replicas.mean_across(self._replicas, pieces, means)
+
+        def land() -> None:
+            self._land(
+                backward, bucket, [(*p, mean) for p, mean in zip(places, means, strict=True)]
+            )
+
+        backward.pipeline.follow_with_stages("across", bucket.most_in_flight, stages, land)
+
+    def _take(self, backward: _Backward, watched: _Watched) -> Tensor | None:
+        """Returns the local gradient, and leaves a ShardedGrad in its place."""
+        param = watched.param
+        if not param.requires_grad:
+            return None
+        grad = param.grad
+        if isinstance(grad, ShardedGrad) and watched not in backward.shares:
+            if grad.share.is_unwritten_zero:
+                backward.used.add(watched)
+            if grad.share.is_unwritten_zero or grad.share.spent is not None:
+                grad = grad.share.unreduced  # there is nothing to add it to
+        if isinstance(grad, ShardedGrad):
+            if watched not in backward.shares:
+                backward.used.add(watched)
+            backward.blank.discard(watched)
+            share = grad.share
+            grad, share.unreduced, share.norm = share.unreduced, None, None
+        else:
+            start, stop = watched.run
+            empty = nothing(param.grad_dtype or param.dtype, param.device)
+            share = GradShare(self._shards, start, stop - start, empty)
+            backward.blank.add(watched)
+            param.grad = ShardedGrad.standing_for(param, share)
+        if grad is not None:
+            if type(grad) is not Tensor or grad.layout != torch.strided:
+                checks.check_grad(grad, f"parameter {watched.name!r}")
+            backward.used.add(watched)
+            grad = torch_private.with_memory(grad)
+        backward.shares[watched] = share
+        return grad
+
+    def _land(self, backward: _Backward, bucket: Bucket, reduced: Reduced) -> None:
+        copies: list[tuple[Tensor, Tensor]] = []
+        sums: list[tuple[Tensor, Tensor]] = []
+        for member, start, mean in reduced:
+            watched = self._members[bucket].get(member)
+            if watched is None or (share := backward.shares.get(watched)) is None:
+                continue
+            is_blank = watched in backward.blank
+            if is_blank and mean.numel() == share.count:
+                share.values = mean.to(share.values.dtype)
+                continue
+            if share.values.numel() != share.count:
+                share.values = share.values.new_empty(share.count)
+            target = share.values.narrow(0, start - share.start, mean.numel())
+            (copies if is_blank else sums).append((target, mean))
+        copy_each(copies)
+        if sums:
+            targets, means = zip(*sums, strict=True)
+            torch_private.foreach_add_(targets, means)
+        backward.on_their_way[bucket] -= 1
+        if backward.stepping and not backward.on_their_way[bucket]:
+            backward.stepping.on_reduced(bucket)
+
+    @torch.no_grad()
+    def _on_end(self) -> None:
+        with self.home.entered(is_awaited=True):
+            self._finish()
+
+    def _finish(self) -> None:
+        backward = self._backward
+        assert backward is not None
+        unsent = list(backward.waiting)
+        while True:
+            backward.pipeline.send()
+            for bucket in unsent:
+                self._queue(backward, bucket)
+                backward.pipeline.send()
+            backward.pipeline.drain()
+            if not (backward.shares and (unsent := self._settle(backward))):
+                break
+        for watched, share in backward.shares.items():
+            if watched.bucket.is_replicated and watched.param.grad is not None:
+                watched.param.grad = _laid_out_like(watched.param, share.values)
+        for param in self._sparse:
+            if param.requires_grad:
+                sparse.average(param, self._group)
+        if backward.stepping:
+            backward.stepping.finish()
+        self._backward = None
+
+    def _settle(self, backward: _Backward) -> list[Bucket]:
+        """Sums what the ranks know, and returns the buckets that must travel again."""
+        shares, buckets = backward.shares, backward.buckets
+        late = {
+            watched.bucket
+            for watched, share in shares.items()
+            if share.unreduced is not None or type(watched.param.grad) is Tensor
+        }
+        arrivals = [backward.arrivals.get(watched, 0) for watched in shares]
+        irregular = backward.nested or arrivals.count(1) != len(arrivals)
+        own = Facts(
+            [watched in backward.used for watched in shares],
+            [bucket in late for bucket in buckets],
+            [backward.completed_at.get(bucket, backward.clock + 1) for bucket in buckets],
+            irregular,
+            listeners=backward.all_listen or irregular,
+        )
+        # torch's own functions measure whole gradients, and the first group speaks for all.
+        empty = nothing(torch.float32, next(iter(shares)).param.device)
+        parts = [
+            empty if watched.bucket.is_replicated or self._replicas.rank else share.for_norm
+            for watched, share in shares.items()
+        ]
+        norms, sums = tally(self._group, parts, own)
+        if sums is not None:
+            again = [bucket for bucket, count in zip(buckets, sums.late, strict=True) if count]
+            if backward.stepping and not backward.stepping.stepped.isdisjoint(again):
+                raise RuntimeError(_AFTER_ITS_STEP)
+            if sums.listeners == self._group.size:
+                self._learn(backward, sums, arrivals)
+            elif again:
+                raise RuntimeError(_ON_SOME_RANKS_ONLY)
+            if again:
+                return again
+            for watched, users in zip(shares, sums.used, strict=True):
+                if not users:
+                    watched.param.grad = None
+        for index, share in enumerate(shares.values()):
+            share.norm = Norm(norms, index)
+        return []
+
+    def _learn(self, backward: _Backward, sums: Facts, arrivals: list[int]) -> None:
+        """Only from sums that every rank has read, so that all stay in step."""
+        self._turn |= dict(zip(backward.buckets, sums.completed_at, strict=True))
+        self._unobserved.difference_update(backward.buckets)
+        self._is_irregular |= bool(sums.irregular)
+        for watched, count in zip(backward.shares, arrivals, strict=True):
+            watched.expected = max(count, watched.expected or 0)
+
+
+def _laid_out_like(param: Tensor, flat: Tensor) -> Tensor:
+    """As under DDP. Fused optimizers rely on it."""
+    grad = flat.view(param.shape)
+    return grad if param.is_contiguous() else torch.empty_like(param, dtype=flat.dtype).copy_(grad)
+
+
+def _hold_doubtful(stepper: BackwardStepper, trainable: Mapping[Bucket, list[_Watched]]) -> None:
+    every = [watched for found in trainable.values() for watched in found]
+    for watched in every:
+        # Waiting for it would keep all later gradients whole, in a job that has no room for them.
+        if watched.expected is None and stepper.seems_unused(watched.param):
+            watched.expected = 0
+    stepper.note_uses((watched.name, watched.param) for watched in every)
+    stepper.agree_on_held(list(trainable), {w.bucket for w in every if w.expected == 0})
