@@ -8,7 +8,8 @@ private.
 from typing import TYPE_CHECKING, Any
 
 from shardq8._version import __version__
-from shardq8.checkpoint.api import load, save
+from shardq8.checkpoint.load import load
+from shardq8.checkpoint.save import save
 from shardq8.errors import CheckpointError, LoneCallError
 from shardq8.integrations.lightning.registry import register_names as _register_names
 from shardq8.nn import StableEmbedding
