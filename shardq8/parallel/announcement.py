@@ -33,5 +33,5 @@ def announce(
             if shard.param.requires_grad
         }
     ranks = f"{group.size} ranks over {group.transport}" if group.size > 1 else "1 rank"
-    kernels = " and ".join(sorted(back_ends)) or "none"
-    log.info(printable(f"shardq8: {', '.join(changes)}; {how}; {ranks}; back end {kernels}"))
+    names = " and ".join(sorted(back_ends)) or "none"
+    log.info(printable(f"shardq8: {', '.join(changes)}; {how}; {ranks}; back end {names}"))
