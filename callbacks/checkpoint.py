@@ -1,8 +1,8 @@
 from typing import Any
 
-from shardq8.checkpoint import layouts
+from shardq8.checkpoint import save
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 from shardq8.comm import side_group
 from shardq8.comm.group import Group
 from shardq8.integrations.lightning import save_request
@@ -24,7 +24,7 @@ class CheckpointPolicy(CheckpointInternals):
             background: Train on while the files are written. It needs the sharded layout.
         """
         if layout is not None:
-            layouts.check_layout(layout, background)
+            save.check_layout(layout, background)
         super().__init__(*args, **kwargs)
         self.layout, self.background = layout, background
         self._loggers_due = False
@@ -32,7 +32,7 @@ class CheckpointPolicy(CheckpointInternals):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if isinstance(trainer.strategy, TrainerStrategy):
             layout = self.layout or trainer.strategy.checkpoint_layout
-            layouts.check_layout(layout, self.background)
+            save.check_layout(layout, self.background)
             save_request.check_io(trainer.strategy, layout)
             if self.background and stage == "fit" and trainer.world_size > 1:
                 side_group.connect(Group(home=trainer.strategy.root_device))

@@ -7,7 +7,7 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from shardq8.checkpoint import layouts, restoring, undo
+from shardq8.checkpoint import reading, restoring, save, undo
 from shardq8.checkpoint.format import sealed
 from shardq8.comm import side_group
 from shardq8.errors import CheckpointError
@@ -51,13 +51,13 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Outside `fabric.save`, a sharded optimizer refuses: it has only a part to give."""
         return (
-            self._shares_of(optimizer) if self._saving else super().get_optimizer_state(optimizer)
+            self._own_state(optimizer) if self._saving else super().get_optimizer_state(optimizer)
         )
 
     def save_checkpoint(  # type: ignore[override]
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        self._group.meet("fabric.save", way_out=layouts.EVERY_RANK_SAVES)
+        self._group.meet("fabric.save", way_out=save.EVERY_RANK_SAVES)
         models = [each for each in state.values() if isinstance(each, nn.Module)]
         self._saving = True
         try:
@@ -68,7 +68,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
             self._saving = False
         content = fabric_loaders.with_everyones(content, state, self._group)
         spread = [unwrapped(model) for model in models if api.group_of(model)]
-        alike = [weight for model in spread for weight in layouts.replicated_weights(model)]
+        alike = [weight for model in spread for weight in save.replicated_weights(model)]
         self._write(content, path, storage_options, alike)
 
     def load_checkpoint(  # type: ignore[override]
@@ -81,7 +81,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         if isinstance(content, Mapping) and fabric_loaders.KEY in content:
             content = fabric_loaders.with_own(content, state or {}, self._group)
         if not state:
-            return layouts.detach(content)
+            return reading.detach(content)
         with sealed.blaming(path):
             if not isinstance(content, Mapping):
                 raise CheckpointError("fabric.save did not write it")
@@ -90,7 +90,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         found = {key: live for key, live in state.items() if key in content}
         models = {k: unwrapped(live) for k, live in found.items() if isinstance(live, nn.Module)}
         optimizers = {k: live for k, live in found.items() if isinstance(live, Optimizer)}
-        rest = layouts.detach({k: v for k, v in content.items() if k not in models | optimizers})
+        rest = reading.detach({k: v for k, v in content.items() if k not in models | optimizers})
         others = {key: live for key, live in found.items() if key in rest}
         stateful = {k: live for k, live in others.items() if hasattr(live, "load_state_dict")}
         weights = [(model, content[key]) for key, model in models.items()]

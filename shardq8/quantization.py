@@ -10,8 +10,8 @@ from shardq8._compat import torch_private
 from shardq8._plain import plain
 from shardq8.codecs import dynamic
 from shardq8.kernels import quantizer
+from shardq8.kernels.interface import NATIVE_DTYPES, is_plain
 from shardq8.kernels.quantizer import Pass, Task
-from shardq8.kernels.work import NATIVE_DTYPES, is_plain
 
 _CODE_BOOKS = ("dynamic", "linear", "quantile")
 _BLOCK_SHIFTS = {1 << shift: shift for shift in range(6, 13)} | {None: 62}

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from shardq8.checkpoint import layouts, reading, restoring
+from shardq8.checkpoint import reading, restoring
 from shardq8.checkpoint.arguments import Optimizers, all_ranks, listed
 from shardq8.checkpoint.format import sealed
-from shardq8.checkpoint.store.storage import PathLike
+from shardq8.checkpoint.store.location import PathLike
 from shardq8.errors import CheckpointError
 from shardq8.optim.placement import dtensor
 from shardq8.parallel.wrappers import unwrapped
@@ -34,7 +34,7 @@ def load(
         pairs = restoring.pair_optimizers(
             optimizers, [states] if isinstance(states, Mapping) else states
         )
-    extra = layouts.detach(rest["extra"] if rest.keys() == {"extra"} else rest)
+    extra = reading.detach(rest["extra"] if rest.keys() == {"extra"} else rest)
     restoring.restore(location, group, [(unwrapped(model), weights)], pairs)
     return extra
 

@@ -5,17 +5,18 @@ no other save uses, so a save can only make them vanish. Then, or when a downloa
 versions, the read starts again.
 """
 
+import copy
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import IO, Any, NamedTuple
 
 from shardq8._log import log
-from shardq8.checkpoint import folders
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.checkpoint.format import sealed, sharded_read
+from shardq8.checkpoint.format import lines, sealed, sharded_read
 from shardq8.checkpoint.format.manifest import Manifest
 from shardq8.checkpoint.format.sharded_read import Progress
-from shardq8.checkpoint.store import opened
-from shardq8.checkpoint.store.storage import Location, PathLike
+from shardq8.checkpoint.store import folders, opened
+from shardq8.checkpoint.store.location import Location, PathLike
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim.state_dict import numbering
@@ -82,6 +83,13 @@ def read(
         f"Cannot load {location}: another job replaced it during each of {ATTEMPTS} attempts. "
         "Let that job save less often, or load a checkpoint that it does not overwrite."
     )
+
+
+def detach(content: Any, but: Collection[str] = ()) -> Any:
+    """A collective. A copy that needs the file no more, but for the given entries of a dict."""
+    if but:
+        return {**content, **detach({k: v for k, v in content.items() if k not in but})}
+    return copy.deepcopy(lines.materialise(content))
 
 
 def _stamp(location: Location) -> object:

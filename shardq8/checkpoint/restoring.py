@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardq8 import _interrupts
 from shardq8._compat import module_private, torch_private
 from shardq8.checkpoint import row_weights, weight_names
-from shardq8.checkpoint.format import lines, sealed, tensorfile
+from shardq8.checkpoint.format import lines, safetensors, sealed
 from shardq8.checkpoint.undo import AttributesUndo, Undo, is_writable, undoing
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
@@ -71,7 +71,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested)
-        and (tensor.dtype in tensorfile.DTYPE_NAMES or tensor.dtype == torch.complex128)
+        and (tensor.dtype in safetensors.DTYPE_NAMES or tensor.dtype == torch.complex128)
     )
 
 

@@ -11,17 +11,17 @@ from shardq8.checkpoint.format.lines import StoredTensor
 from shardq8.comm.group import Group
 from shardq8.optim.placement import dtensor
 from shardq8.optim.state.row_entry import PartOfCodec
-from shardq8.optim.state.saved import Share, read
+from shardq8.optim.state.saved import TensorShard, read
 
 
-def as_shares(content: Any, group: Group) -> Any:
+def as_shards(content: Any, group: Group) -> Any:
     """A collective. Puts what the layouts can write in place of what stage 3 holds."""
-    shares: dict[object, Share] = {}
+    shares: dict[object, TensorShard] = {}
 
-    def share_of(_: tree.Path, weight: Tensor) -> Share:
+    def share_of(_: tree.Path, weight: Tensor) -> TensorShard:
         rows = dtensor.local(weight).detach()
         start = dtensor.box(weight).origin(weight.shape) if rows.numel() else 0
-        share = Share(rows.reshape(-1), start, weight.numel(), tuple(weight.shape))
+        share = TensorShard(rows.reshape(-1), start, weight.numel(), tuple(weight.shape))
         # Tied weights get one object. Only rank 0's choice counts, and it has a part of each.
         identity = (rows.data_ptr(), weight.shape) if rows.numel() else id(weight)
         return shares.setdefault(identity, share.divided(*dtensor.replica_of(weight)))

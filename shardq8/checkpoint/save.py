@@ -1,15 +1,35 @@
-"""`shardq8.save`."""
+"""`shardq8.save`, and the steps of it that the integrations use."""
 
+import functools
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from shardq8.checkpoint import layouts
+from shardq8._compat import torch_private
+from shardq8._plain import plain_settings
+from shardq8.checkpoint import row_weights, tree
 from shardq8.checkpoint.arguments import Optimizers, all_ranks, listed
-from shardq8.checkpoint.store.storage import PathLike
+from shardq8.checkpoint.background import BACKGROUND, finished
+from shardq8.checkpoint.format import sharded_write, single
+from shardq8.checkpoint.store import folders
+from shardq8.checkpoint.store.location import Location, PathLike
+from shardq8.comm import side_group
+from shardq8.comm.group import Group
+from shardq8.optim.optimizer import Optimizer8bit
+from shardq8.optim.placement import dtensor
 from shardq8.optim.shard_set import require_finished_steps
+from shardq8.optim.state.saved import TensorShard
+from shardq8.optim.state_dict import saving
+from shardq8.parallel.api import group_of
 from shardq8.parallel.wrappers import unwrapped
+
+EVERY_RANK_SAVES = (
+    "Each holds a part of the state, and they write one checkpoint between them. Move the call out "
+    "of any block such as `if rank == 0:`."
+)
 
 
 def save(
@@ -35,15 +55,114 @@ def save(
     """
     optimizers, spread_over = listed(model, optimizer)
     group, module = spread_over or all_ranks(model), unwrapped(model)
-    group.meet("shardq8.save", way_out=layouts.EVERY_RANK_SAVES)
+    group.meet("shardq8.save", way_out=EVERY_RANK_SAVES)
     with group.together():
         require_finished_steps([module])
         content = {
             "state_dict": module.state_dict(),
             "optimizer_states": [
-                layouts.shares_of(each, group, bool(spread_over)) for each in optimizers
+                optimizer_state(each, group, bool(spread_over)) for each in optimizers
             ],
             "extra": extra,
         }
-    alike = layouts.replicated_weights(module) if spread_over or group.size == 1 else []
-    return layouts.write(content, path, group, layout, alike, background)
+    alike = replicated_weights(module) if spread_over or group.size == 1 else []
+    return write(content, path, group, layout, alike, background)
+
+
+def check_layout(layout: object, background: bool = False) -> None:
+    if layout not in ("single", "sharded"):
+        raise ValueError(f"The layout must be 'single' or 'sharded', not {layout!r}.")
+    if background and layout != "sharded":
+        raise ValueError("A background save needs layout='sharded'.")
+
+
+def replicated_weights(module: nn.Module) -> list[Tensor]:
+    """Those that every rank holds alike, so that each can write a part."""
+    ignored = torch_private.names_ignored_by_ddp(module)
+    return [param for name, param in module.named_parameters() if name not in ignored]
+
+
+def optimizer_state(optimizer: Optimizer, group: Group, replicated: bool) -> dict[str, Any]:
+    """The state dict, with the part of each tensor that this rank is to save.
+
+    An optimizer that is not sharded has all of its state on every rank. If that is `replicated`,
+    the ranks take turns by tensor. Otherwise rank 0's counts, as its weights do.
+    """
+    if not isinstance(optimizer, Optimizer8bit):
+        return _as_under_ddp(optimizer, group)
+    state_dict = saving.write_with_hooks(optimizer, as_shards=True)
+    sharded_over = group_of(optimizer)
+    if group.size == 1 or (sharded_over and sharded_over.size > 1):
+        return state_dict
+    total = sum(each.values.nbytes for each in tree.find(state_dict, single.is_shard).values())
+    done = 0
+
+    def own_part(_: tree.Path, share: TensorShard) -> TensorShard:
+        nonlocal done
+        writer = (done + share.values.nbytes // 2) * group.size // (total + 1) if replicated else 0
+        done += share.values.nbytes
+        return share if writer == group.rank else TensorShard(share.values[:0], 0, share.total)
+
+    return tree.replace(state_dict, single.is_shard, own_part)
+
+
+def _as_under_ddp(optimizer: Any, group: Group) -> dict[str, Any]:
+    """Rank 0's counts, but for the shares of any optimizer of ours that it wraps."""
+    if hasattr(optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer's collective
+        optimizer.consolidate_state_dict()
+        if group.rank:
+            return {}
+    with saving.checkpointing():
+        saved = optimizer.state_dict()
+    if isinstance(saved, dict) and isinstance(saved.get("param_groups"), list):
+        known = getattr(optimizer, "defaults", ())
+        saved = saved | {"param_groups": [plain_settings(g, known) for g in saved["param_groups"]]}
+    return saved
+
+
+def write(
+    content: Any,
+    path: PathLike,
+    group: Group,
+    layout: str,
+    replicated: Sequence[Tensor] = (),
+    background: bool = False,
+) -> Future[None] | None:
+    with group.together():
+        if background:
+            BACKGROUND.make_room()
+        else:
+            BACKGROUND.wait()
+        check_layout(layout, background)
+        target = Location.of(path).destination()
+        dtensors = tree.find(content, dtensor.is_dtensor).values()
+        if not all(map(dtensor.is_stage_3, dtensors)):
+            raise TypeError(
+                "This model is sharded by FSDP2. Use torch.distributed.checkpoint, or let "
+                "shardq8.shard do the sharding with stage=3."
+            )
+    # Rank 0 decides, since a path with a time in it differs from rank to rank.
+    has_rows = bool(dtensors or tree.find(content, row_weights.is_part_of_codec))
+    inner_path, layout, background, has_rows = group.rank_zeros(
+        (target.path, layout, background, has_rows)
+    )
+    target = Location(target.fs, inner_path)
+    if has_rows:
+        content = row_weights.as_shards(content, group)
+
+    if layout == "single":
+        single.save(content, group, functools.partial(single.write_file, target))
+        return None
+    job = sharded_write.plan(content, replicated, group)
+    if (side := side_group.if_reachable(group) if background else None) is None:
+        sharded_write.write(job, target, group)
+        return finished() if background else None
+    with group.together():
+        job = job.snapshot()
+    work = functools.partial(sharded_write.write, job, target, side)
+    return BACKGROUND.save(target.path, work)
+
+
+def remove(path: PathLike) -> None:
+    """Waits its turn, since an older checkpoint may go only once its successor is whole."""
+    BACKGROUND.after_saves(functools.partial(folders.remove, Location.of(path)))

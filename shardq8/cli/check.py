@@ -12,7 +12,7 @@ from shardq8._text import format_table, printable
 from shardq8._version import __version__
 from shardq8.codecs import codecs_for
 from shardq8.kernels import cache
-from shardq8.kernels.work import NATIVE_DTYPES, BackendError, Variant
+from shardq8.kernels.interface import NATIVE_DTYPES, BackendError, Variant
 from shardq8.optim.classes import BY_RULE_NAME
 from shardq8.optim.optimizer import family_of
 

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from shardq8.checkpoint import layouts, leftovers, tree
-from shardq8.checkpoint.format import lines, tensorfile
+from shardq8.checkpoint import leftovers, save, tree
+from shardq8.checkpoint.format import lines, safetensors
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 from shardq8.cli import limits, reading, trainer_folder
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
@@ -78,7 +78,7 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
         weights = content.get("state_dict") if isinstance(content, Mapping) else None
         alike = list(tree.find(weights, reading.is_dense).values())
         layout = "sharded" if to == "sharded" else "single"
-        layouts.write(converted, output, Group(alone=True), layout, alike)
+        save.write(converted, output, Group(alone=True), layout, alike)
         bar.update()
 
 
@@ -88,7 +88,7 @@ def _shared(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     state = tree.replace(
         whole["state"],
         lambda node: isinstance(node, Tensor) and node.dim() == 1,
-        lambda path, values: values if len(path) > 2 else schema.Share(values, 0, values.numel()),
+        lambda path, flat: flat if len(path) > 2 else schema.TensorShard(flat, 0, len(flat)),
     )
     return {**whole, "state": state}
 
@@ -100,7 +100,7 @@ def _write_weights(content: Any, output: Location) -> None:
     if not isinstance(weights, Mapping):
         raise CheckpointError(f"it has no weights under any of {list(WEIGHT_KEYS)}")
     for name, values in weights.items():
-        if not reading.is_dense(values) or values.dtype not in tensorfile.DTYPE_NAMES:
+        if not reading.is_dense(values) or values.dtype not in safetensors.DTYPE_NAMES:
             raise CheckpointError(f"safetensors cannot hold {name!r}. Use --to single")
     total = sum(values.nbytes for values in weights.values())
     with tqdm(desc="writing", total=total, unit="B", unit_scale=True, disable=None) as bar:
@@ -110,10 +110,10 @@ def _write_weights(content: Any, output: Location) -> None:
             return values.detach()
 
         entries = [
-            tensorfile.Entry(
+            safetensors.Entry(
                 str(name), values.dtype, values.shape, functools.partial(counted, values)
             )
             for name, values in weights.items()
         ]
         with leftovers.replacing_with_file(output) as file:
-            tensorfile.write(entries, file)
+            safetensors.write(entries, file)

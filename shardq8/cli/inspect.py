@@ -12,7 +12,7 @@ from shardq8._text import format_bytes, format_table, printable
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.format.manifest import Manifest
 from shardq8.checkpoint.reading import Loaded
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 from shardq8.cli import limits, reading, trainer_folder
 from shardq8.optim.state import schema
 from shardq8.optim.state.saved import Deferred

@@ -5,9 +5,9 @@ import pickletools
 import zipfile
 from typing import IO, Any
 
-from shardq8.checkpoint import folders
 from shardq8.checkpoint.format import manifest, sealed
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import folders
+from shardq8.checkpoint.store.location import Location
 from shardq8.errors import CheckpointError
 
 MOST_DEPTH = 100

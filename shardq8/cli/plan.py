@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from shardq8._text import format_bytes, format_table
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 from shardq8.cli import estimate, quantities, reading, weights
 from shardq8.cli.estimate import DDP, OURS, STAGE_3, Job, Setting
 

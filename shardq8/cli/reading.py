@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from shardq8.checkpoint import reading, tree
 from shardq8.checkpoint.format import sealed
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 from shardq8.cli import limits
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from shardq8.checkpoint import folders
 from shardq8.checkpoint.format import manifest
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import folders
+from shardq8.checkpoint.store.location import Location
 from shardq8.cli import reading
 from shardq8.errors import CheckpointError
 from shardq8.integrations.transformers import folder

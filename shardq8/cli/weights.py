@@ -11,11 +11,12 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardq8.checkpoint import folders, tree
+from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import manifest, sealed, sharded_read
-from shardq8.checkpoint.format.tensorfile import DTYPE_NAMES
+from shardq8.checkpoint.format.safetensors import DTYPE_NAMES
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import folders
+from shardq8.checkpoint.store.location import Location
 from shardq8.cli import limits, reading
 from shardq8.errors import CheckpointError
 

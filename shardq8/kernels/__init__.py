@@ -10,8 +10,8 @@ import torch
 
 from shardq8.codecs import FP32
 from shardq8.kernels import cpu, cuda, packets, quantizer, reference, selfcheck
+from shardq8.kernels.interface import BackendError, Kernel, Variant
 from shardq8.kernels.quantizer import Quantizer
-from shardq8.kernels.work import BackendError, Kernel, Variant
 
 BACKENDS = ("auto", "cpu", "cuda", "reference")
 FUSED = {"cpu": cpu, "cuda": cuda}

@@ -14,7 +14,7 @@ import ninja
 import torch
 
 from shardq8.kernels import cache
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 
 _FLAGS = (
     "-std=c++17",

@@ -9,8 +9,17 @@ import torch
 from torch import Tensor
 
 from shardq8.kernels import compiler, packets, quantizer
+from shardq8.kernels.interface import (
+    BackendError,
+    Controls,
+    Hyper,
+    Kernel,
+    Rows,
+    Start,
+    Update,
+    Variant,
+)
 from shardq8.kernels.table import Table
-from shardq8.kernels.work import BackendError, Controls, Hyper, Kernel, Rows, Start, Update, Variant
 
 CHUNK = 1 << 16
 # Below this many weights each, waking another thread costs more than it saves.

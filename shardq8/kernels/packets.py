@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardq8 import _rowmajor
 from shardq8.codecs.rounding import bits, from_bits
-from shardq8.kernels.work import NATIVE_DTYPES, BackendError
+from shardq8.kernels.interface import NATIVE_DTYPES, BackendError
 
 VALUES, BLOCK = 256, 32
 BYTES = VALUES + 2 * VALUES // BLOCK

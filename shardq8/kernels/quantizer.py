@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardq8 import _rowmajor
-from shardq8.kernels.work import NATIVE_DTYPES, BackendError
+from shardq8.kernels.interface import NATIVE_DTYPES, BackendError
 
 # Bounds the reference's temporaries.
 _CHUNK = 1 << 18

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardq8 import _rowmajor
 from shardq8.codecs import CORRECTION, rounding
 from shardq8.kernels import census
-from shardq8.kernels.work import Controls, Hyper, Kernel, Rows, Segment, Start, Update, Variant
+from shardq8.kernels.interface import Controls, Hyper, Kernel, Rows, Segment, Start, Update, Variant
 from shardq8.rules import Layerwise
 
 # Bounds the fp32 temporaries. It is a multiple of every codec's block.

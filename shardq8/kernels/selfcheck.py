@@ -6,7 +6,7 @@ from torch import Tensor
 from shardq8.codecs import CORRECTION
 from shardq8.codecs.rounding import corrected
 from shardq8.kernels import census, reference
-from shardq8.kernels.work import BackendError, Controls, Hyper, Kernel, Segment, Variant
+from shardq8.kernels.interface import BackendError, Controls, Hyper, Kernel, Segment, Variant
 
 _SHAPE = (47, 61)
 _START = 256

@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from shardq8.kernels.work import Controls, Hyper, Rows, Segment, Variant
+from shardq8.kernels.interface import Controls, Hyper, Rows, Segment, Variant
 
 _ROW_WORDS, _GRAD_WORD = 18, 1
 _PREPARED_WORDS = 8

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardq8 import kernels
 from shardq8._compat import torch_private
 from shardq8.codecs import codec_named
-from shardq8.kernels.work import NATIVE_DTYPES, is_plain
+from shardq8.kernels.interface import NATIVE_DTYPES, is_plain
 from shardq8.optim.shard import Shard
 
 

@@ -14,7 +14,7 @@ from shardq8.errors import CheckpointError
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.shard import Shard
 from shardq8.optim.shard_set import shard_set_of
-from shardq8.optim.state import editing, fitting, param_state, schema
+from shardq8.optim.state import editing, live_state, param_state, schema
 from shardq8.optim.wrapping import with_inner
 
 
@@ -50,13 +50,13 @@ def moments(optimizer: Optimizer, param: Tensor) -> Iterator[dict[str, Any]]:
             "open the same parameters, in the same order."
         )
     with torch.no_grad():
-        stored = param_state.stored_in(fitting.usable(shard, ours.state.get(param, {})))
+        stored = param_state.stored_in(live_state.usable(shard, ours.state.get(param, {})))
         state = {"step": stored["step"].to("cpu", torch.float32), **_gathered(shard, stored)}
         step = int(state["step"])
     yield state
 
     # Afresh, so that all of the state is this block's even if a step was taken inside it.
-    held = fitting.settled(shard, ours.state.get(param, {}))
+    held = live_state.settled(shard, ours.state.get(param, {}))
     if state.keys() != {"step", *shard.rule.torch_names}:
         raise ValueError(
             f"moments stores {['step', *shard.rule.torch_names]} for {shard.label}, and the dict "
@@ -69,7 +69,7 @@ def moments(optimizer: Optimizer, param: Tensor) -> Iterator[dict[str, Any]]:
     ):
         return
     with torch.no_grad(), _interrupts.deferred():
-        edited = fitting.usable(shard, held)
+        edited = live_state.usable(shard, held)
         if new_step != step:  # fp32 cannot hold every count
             edited["step"].fill_(new_step)
         editing.write_from(wholes, shard, shard.codec, param_state.stored_in(edited))

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from shardq8.codecs import FP32, Codec
-from shardq8.kernels.work import Segment, Variant
+from shardq8.kernels.interface import Segment, Variant
 from shardq8.optim import noise
 from shardq8.optim.placement.base import Placement
 from shardq8.rules import Rule

@@ -16,7 +16,7 @@ from shardq8._compat import torch_private
 from shardq8._plain import plain_settings
 from shardq8.codecs import FP32, Codec, codec_named, require_suited
 from shardq8.kernels.cuda import runtime
-from shardq8.kernels.work import NATIVE_DTYPES, Hyper
+from shardq8.kernels.interface import NATIVE_DTYPES, Hyper
 from shardq8.nn import stable_parameters
 from shardq8.optim import checks
 from shardq8.optim import shard as shards

@@ -16,7 +16,7 @@ from shardq8.optim.placement import dtensor, matrices
 from shardq8.optim.placement.base import Owners, Placement
 from shardq8.optim.placement.lanes import Lanes, OneLane, fill_buckets
 from shardq8.optim.shard_set import ShardSet
-from shardq8.optim.state import fitting
+from shardq8.optim.state import live_state
 from shardq8.optim.state.param_state import codec_of, is_unstarted, others_in, stored_in
 from shardq8.optim.state.saved import Saved
 from shardq8.parallel.bucket_views import BucketViewGuard
@@ -86,7 +86,7 @@ class BucketedEngine(ModelEngine):
             rule, held = shard.rule, states.get(shard.param, {})
             if earlier.ranks == 1 and not is_unstarted(rule, held):
                 whole = Saved(rule, codec_of(rule, held), stored_in(held), int(held["step"]))
-                states[shard.param] = fitting.restored(shard, whole, others_in(rule, held))
+                states[shard.param] = live_state.restored(shard, whole, others_in(rule, held))
 
     def _inherit(self, earlier: "BucketedEngine") -> None:
         """Takes over the buckets by which an optimizer's state is already cut."""

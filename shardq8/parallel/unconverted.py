@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from shardq8._text import format_bytes, printable
 from shardq8.errors import NoCounterpartError
-from shardq8.kernels.work import NATIVE_DTYPES, is_plain
+from shardq8.kernels.interface import NATIVE_DTYPES, is_plain
 from shardq8.optim import counterparts
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.placement.dtensor import is_stage_3

@@ -24,14 +24,14 @@ from tests.checkpoint.common import sharded_run, snapshot
 from tests.models import assert_identical
 
 _WATCHED = (
-    "storage.py",
-    "drafts.py",
+    "location.py",
+    "atomic.py",
     "leftovers.py",
     "folders.py",
     "sealed.py",
     "single.py",
     "sharded_write.py",
-    "tensorfile.py",
+    "safetensors.py",
 )
 CASES = [
     (old, new) for old in (None, "single", "sharded") for new in ("single", "sharded", "background")

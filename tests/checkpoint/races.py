@@ -22,8 +22,9 @@ import torch.distributed as dist
 
 import shardq8
 from shardq8._text import format_table
-from shardq8.checkpoint import folders, layouts
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint import save
+from shardq8.checkpoint.store import folders
+from shardq8.checkpoint.store.location import Location
 from shardq8.cli import main as command
 from tests import ranks
 from tests.checkpoint import s3
@@ -62,7 +63,7 @@ def _overwrite(path, way, turn, runs):
         return
     shardq8.save(f"{path}.{turn}", *runs[steps], _layout(way, turn), extra)
     folders.link(Location.of(f"{path}.{turn}"), Location.of(path))
-    layouts.remove(f"{path}.{turn - 1}")
+    save.remove(f"{path}.{turn - 1}")
 
 
 def _outcome(check, *arguments):

@@ -9,9 +9,8 @@ import pytest
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint import folders
-from shardq8.checkpoint.store import storage
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import folders, location
+from shardq8.checkpoint.store.location import Location
 from tests import ranks
 from tests.checkpoint import kills
 from tests.checkpoint.common import both_layouts, sharded_run, snapshot
@@ -164,7 +163,7 @@ def test_a_link_to_another_place_is_written_through(layout, tmp_path):
 
 def test_layouts_replace_each_other_where_names_cannot_be_swapped(tmp_path):
     run = sharded_run(1)
-    with mock.patch.object(storage, "_exchange", return_value=False):
+    with mock.patch.object(location, "_exchange", return_value=False):
         for layout in ("single", "sharded", "single"):
             shardq8.save(tmp_path / "ckpt", *run, layout, layout)
             assert shardq8.load(tmp_path / "ckpt", *run) == layout

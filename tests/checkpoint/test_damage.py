@@ -14,7 +14,7 @@ from torch import nn
 
 import shardq8
 from shardq8.checkpoint.format import manifest
-from shardq8.checkpoint.format.tensorfile import DTYPES
+from shardq8.checkpoint.format.safetensors import DTYPES
 from tests import ranks
 from tests.checkpoint.common import assert_refused, both_layouts, needs_trust, sharded_run, snapshot
 from tests.models import assert_identical, train

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint.store import drafts, storage
+from shardq8.checkpoint.store import atomic, location
 from tests import ranks
 from tests.checkpoint import s3
 from tests.checkpoint.common import sharded_run
@@ -24,8 +24,8 @@ def _bytes_in(folder):
 
 
 def _before_publishing(action):
-    publish = storage.publish
-    return mock.patch.object(storage, "publish", lambda *places: (action(), publish(*places)))
+    publish = location.publish
+    return mock.patch.object(location, "publish", lambda *places: (action(), publish(*places)))
 
 
 def _before_committing_an_upload(action):
@@ -93,14 +93,14 @@ def test_another_machines_save_to_another_name_goes_once_it_has_long_been_idle(t
     _kill(tmp_path, host="elsewhere")
     for number in range(len(CASES)):
         folder = tmp_path / str(number)
-        _age(folder, drafts.IDLE_SECONDS + 5)
+        _age(folder, atomic.IDLE_SECONDS + 5)
         left = set(folder.rglob("*"))
         if CASES[number][1] == "sharded":
             for file in folder.rglob("rank-*"):
                 file.touch()  # it is still writing, under a lock that may not show here
             shardq8.save(folder / "other.ckpt", *sharded_run(1))
             assert set(folder.rglob("*")) == left | {folder / "other.ckpt"}
-        _age(folder, drafts.IDLE_SECONDS + 5)
+        _age(folder, atomic.IDLE_SECONDS + 5)
         shardq8.save(folder / "other.ckpt", *sharded_run(1))
         assert not list(folder.rglob(".*"))
         assert len(list(folder.rglob("rank-*"))) == (CASES[number][0] == "sharded")
@@ -142,8 +142,8 @@ def test_on_s3_a_killed_save_goes_after_a_day(s3_folder):
         assert len(_unfinished_uploads(fs, folder)) == 1 + (new == "single")
         shardq8.save(f"{folder}/other.ckpt", *run)
         assert len(fs.find(folder)) == len(left) + 1
-        with mock.patch.object(drafts, "time") as clock:
-            clock.time.return_value = time.time() + drafts.REMOTE_IDLE_SECONDS + 5
+        with mock.patch.object(atomic, "time") as clock:
+            clock.time.return_value = time.time() + atomic.REMOTE_IDLE_SECONDS + 5
             shardq8.save(f"{folder}/other.ckpt", *run)
         assert len(fs.find(folder)) == 1 + 3 * bool(old)
         assert _unfinished_uploads(fs, folder) == [f"{prefix}/the user's"]
@@ -164,7 +164,7 @@ def _beside_a_stalled_save(root):
             assert shardq8.load(folder / "last.ckpt", *run) == "stalled"
         else:
             dist.barrier()
-            _age(folder, 10 * drafts.IDLE_SECONDS)
+            _age(folder, 10 * atomic.IDLE_SECONDS)
             for name in ("other.ckpt", "last.ckpt"):
                 shardq8.save(folder / name, *run, new)
             dist.barrier()
@@ -180,6 +180,6 @@ def test_an_older_releases_drafts_go_and_a_users_files_stay(tmp_path):
     (tmp_path / ".shardq8-0123456789ab-0a1b2c3d.tmp").mkdir()
     for name in (*theirs, ".shardq8-0123456789ab-0a1b2c3d.tmp/rest-0a1b2c3d.pt"):
         (tmp_path / name).write_text("content")
-    _age(tmp_path, drafts.IDLE_SECONDS + 5)
+    _age(tmp_path, atomic.IDLE_SECONDS + 5)
     shardq8.save(tmp_path / "last.ckpt", *sharded_run(1))
     assert sorted(os.listdir(tmp_path)) == sorted([*theirs, "last.ckpt"])

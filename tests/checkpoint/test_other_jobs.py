@@ -17,7 +17,7 @@ import shardq8
 from shardq8.checkpoint import reading
 from shardq8.checkpoint.format import sharded_read
 from shardq8.checkpoint.store import opened
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 from tests.checkpoint import races
 from tests.checkpoint.common import both_layouts, sharded_run, snapshot
 from tests.models import assert_identical, train
@@ -41,7 +41,7 @@ def _interrupted(place, action):
         caller = frame.f_back.f_code.co_filename if frame.f_back else ""
         is_local = event == "c_call" and function.__name__ in {*_BY_NAME, "flock"}
         is_remote = event == "call" and "fsspec" in frame.f_code.co_filename
-        if is_local or (is_remote and caller.endswith("checkpoint/storage.py")):
+        if is_local or (is_remote and caller.endswith("checkpoint/location.py")):
             if len(operations) == place:
                 action()
             operations.append(function)

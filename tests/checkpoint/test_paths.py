@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import shardq8
-from shardq8.checkpoint import folders
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import folders
+from shardq8.checkpoint.store.location import Location
 from tests.checkpoint.common import both_layouts
 
 

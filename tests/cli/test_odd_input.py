@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import shardq8
-from shardq8.checkpoint import layouts
+from shardq8.checkpoint import save
 from shardq8.cli import main
 from shardq8.comm.group import Group
 
@@ -87,7 +87,7 @@ def test_the_limits_hold_in_other_layouts_until_the_file_is_trusted(layout, run,
     if layout == "old":
         torch.save(content, tmp_path / "file", _use_new_zipfile_serialization=False)
     else:
-        layouts.write(content, tmp_path / "file", Group(alone=True), "sharded", [])
+        save.write(content, tmp_path / "file", Group(alone=True), "sharded", [])
     for command in COMMANDS[:3]:
         assert "pass --trust" in run(command)
         assert run(f"{command} --trust") is None

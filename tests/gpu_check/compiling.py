@@ -10,7 +10,7 @@ import torch
 from shardq8.codecs import CODECS
 from shardq8.kernels import compiler, cpu, cuda
 from shardq8.kernels.cuda import nvrtc, runtime
-from shardq8.kernels.work import NATIVE_DTYPES
+from shardq8.kernels.interface import NATIVE_DTYPES
 from tests.kernels.cases import ALL, Case
 
 

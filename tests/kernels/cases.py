@@ -7,7 +7,7 @@ import torch
 from torch import bfloat16, float16, float32, optim
 
 from shardq8.codecs import CODECS
-from shardq8.kernels.work import Hyper, Variant
+from shardq8.kernels.interface import Hyper, Variant
 from shardq8.optim.classes import BY_RULE_NAME
 from shardq8.rules import Rule
 from shardq8.rules.adagrad import Adagrad

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from shardq8.kernels import census, kernel_for
-from shardq8.kernels.work import PLAIN, Segment
+from shardq8.kernels.interface import PLAIN, Segment
 from shardq8.rules import Layerwise
 
 CPU = torch.device("cpu")

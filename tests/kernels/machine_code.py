@@ -15,7 +15,7 @@ import torch
 from shardq8.codecs import CODECS
 from shardq8.kernels import cuda
 from shardq8.kernels.cuda import nvrtc
-from shardq8.kernels.work import Variant
+from shardq8.kernels.interface import Variant
 from shardq8.rules.adam import Adam
 from tests.kernels import nvidia
 

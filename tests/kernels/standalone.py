@@ -8,7 +8,7 @@ import torch
 
 from shardq8.codecs import CORRECTION
 from shardq8.kernels import table
-from shardq8.kernels.work import PLAIN, split
+from shardq8.kernels.interface import PLAIN, split
 from tests.kernels import native
 from tests.kernels.harness import CPU, with_census
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from shardq8.kernels import compiler, cpu, cuda
-from shardq8.kernels.work import Segment
+from shardq8.kernels.interface import Segment
 from tests.kernels import emulator, standalone
 from tests.kernels.cases import ADAMW, CORRECTED, HALF_WEIGHTS, Case, over
 from tests.kernels.harness import mixed_segments, random, random_segment

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardq8.kernels import census
-from shardq8.kernels.work import Controls
+from shardq8.kernels.interface import Controls
 from tests.kernels.cases import ADAMW, CORRECTED, Case, over
 from tests.kernels.harness import (
     assert_same_segments,

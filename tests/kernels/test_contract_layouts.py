@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardq8.kernels import cpu
-from shardq8.kernels.work import PLAIN, Segment
+from shardq8.kernels.interface import PLAIN, Segment
 from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, LR, over
 from tests.kernels.harness import (
     CPU,

@@ -7,7 +7,7 @@ import torch
 
 from shardq8.kernels import cuda
 from shardq8.kernels.cuda import nvrtc
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 from tests.kernels import machine_code, nvidia
 from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, EACH_DTYPE, LATTICE4, Case, over
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardq8.kernels import cuda, kernel_for
 from shardq8.kernels.cuda import runtime
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 from tests.kernels.cases import ADAMW, LR
 from tests.kernels.harness import CPU, assert_same_segments, gradient, random_segment, train
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardq8.kernels import cache, cuda, kernel_for
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 from tests.kernels import emulator as emulation
 from tests.kernels.cases import ADAMW, EACH_DTYPE, over
 from tests.kernels.harness import (

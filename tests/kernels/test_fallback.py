@@ -8,7 +8,7 @@ import torch
 
 from shardq8 import kernels
 from shardq8.kernels import cpu, kernel_for, reference, selfcheck
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 from tests.kernels.cases import ADAMW, EACH_CODEC, EACH_DTYPE, over
 from tests.kernels.harness import CPU, assert_same_segments, random_segment, train
 

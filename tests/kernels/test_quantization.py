@@ -5,7 +5,7 @@ import torch
 
 from shardq8 import dequantize, quantize
 from shardq8.kernels import quantizer
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 from tests.kernels.harness import CPU, random
 
 

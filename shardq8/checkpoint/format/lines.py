@@ -20,7 +20,7 @@ from shardq8 import _rowmajor
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import manifest, sealed
 from shardq8.checkpoint.format.manifest import Piece, Stored
-from shardq8.checkpoint.format.tensorfile import DTYPES
+from shardq8.checkpoint.format.safetensors import DTYPES
 from shardq8.comm.group import Group
 
 _EXCHANGE_BYTES = 1 << 26

@@ -6,8 +6,8 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-from shardq8.checkpoint import folders
-from shardq8.checkpoint.format.tensorfile import DTYPES
+from shardq8.checkpoint.format.safetensors import DTYPES
+from shardq8.checkpoint.store import folders
 from shardq8.errors import CheckpointError
 from shardq8.optim.state import schema
 

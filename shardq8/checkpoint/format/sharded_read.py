@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any, NamedTuple
 
 from shardq8 import _rowmajor
-from shardq8.checkpoint import folders, tree
+from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import lines, manifest, sealed
 from shardq8.checkpoint.format.lines import Line, Placed
 from shardq8.checkpoint.format.manifest import File, Manifest
-from shardq8.checkpoint.format.tensorfile import DTYPES
-from shardq8.checkpoint.store import opened
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.format.safetensors import DTYPES
+from shardq8.checkpoint.store import folders, opened
+from shardq8.checkpoint.store.location import Location
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from shardq8 import _rowmajor
-from shardq8.checkpoint import folders, leftovers, tree
-from shardq8.checkpoint.format import manifest, sealed, single, tensorfile
+from shardq8.checkpoint import leftovers, tree
+from shardq8.checkpoint.format import manifest, safetensors, sealed, single
 from shardq8.checkpoint.format.manifest import File, Manifest, Piece, Stored
-from shardq8.checkpoint.store import drafts, storage
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import atomic, folders, location
+from shardq8.checkpoint.store.location import Location
 from shardq8.comm.group import Group
-from shardq8.optim.state.saved import Share
+from shardq8.optim.state.saved import TensorShard
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,14 @@ def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
         key = "/".join(map(str, path))
         while key in tensors:
             key += "'"
-        tensors[key] = Stored(tensorfile.DTYPE_NAMES[values.dtype], shape, kind, [])
+        tensors[key] = Stored(safetensors.DTYPE_NAMES[values.dtype], shape, kind, [])
         return key
 
     def is_spread(node: object) -> bool:
-        return single.is_share(node) or (_is_storable(node) and _identity(node) in numbers)
+        return single.is_shard(node) or (_is_storable(node) and _identity(node) in numbers)
 
-    def mark(path: tree.Path, node: Share | Tensor) -> dict[str, str]:
-        if isinstance(node, Share):
+    def mark(path: tree.Path, node: TensorShard | Tensor) -> dict[str, str]:
+        if isinstance(node, TensorShard):
             if id(node) not in shares:
                 shape, kind = list(node.shape or [node.total]), "weight" if node.shape else "state"
                 states[path] = shares[id(node)] = describe(path, node.values, shape, kind)
@@ -99,7 +99,7 @@ def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
     weights, states = group.rank_zeros((weights, states))
 
     parts = []
-    for path, share in tree.find(content, single.is_share).items():
+    for path, share in tree.find(content, single.is_shard).items():
         if path in states:
             stop = share.start + share.values.numel()
             parts += _cut(states[path], share.values, share.start, share.start, stop)
@@ -116,7 +116,7 @@ def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
 def _is_storable(node: Any) -> bool:
     plain = type(node) in (Tensor, nn.Parameter) and node.layout == torch.strided
     plain = plain and not (node.is_conj() or node.is_meta or node.is_nested)
-    return plain and node.dtype in tensorfile.DTYPE_NAMES and node.numel() > 0
+    return plain and node.dtype in safetensors.DTYPE_NAMES and node.numel() > 0
 
 
 def _identity(tensor: Any) -> tuple[Any, ...]:
@@ -157,10 +157,10 @@ def write(job: Job, target: Location, group: Group) -> None:
                     file.write(contents)
                 draft.publish()
                 if folder != target:
-                    storage.publish(folder, target)
+                    location.publish(folder, target)
 
 
-def _begin(target: Location, claims: contextlib.ExitStack) -> drafts.Draft:
+def _begin(target: Location, claims: contextlib.ExitStack) -> atomic.Draft:
     """Returns the draft of the manifest. What is not needed any more goes when `claims` closes."""
     target.refresh()
     target.require_bucket()
@@ -169,24 +169,24 @@ def _begin(target: Location, claims: contextlib.ExitStack) -> drafts.Draft:
     (target if in_place else target.parent).make_folder()
     leftovers.clear_around(target)
     if not in_place:
-        folder = claims.enter_context(drafts.claiming(target)).spare
+        folder = claims.enter_context(atomic.claiming(target)).spare
         folder.make_folder()
     elif target.parent.path:
         # After a kill this tells saves to other names to look inside. The parent may be read-only.
         with contextlib.suppress(OSError):
-            claims.enter_context(drafts.claiming(target))
+            claims.enter_context(atomic.claiming(target))
     claims.callback(leftovers.clear_inside, target)
-    return claims.enter_context(drafts.claiming(folder / folders.MANIFEST))
+    return claims.enter_context(atomic.claiming(folder / folders.MANIFEST))
 
 
 def _write_parts(
     parts: list[_Part], folder: Location, name: str, rank: int
 ) -> tuple[File, list[tuple[str, Piece]]]:
     entries = [
-        tensorfile.Entry(p.name, p.source.dtype, [p.stop - p.start], p.values) for p in parts
+        safetensors.Entry(p.name, p.source.dtype, [p.stop - p.start], p.values) for p in parts
     ]
     with (folder / name).create() as file:
-        written = tensorfile.write(entries, file)
+        written = safetensors.write(entries, file)
     folder.sync_folder()
     pieces = [
         (p.key, Piece(p.start, p.stop - p.start, rank, *written.entries[p.name])) for p in parts
@@ -203,7 +203,7 @@ def _write_rest(job: Job, folder: Location, name: str) -> File:
     return File(name, (folder / name).size(), 0, crc32)
 
 
-def _require_visible(files: list[File], draft: drafts.Draft) -> None:
+def _require_visible(files: list[File], draft: atomic.Draft) -> None:
     folder = draft.target.parent
     names = set(folder.names())
     draft.require_claim()

@@ -7,13 +7,13 @@ import torch
 
 from shardq8.checkpoint import leftovers, tree
 from shardq8.checkpoint.format import sealed
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 from shardq8.comm.group import Group
-from shardq8.optim.state.saved import Share
+from shardq8.optim.state.saved import TensorShard
 
 
-def is_share(node: object) -> bool:
-    return isinstance(node, Share)
+def is_shard(node: object) -> bool:
+    return isinstance(node, TensorShard)
 
 
 def require_covered(name: object, total: int, runs: Iterable[tuple[int, int]]) -> None:
@@ -30,9 +30,9 @@ def require_covered(name: object, total: int, runs: Iterable[tuple[int, int]]) -
 
 def gather(content: Any, group: Group) -> Any:
     """On rank 0, `content` with whole tensors in place of shares, on the host."""
-    shares: dict[tree.Path, Share] = tree.find(content, is_share)
+    shares: dict[tree.Path, TensorShard] = tree.find(content, is_shard)
     if group.size == 1:
-        return tree.replace(content, is_share, lambda _, share: share.values)
+        return tree.replace(content, is_shard, lambda _, share: share.values)
     runs = group.collect({path: (s.start, s.values.numel()) for path, s in shares.items()})
     whole = {}
     with group.together():
@@ -54,10 +54,10 @@ def gather(content: Any, group: Group) -> Any:
     targets = [[whole[p].narrow(0, *held[p]) for p in wanted if p in held] for held in runs[1:]]
     group.gather([], [[], *targets], most_bytes)
 
-    def joined(_: tree.Path, share: Share) -> torch.Tensor:
+    def joined(_: tree.Path, share: TensorShard) -> torch.Tensor:
         return whole[firsts[id(share)]].view(share.shape or share.total)
 
-    return tree.replace(content, is_share, joined)
+    return tree.replace(content, is_shard, joined)
 
 
 def save(content: Any, group: Group, write: Callable[[Any], None]) -> None:

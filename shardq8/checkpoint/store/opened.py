@@ -11,7 +11,7 @@ from typing import IO, TypeVar
 import torch
 
 from shardq8 import _rowmajor
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from shardq8.checkpoint.store import drafts
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import atomic
+from shardq8.checkpoint.store.location import Location
 
 
 @contextlib.contextmanager
@@ -40,6 +40,6 @@ def abort_stale(folder: Location, is_ours: Callable[[str], bool]) -> None:
         listing = folder.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
         for upload in listing.get("Uploads", ()):
             parent, name = posixpath.split(upload["Key"])
-            is_stale = time.time() - upload["Initiated"].timestamp() > drafts.REMOTE_IDLE_SECONDS
+            is_stale = time.time() - upload["Initiated"].timestamp() > atomic.REMOTE_IDLE_SECONDS
             if parent == prefix and is_stale and is_ours(name):
                 folder.fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])

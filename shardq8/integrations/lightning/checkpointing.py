@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from shardq8.checkpoint import layouts, restoring
+from shardq8.checkpoint import reading, restoring, save
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.format import sealed
 from shardq8.errors import CheckpointError
@@ -102,7 +102,7 @@ class CheckpointingStrategy(CommonStrategy):
         return result
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self._shares_of(_inner(optimizer))
+        return self._own_state(_inner(optimizer))
 
     @property
     def _is_answering_a_signal(self) -> bool:
@@ -126,7 +126,7 @@ class CheckpointingStrategy(CommonStrategy):
                     stacklevel=3,
                 )
         checkpoint = {**checkpoint, **self._bookmark_for(checkpoint)}
-        alike = layouts.replicated_weights(self.lightning_module)
+        alike = save.replicated_weights(self.lightning_module)
         background = save_request.current().background
         background = background and not (on_signal or self._trainer.interrupted)
         self._write(checkpoint, filepath, storage_options, alike, background)
@@ -149,7 +149,7 @@ class CheckpointingStrategy(CommonStrategy):
         if save_request.has_own_io(self):
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
-            layouts.remove(filepath)
+            save.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         self._group.meet("Loading the Trainer's checkpoint")
@@ -159,7 +159,7 @@ class CheckpointingStrategy(CommonStrategy):
             if not isinstance(content, Mapping) or "pytorch-lightning_version" not in content:
                 raise CheckpointError("no Trainer saved it. Use shardq8.load or load_state_dict")
         self._saved_optimizers = len(content.get("optimizer_states", ()))
-        return layouts.detach(content, but=("state_dict", "optimizer_states"))
+        return reading.detach(content, but=("state_dict", "optimizer_states"))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if self._progress and self._may_resume:

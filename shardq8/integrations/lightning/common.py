@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from shardq8._compat import torch_private
 from shardq8._plain import plain_settings
-from shardq8.checkpoint import layouts, reading
+from shardq8.checkpoint import reading, save
 from shardq8.checkpoint.format import single
-from shardq8.checkpoint.store.storage import PathLike
+from shardq8.checkpoint.store.location import PathLike
 from shardq8.comm.group import Group
 from shardq8.config import Settings
 from shardq8.integrations.lightning import registry, save_request
@@ -74,7 +74,7 @@ class CommonStrategy(StrategyInternals):
         kwargs = plain_settings(kwargs, ("bucket_cap_mb_list", "device_ids"))
         super().__init__(gradient_as_bucket_view=gradient_as_bucket_view, **kwargs)
         settings.check_ddp_options(self._ddp_options)
-        layouts.check_layout(checkpoint_layout)
+        save.check_layout(checkpoint_layout)
         if settings.stage > 1 and self._has_comm_hook:
             raise ValueError(
                 f"Stage {stage} does not use DDP, so it takes no comm hook. Use stage=1."
@@ -128,7 +128,7 @@ class CommonStrategy(StrategyInternals):
             if isinstance(optimizer, Optimizer8bit):
                 torch_private.leave_unscaling_to_the_scaler(optimizer)
 
-    def _shares_of(self, optimizer: Optimizer) -> dict[str, Any]:
+    def _own_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """No collective of ours here: Lightning may ask on one rank alone."""
         if (
             isinstance(optimizer, Optimizer8bit)
@@ -136,7 +136,7 @@ class CommonStrategy(StrategyInternals):
             and self._is_one_process
         ):
             return optimizer.state_dict()
-        return layouts.shares_of(optimizer, self._group, replicated=False)
+        return save.optimizer_state(optimizer, self._group, replicated=False)
 
     @property
     def _layout(self) -> str:
@@ -152,12 +152,12 @@ class CommonStrategy(StrategyInternals):
     ) -> None:
         save_request.check_io(self, self._layout)
         if save_request.has_own_io(self):
-            save = functools.partial(self._save_through_plugin, path, storage_options)
-            single.save(content, self._group, save)
+            hand_over = functools.partial(self._save_through_plugin, path, storage_options)
+            single.save(content, self._group, hand_over)
         elif storage_options is not None:
             raise TypeError("storage_options needs a CheckpointIO plugin that understands them.")
         else:
-            layouts.write(content, path, self._group, self._layout, replicated, background)
+            save.write(content, path, self._group, self._layout, replicated, background)
 
     def _save_through_plugin(self, path: Any, storage_options: Any, content: Any) -> None:
         self.checkpoint_io.save_checkpoint(content, path, storage_options=storage_options)

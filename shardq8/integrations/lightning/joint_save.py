@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from shardq8.checkpoint.layouts import EVERY_RANK_SAVES
+from shardq8.checkpoint.save import EVERY_RANK_SAVES
 from shardq8.comm.group import Group
 from shardq8.errors import LoneCallError
 

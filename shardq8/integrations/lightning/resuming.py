@@ -8,9 +8,9 @@ import warnings
 from typing import Any
 
 from shardq8._text import printable
-from shardq8.checkpoint import folders
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.checkpoint.store.storage import Location, PathLike
+from shardq8.checkpoint.store import folders
+from shardq8.checkpoint.store.location import Location, PathLike
 from shardq8.comm.group import Group
 
 _REQUEUED = re.compile(r"(.*://.*/hpc_ckpt_)(\d{1,6})\.ckpt")

@@ -175,7 +175,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
                 folder.sync(Path(saved))
         # The first optimizer's file comes last, and so marks the save as finished.
         for index, each in reversed(list(enumerate(optimizers))):
-            state_files.save(each, Path(saved, folder.accelerates_optimizer(index)), group)
+            state_files.write(each, Path(saved, folder.accelerates_optimizer(index)), group)
         return saved
 
     def load_state(

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store.location import Location
 
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
 TRAINER_STATE = "trainer_state.json"

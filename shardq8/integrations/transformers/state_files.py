@@ -10,7 +10,7 @@ from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 
-from shardq8.checkpoint import layouts, reading, restoring
+from shardq8.checkpoint import reading, restoring, save
 from shardq8.comm.group import Group
 from shardq8.integrations.transformers import folder
 
@@ -21,10 +21,10 @@ def bare(optimizer: Any) -> Any:
     return optimizer
 
 
-def save(optimizer: Any, path: Path, group: Group) -> None:
+def write(optimizer: Any, path: Path, group: Group) -> None:
     with group.together():
-        shares = layouts.shares_of(bare(optimizer), group, replicated=True)
-    layouts.write(shares, folder.at(path).path, group, "single")
+        shares = save.optimizer_state(bare(optimizer), group, replicated=True)
+    save.write(shares, folder.at(path).path, group, "single")
 
 
 @contextlib.contextmanager

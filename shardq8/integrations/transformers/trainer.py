@@ -12,7 +12,7 @@ from transformers import Trainer
 from shardq8._compat.transformers_private import TrainerInternals, require_trainer_internals
 from shardq8._log import log
 from shardq8._text import printable
-from shardq8.checkpoint import layouts, reading, undo
+from shardq8.checkpoint import reading, save, undo
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.integrations.transformers import (
@@ -168,16 +168,14 @@ class ShardedTrainer(_Common):
             self.model_wrapped = self.model
 
     def _save_state(self, checkpoint: Path) -> None:
-        state_files.save(self.optimizer, checkpoint / folder.OPTIMIZER, self._ranks)
+        state_files.write(self.optimizer, checkpoint / folder.OPTIMIZER, self._ranks)
         schedule = self.lr_scheduler.state_dict()
-        layouts.write(
-            schedule, folder.at(checkpoint / folder.SCHEDULER).path, self._ranks, "single"
-        )
+        save.write(schedule, folder.at(checkpoint / folder.SCHEDULER).path, self._ranks, "single")
 
     def _load_state(self, checkpoint: Path) -> None:
         group, paths = self._ranks, (checkpoint / folder.OPTIMIZER, checkpoint / folder.SCHEDULER)
         if any(group.everyones(any(path.exists() for path in paths))):
-            schedule = layouts.detach(reading.read(folder.at(paths[1]).path, group).content)
+            schedule = reading.detach(reading.read(folder.at(paths[1]).path, group).content)
             with state_files.loading(self.optimizer, paths[0], group):
                 self.lr_scheduler.load_state_dict(schedule)
         elif group.rank == 0:  # as after save_only_model

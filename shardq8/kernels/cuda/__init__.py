@@ -10,8 +10,8 @@ from shardq8 import _rowmajor
 from shardq8.kernels import packets, quantizer
 from shardq8.kernels.cuda import nvrtc, runtime
 from shardq8.kernels.cuda.driver import Module
+from shardq8.kernels.interface import Controls, Hyper, Kernel, Rows, Start, Update, Variant
 from shardq8.kernels.table import Table
-from shardq8.kernels.work import Controls, Hyper, Kernel, Rows, Start, Update, Variant
 
 THREADS = 128
 CHUNK = 8192

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_int64, c_void_p
 
 from shardq8.kernels.cuda import libraries
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 
 
 class Module:

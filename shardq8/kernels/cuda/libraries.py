@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 
 
 def driver() -> ctypes.CDLL:

@@ -6,7 +6,7 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 
 from shardq8.kernels import cache
 from shardq8.kernels.cuda import libraries
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 
 _OPTIONS = (
     "--std=c++17",

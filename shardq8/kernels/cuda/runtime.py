@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardq8.kernels.work import BackendError
+from shardq8.kernels.interface import BackendError
 
 
 def ordinal(device: torch.device) -> int:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from shardq8._compat import torch_private
-from shardq8.kernels.work import is_plain
+from shardq8.kernels.interface import is_plain
 
 
 class Owners:

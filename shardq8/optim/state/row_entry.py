@@ -14,8 +14,8 @@ from torch import Tensor
 from shardq8.codecs import Codec, Field
 from shardq8.optim.placement import dtensor
 from shardq8.optim.placement.grid import Grid
-from shardq8.optim.state.dtensor_entry import carrier
-from shardq8.optim.state.saved import Share
+from shardq8.optim.state.resharding import carrier
+from shardq8.optim.state.saved import TensorShard
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def write(
         if field.covers > 1:
             more[field.name] = [] if replica or kept == len(values) else values[kept:].tolist()
         values = values[:kept].view(carrier(field) if is_ragged else field.dtype)
-        entry[field.name] = Share(values, start if kept else 0, total)
+        entry[field.name] = TensorShard(values, start if kept else 0, total)
     if is_ragged:
         entry["codec"] = PartOfCodec(codec.name, grid.cuts, more)
     return entry

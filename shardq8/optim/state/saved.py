@@ -20,7 +20,7 @@ def fields_in(state: Mapping[str, object], codec: Codec, rule: Rule) -> list[Fie
 
 
 @dataclass(frozen=True)
-class Share:
+class TensorShard:
     """Stands in for a flat tensor of which this process holds `values`, from `start` on."""
 
     values: Tensor
@@ -29,7 +29,7 @@ class Share:
     shape: tuple[int, ...] | None = None
     """Only a weight has one."""
 
-    def divided(self, replica: int, replicas: int) -> "Share":
+    def divided(self, replica: int, replicas: int) -> "TensorShard":
         """A checkpoint holds one copy, so the ranks that hold the same share each save a part."""
         start, stop = (len(self.values) * (replica + end) // replicas for end in (0, 1))
         return replace(self, values=self.values[start:stop], start=self.start + start)

@@ -10,9 +10,9 @@ from shardq8.codecs import CODECS
 from shardq8.errors import CheckpointError
 from shardq8.optim.placement import dtensor
 from shardq8.optim.shard import Shard
-from shardq8.optim.state import casts, dtensor_entry, row_entry
+from shardq8.optim.state import casts, resharding, row_entry
 from shardq8.optim.state.param_state import codec_of, others_in, stored_in
-from shardq8.optim.state.saved import Deferred, Saved, Share, fields_in
+from shardq8.optim.state.saved import Deferred, Saved, TensorShard, fields_in
 from shardq8.rules import Rule
 
 FORMAT_VERSION = 1
@@ -28,23 +28,23 @@ _NOT_FOR_TORCH = "torch.optim cannot read this: use shardq8.export_state_dict"
 
 
 def write_entry(
-    shard: Shard, state: Mapping[str, Tensor], as_shares: bool, blank: bool
+    shard: Shard, state: Mapping[str, Tensor], as_shards: bool, blank: bool
 ) -> dict[str, Any]:
     param, codec = shard.param, codec_of(shard.rule, state)
     if codec is None:
         raise RuntimeError(f"The state of {shard.label} does not fit its param group.")
     state = stored_in(state)
     fields = fields_in(state, codec, shard.rule)
-    if as_shares and dtensor.is_stage_3(param):
+    if as_shards and dtensor.is_stage_3(param):
         entry = row_entry.write(param, state, codec, fields)
     elif dtensor.is_dtensor(param):
-        entry = dtensor_entry.write(param, state, codec, fields)
+        entry = resharding.write(param, state, codec, fields)
     else:
         entry = {"codec": codec.name, "step": state["step"]}
         for field in fields:
             start, total = field.length(shard.placement.start), field.length(param.numel())
             values = state[field.name]
-            entry[field.name] = Share(values, start, total) if as_shares else values
+            entry[field.name] = TensorShard(values, start, total) if as_shards else values
     if blank:
         entry["codec"] = _BLANK + entry["codec"]
     elif shard.rule.torch_names == [_MOMENTUM]:
@@ -96,7 +96,7 @@ def read_entry(
             raise CheckpointError(
                 f"{field.name} should hold {field.length(count)} values, but holds {values.numel()}"
             )
-        if values.dtype != (carrier := dtensor_entry.carrier(field) if engine else field.dtype):
+        if values.dtype != (carrier := resharding.carrier(field) if engine else field.dtype):
             if carrier != field.dtype:  # a cast of bits that only look like floats
                 raise CheckpointError(f"{field.name} was cast to {values.dtype}, which ruins it")
             tensors[field.name] = casts.cast_back(values, field)
@@ -110,7 +110,7 @@ def read_entry(
             "that saved it, and then call shardq8.convert"
         )
     if engine or sharded is not None:
-        saved = dtensor_entry.narrow(saved, engine, shape, sharded)
+        saved = resharding.narrow(saved, engine, shape, sharded)
     return replace(saved, rounded=rounded)
 
 

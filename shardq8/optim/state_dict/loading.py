@@ -19,7 +19,7 @@ from shardq8.optim.interop import bitsandbytes, foreign
 from shardq8.optim.placement import dtensor
 from shardq8.optim.shard import Shard
 from shardq8.optim.shard_set import shard_set_of
-from shardq8.optim.state import casts, dtensor_entry, fitting, schema
+from shardq8.optim.state import casts, live_state, resharding, schema
 from shardq8.optim.state.saved import Saved
 from shardq8.optim.state_dict import matching, numbering
 from shardq8.rules.adagrad import Adagrad
@@ -104,7 +104,7 @@ def stage(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
         others = copy.deepcopy(_others(entry, shard, from_bitsandbytes))
         if saved.step == 0 and isinstance(shard.rule, Adagrad) and not schema.is_ours(entry):
             continue  # torch's Adagrad starts with state, which our first step sets up itself
-        staged.state[param] = fitting.restored(shard, saved, others)
+        staged.state[param] = live_state.restored(shard, saved, others)
         source = saved.recoded_from(shard.codec)
         if isinstance(spread := shard.placement.owners, dtensor.Spread):
             # One line for the job, from rank 0, whose own shard may have been spared.
@@ -158,7 +158,7 @@ def _read(entry: Mapping[str, Any], shard: Shard, from_bitsandbytes: bool) -> Sa
     if sharded is not None:
         left_out = {"name", *foreign.SCALARS, *_others(entry, shard, from_bitsandbytes)}
         moments = {key: value for key, value in entry.items() if key not in left_out}
-        entry = dtensor_entry.foreign_part(moments, sharded)
+        entry = resharding.foreign_part(moments, sharded)
     shape = tuple(shard.placement.local(param).shape)
     return foreign.read_entry(entry, rule, shape, from_bitsandbytes)
 

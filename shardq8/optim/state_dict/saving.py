@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from shardq8._compat import torch_private
 from shardq8._plain import plain_settings
 from shardq8.optim.shard_set import shard_set_of
-from shardq8.optim.state import fitting, param_state, schema
-from shardq8.optim.state.saved import Share
+from shardq8.optim.state import live_state, param_state, schema
+from shardq8.optim.state.saved import TensorShard
 
 _is_checkpointing = ContextVar("is_checkpointing", default=False)
 
@@ -30,21 +30,21 @@ def state_dict_of(optimizer: Optimizer) -> dict[str, Any]:
     shard_set = shard_set_of(optimizer)
     if not _is_checkpointing.get():
         shard_set.require_whole("state_dict()")
-    return write_with_hooks(optimizer, as_shares=shard_set.engine.ranks > 1)
+    return write_with_hooks(optimizer, as_shards=shard_set.engine.ranks > 1)
 
 
-def write_with_hooks(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
+def write_with_hooks(optimizer: Optimizer, as_shards: bool) -> dict[str, Any]:
     """With `as_shares`, each flat tensor is a Share: this rank's part of the whole one."""
     shard_set_of(optimizer).require_finished_step()
     for hook in torch_private.hooks(optimizer, "state_dict_pre"):
         hook(optimizer)
-    state_dict = write(optimizer, as_shares)
+    state_dict = write(optimizer, as_shards)
     for hook in torch_private.hooks(optimizer, "state_dict_post"):
         state_dict = hook(optimizer, state_dict) or state_dict
     return state_dict
 
 
-def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
+def write(optimizer: Optimizer, as_shards: bool) -> dict[str, Any]:
     shard_set = shard_set_of(optimizer)
     shards = shard_set.shards_for(shard_set.groups())
     # While gradients exist, `get_state_dict` makes no state, and would then load none.
@@ -53,13 +53,13 @@ def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
     for shard in shards:
         held = optimizer.state.get(shard.param, {})
         if needs_blanks and shard.param.requires_grad:
-            held = fitting.usable(shard, held)
-        if held := fitting.settled(shard, held):
+            held = live_state.usable(shard, held)
+        if held := live_state.settled(shard, held):
             if param_state.is_unstarted(shard.rule, held):
                 if not param_state.others_in(shard.rule, held):
                     continue
-                held = fitting.usable(shard, held)  # an entry needs moments
-            entry = schema.write_entry(shard, held, as_shares, shard_set.is_blank or needs_blanks)
+                held = live_state.usable(shard, held)  # an entry needs moments
+            entry = schema.write_entry(shard, held, as_shards, shard_set.is_blank or needs_blanks)
             if schema.is_blank(entry):
                 entry["codec"] = shard_set.blank_names.setdefault(entry["codec"], entry["codec"])
             copies = shard_set.engine.copies_of(shard.param)
@@ -77,4 +77,4 @@ def write(optimizer: Optimizer, as_shares: bool) -> dict[str, Any]:
 
 
 def _own_part(value: Any, copies: tuple[int, int]) -> Any:
-    return value.divided(*copies) if isinstance(value, Share) else value
+    return value.divided(*copies) if isinstance(value, TensorShard) else value

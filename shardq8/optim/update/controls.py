@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardq8.kernels import census
-from shardq8.kernels.work import PLAIN, Controls, Hyper
+from shardq8.kernels.interface import PLAIN, Controls, Hyper
 from shardq8.optim.update import norms
 from shardq8.optim.update.plan import Step, StepPlan
 

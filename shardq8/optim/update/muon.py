@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardq8 import kernels
 from shardq8._compat import torch_private
-from shardq8.kernels.work import Controls, Hyper, Kernel, Segment, Variant
+from shardq8.kernels.interface import Controls, Hyper, Kernel, Segment, Variant
 from shardq8.optim.placement import dtensor, matrices
 from shardq8.optim.placement.lanes import fill_buckets
 from shardq8.optim.shard import Shard

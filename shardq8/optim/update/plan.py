@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from shardq8 import kernels
-from shardq8.kernels.work import Controls, Hyper, Kernel, Segment, Start
+from shardq8.kernels.interface import Controls, Hyper, Kernel, Segment, Start
 from shardq8.optim import checks, noise
 from shardq8.optim.placement.base import Owners
 from shardq8.optim.shard import Shard
-from shardq8.optim.state import fitting, offload, param_state
+from shardq8.optim.state import live_state, offload, param_state
 from shardq8.optim.state.param_state import ParamState
 from shardq8.optim.update.record import Record, signature
 
@@ -180,7 +180,7 @@ def _bind(
     shard: Shard, weight: Tensor, grad: Tensor, held: Mapping[str, Any]
 ) -> tuple[Segment, Kernel, ParamState]:
     checks.check_tensors(shard, weight, grad)
-    state, variant = fitting.usable(shard, held), shard.variant(grad.dtype)
+    state, variant = live_state.usable(shard, held), shard.variant(grad.dtype)
     if shard.stochastic and "step" not in held:
         state.update(noise.for_fresh_state(shard.param))
     kernel = kernels.kernel_for(shard.backend, variant, weight.device)

@@ -22,7 +22,7 @@ from shardq8.codecs import Codec
 from shardq8.comm.hybrid import Groups
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.shard_set import shard_set_of
-from shardq8.optim.state import fitting, param_state, schema
+from shardq8.optim.state import live_state, param_state, schema
 from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
 from shardq8.parallel.engine import STAGE_3_ENGINES, ModelEngine
 from shardq8.parallel.fsdp import assignment, meta_init, operations
@@ -250,7 +250,7 @@ class FsdpEngine(ModelEngine):
                 entry = param_state.stored_in(held) | {"codec": codec.name, "shape": param.shape}
                 saved = schema.read_entry(entry, shard.rule, param.shape, param.numel(), param)
                 others = param_state.others_in(shard.rule, held)
-                optimizer.state[param] = fitting.restored(shard, saved, others)
+                optimizer.state[param] = live_state.restored(shard, saved, others)
 
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self.require_members(codecs)

@@ -94,12 +94,12 @@ def on_ranks(make, work, stage):
 
 def assert_parts_of(whole, optimizers):
     expected = whole.state_dict()
-    parts = [saving.write(optimizer, as_shares=True) for optimizer in optimizers]
+    parts = [saving.write(optimizer, as_shards=True) for optimizer in optimizers]
     for key, entry in expected["state"].items():
         for name, values in entry.items():
             shares = [part["state"][key][name] for part in parts]
             if torch.is_tensor(values) and name != "step":
-                assert all(isinstance(share, schema.Share) for share in shares)
+                assert all(isinstance(share, schema.TensorShard) for share in shares)
                 assert_identical(torch.cat([share.values for share in shares]), values)
             else:
                 assert_identical(shares, [values] * RANKS)

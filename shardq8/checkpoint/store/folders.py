@@ -3,8 +3,8 @@
 import os
 import re
 
-from shardq8.checkpoint.store import drafts, storage
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import atomic, location
+from shardq8.checkpoint.store.location import Location
 from shardq8.errors import CheckpointError
 
 MANIFEST = "manifest.json"
@@ -37,7 +37,7 @@ def _is_signed(manifest: Location) -> bool:
 
 
 def _own_names(folder: Location, names: list[str]) -> list[str]:
-    own = [name for name in names if is_data_file(name) or drafts.is_draft(name)]
+    own = [name for name in names if is_data_file(name) or atomic.is_draft(name)]
     if MANIFEST in names and (own or _is_signed(folder / MANIFEST)):
         return [MANIFEST, *own]
     return own
@@ -105,7 +105,7 @@ def remove(target: Location) -> None:
     names = target.names()
     own = _own_names(target, names)
     if target.is_local and len(own) == len(names):
-        drafts.discard(target)
+        atomic.discard(target)
         return
     for name in own:  # the manifest is the first
         if not is_data_file(name):
@@ -118,8 +118,8 @@ def remove(target: Location) -> None:
 def link(source: Location, target: Location) -> None:
     require_replaceable(target)
     target.parent.make_folder()
-    with drafts.claiming(target) as draft:
+    with atomic.claiming(target) as draft:
         # The way leads from where the link really lies, which may be behind another link.
         start, end = (os.path.realpath(each.parent.path) for each in (target, source))
         os.symlink(os.path.relpath(os.path.join(end, source.name), start), draft.spare.path)
-        storage.publish(draft.spare, target)
+        location.publish(draft.spare, target)

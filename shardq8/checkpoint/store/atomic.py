@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from shardq8.checkpoint.store import storage
-from shardq8.checkpoint.store.storage import Location
+from shardq8.checkpoint.store import location
+from shardq8.checkpoint.store.location import Location
 
 # Older releases left out the host.
 _NAME = re.compile(
@@ -64,7 +64,7 @@ class Draft:
 
     def publish(self) -> None:
         try:
-            storage.publish(self.claim, self.target)
+            location.publish(self.claim, self.target)
         except FileNotFoundError:
             self.require_claim()
             raise
