@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import gc
 import logging
+import operator
 import statistics
 import time
 import types
@@ -39,9 +40,9 @@ PHASES = ("forward", "backward", "clip", "step")
 
 
 class Cost(NamedTuple):
-    milliseconds: dict[str, float]
+    milliseconds: dict[str, list[float]]
+    """The CPU time of each phase in each round."""
     launches: dict[str, int]
-    """Both by phase."""
     collectives: int
     tables: int
     waits: int
@@ -123,7 +124,7 @@ def _watching_reduce_scatters() -> Iterator[tuple[list[int], list[int]]]:
         yield scattered, exposed
 
 
-def _counted(phases: dict[str, Callable[[], object]], milliseconds: dict[str, float]) -> Cost:
+def _counted(phases: dict[str, Callable[[], object]], milliseconds: dict[str, list[float]]) -> Cost:
     seen = {}
     with (
         mock.patch.object(runtime, "upload", side_effect=runtime.upload) as upload,
@@ -144,7 +145,7 @@ def _counted(phases: dict[str, Callable[[], object]], milliseconds: dict[str, fl
 
 
 def costs(model: str, contenders: Sequence[str], rounds: int, **options: Any) -> dict[str, Cost]:
-    """For `ranks.run_hollow`. Times are medians of CPU time, and `options` are for `shard`."""
+    """Measures each contender inside `ranks.run_hollow`. `options` are for `shard`."""
     logging.getLogger("shardq8").setLevel(logging.WARNING)
     steppers = {contender: _phases(model, contender, **options) for contender in contenders}
     times = {name: {phase: [] for phase in phases} for name, phases in steppers.items()}
@@ -157,7 +158,7 @@ def costs(model: str, contenders: Sequence[str], rounds: int, **options: Any) ->
                 work()
                 times[name][phase].append(1e3 * (time.process_time() - start))
     return {
-        name: _counted(phases, {p: statistics.median(times[name][p][warm_up:]) for p in PHASES})
+        name: _counted(phases, {phase: times[name][phase][warm_up:] for phase in PHASES})
         for name, phases in steppers.items()
     }
 
@@ -166,11 +167,15 @@ def _row(name: str, beside: dict[str, Cost]) -> list[object]:
     cost, peer = beside[name], CONTENDERS[-2] if name in CONTENDERS[-2:] else "FSDP2"
 
     def ratio(other: str, *phases: str) -> str:
-        own, theirs = (sum(map(each.milliseconds.get, phases)) for each in (cost, beside[other]))
-        return f"{own / theirs:.2f}"
+        """The machine's speed drifts, so each round is compared with the other's same round."""
+        own, theirs = (
+            map(sum, zip(*map(each.milliseconds.get, phases), strict=True))
+            for each in (cost, beside[other])
+        )
+        return f"{statistics.median(map(operator.truediv, own, theirs)):.2f}"
 
     return [
-        *(f"{cost.milliseconds[phase]:.1f}" for phase in PHASES),
+        *(f"{statistics.median(cost.milliseconds[phase]):.1f}" for phase in PHASES),
         ratio(peer, "forward", "backward", "step"),
         ratio(peer, "backward", "step"),
         ratio("DDP", "step"),

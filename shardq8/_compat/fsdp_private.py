@@ -4,9 +4,11 @@ FSDP2 owns the streams, the buffers and the collectives. It shards a module of o
 unit's rows and is never called, so none of its hooks run, and the user's modules stay as they were.
 """
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,8 +26,8 @@ _needed = _torch.needed_for("stage 3")
 _torch.require(
     torch._C,
     *("DisableTorchFunctionSubclass", "_storage_address", "_has_storage"),
-    "_are_functorch_transforms_active",
-    "_will_engine_execute_node",
+    *("_are_functorch_transforms_active", "_will_engine_execute_node"),
+    *("_InferenceMode", "_set_grad_enabled", "_accelerator_getStream"),
     feature="stage 3",
 )
 _torch.require(DTensor, "_local_tensor", "_spec", feature="stage 3")
@@ -33,14 +35,29 @@ without_overrides = torch._C.DisableTorchFunctionSubclass
 storage_address, has_storage = torch._C._storage_address, torch._C._has_storage  # type: ignore[attr-defined]
 GRAD: Any = Tensor.grad
 in_func_transform = torch._C._are_functorch_transforms_active
+current_stream = torch._C._accelerator_getStream
+version: Callable[[Tensor], int] = attrgetter("_version")
+parameters_in: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+children_in: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+rows_in: Callable[[Any], Tensor] = attrgetter("_local_tensor")
+shape_of: Callable[[Any], torch.Size] = attrgetter("_spec.tensor_meta.shape")
+mesh_of: Callable[[Any], Any] = attrgetter("_spec.mesh")
 
 
-@contextmanager
-def bookkeeping() -> Iterator[None]:
-    """Inside, no subclass of ours intercepts anything, and new tensors can later be trained."""
-    untransformed = _outside_transforms() if in_func_transform() else nullcontext()
-    with untransformed, torch.inference_mode(False), torch.no_grad(), without_overrides():
-        yield
+class bookkeeping:
+    """Inside, autograd records nothing, no subclass intercepts, and new tensors can be trained."""
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = [torch._C._InferenceMode(False), without_overrides()]
+        if in_func_transform():
+            self._guards.insert(0, _outside_transforms())
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)  # the guard of inference mode restores this too
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 @_needed
@@ -61,18 +78,6 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
 
 def each_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
-
-
-def version(tensor: Tensor) -> int:
-    return tensor._version
-
-
-def parameters_in(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def children_in(module: nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 @_needed
@@ -120,18 +125,6 @@ def dtensor_like(cls: Any, rows: Tensor, like: Any) -> Any:
     if rows.dtype == spec.tensor_meta.dtype:
         return cls(rows, spec, requires_grad=False)
     return new_dtensor(cls, rows, spec.tensor_meta.shape, spec.mesh, spec.placements)
-
-
-def rows_in(dtensor: Any) -> Tensor:
-    return dtensor._local_tensor
-
-
-def shape_of(dtensor: Any) -> torch.Size:
-    return dtensor._spec.tensor_meta.shape
-
-
-def mesh_of(dtensor: Any) -> Any:
-    return dtensor._spec.mesh
 
 
 def replace_rows(dtensor: Any, rows: Tensor) -> None:
@@ -212,11 +205,20 @@ class Carrier:
             holder.register_parameter(name, record.sharded_param)
             self.point_at(index, rows)
         self._group.lazy_init()
+        ranks = streams.mesh.size(-1)
+        self._shapes = [
+            ((-(-shape[0] // ranks) * ranks, *shape[1:]), tuple(shape))
+            for shape in map(shape_of, params)
+        ]
+        """Each whole weight's shape, with FSDP2's padding and without it."""
         # Nothing reads the holder, so FSDP2 need not swap its parameters back and forth.
         _torch.require(self._group, "_to_unsharded", feature="stage 3")
         self._group._to_unsharded = lambda: None
         for index, (record, param) in enumerate(zip(self._records, params, strict=True)):
             self.point_at(index, rows := rows_in(param))
+            # Gradients then get the parameter's class, which is also quicker to construct.
+            _torch.require(record, "to_sharded_dtensor", feature="stage 3")
+            record.to_sharded_dtensor = functools.partial(dtensor_like, type(param), like=param)
             # FSDP2 looks here for the whole gradient. It needs no memory for that.
             record._unsharded_param = nn.Parameter(
                 rows.new_empty(()).expand(shape_of(param)), False
@@ -241,11 +243,16 @@ class Carrier:
     @_needed
     def finish_gather(self) -> list[Tensor]:
         """Returns new tensors that FSDP2 forgets, so that no use of them can meet freed memory."""
+        for record, (padded_shape, _) in zip(self._records, self._shapes, strict=True):
+            whole = record._sharded_param_data.new_empty(padded_shape, dtype=record.param_dtype)
+            record.all_gather_outputs = [whole]
         self._group.wait_for_unshard()
         wholes = []
-        for record in self._records:
-            (padded,), record.all_gather_outputs = record.all_gather_outputs, []
-            wholes.append(padded.as_strided_(record._orig_size, record._contiguous_orig_stride))
+        for record, (padded_shape, shape) in zip(self._records, self._shapes, strict=True):
+            whole = record.all_gather_outputs.pop()
+            wholes.append(
+                whole if shape == padded_shape else whole.as_strided_(shape, whole.stride())
+            )
         return wholes
 
     def reduce(self, wholes: dict[int, Tensor], earlier: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
 from shardq8.parallel.fsdp.max_norm import MaxNorm
 from shardq8.parallel.fsdp.rows import RowSplit
-from shardq8.parallel.fsdp.tensors import UNREDUCED, Sharded
+from shardq8.parallel.fsdp.tensors import UNREDUCED
 from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.fsdp.usage import Usage
 from shardq8.parallel.zero2.home_stream import HomeStream
@@ -147,7 +147,6 @@ class Backward:
                 means = unit.carrier.reduce(wholes, earlier)
                 for (weight, stored), mean in zip(pairs, means, strict=True):
                     if stored is None:
-                        mean.__class__ = Sharded
                         fsdp_private.GRAD.__set__(weight.param, mean)
                         self._had_no_grad.add(weight)
 

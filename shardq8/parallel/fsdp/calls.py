@@ -52,9 +52,8 @@ class _FromBlock(torch.autograd.Function):
 class _SavedWeight(NamedTuple):
     position: int
     dtype: torch.dtype
-    size: torch.Size
-    stride: tuple[int, ...]
-    offset: Any
+    view: tuple[Any, ...] = ()
+    """The arguments of `as_strided`, unless it is the weight itself."""
 
 
 class _SavedTensor(NamedTuple):
@@ -75,7 +74,7 @@ class Call:
         self._stand_ins: dict[Weight, tuple[Tensor, int]] = {}
         """Each with its version when it was put in."""
         self._replaced: list[Tensor] = []
-        self._by_storage: dict[int, tuple[int, torch.dtype]] = {}
+        self._by_storage: dict[int, _SavedWeight] = {}
         self._memory = list(wholes)
         """It keeps those addresses from being given to other tensors."""
         self._hooks: Any = None
@@ -99,7 +98,7 @@ class Call:
     def _put_in(self, weight: Weight, stand_in: Tensor, instead_of: Tensor) -> None:
         dtype = stand_in.dtype
         self._stand_ins[weight] = stand_in, fsdp_private.version(stand_in)
-        self._by_storage[fsdp_private.storage_address(stand_in)] = weight.index, dtype
+        self._by_storage[fsdp_private.storage_address(stand_in)] = _SavedWeight(weight.index, dtype)
         stand_in.__dict__ = vars(weight.param)
         stand_in.__class__ = StandIn if dtype == weight.rows.dtype else NarrowStandIn
         weight.stand_in = stand_in
@@ -107,10 +106,11 @@ class Call:
 
     def widen(self, weight: Weight) -> Tensor:
         """Puts the exact weight in place of one that was gathered in autocast's dtype."""
-        narrow, version = self._stand_ins[weight]
+        narrow, _ = self._stand_ins[weight]
         weight.may_be_narrow = False
         with fsdp_private.bookkeeping():
-            self._keep_writes(weight, narrow, version)
+            if self._is_written(weight):
+                self._keep_writes(weight)
         self._memory.append(whole := weight.whole("a use outside autocast"))
         exact = with_gradient_to(weight.param, whole)
         with fsdp_private.without_overrides():
@@ -134,10 +134,11 @@ class Call:
         with fsdp_private.without_overrides():
             if self._by_storage and fsdp_private.has_storage(tensor):
                 found = self._by_storage.get(fsdp_private.storage_address(tensor))
-                if found is not None and found[1] == tensor.dtype:
-                    return _SavedWeight(
-                        *found, tensor.size(), tensor.stride(), tensor.storage_offset()
-                    )
+                if found is not None and found.dtype == tensor.dtype:
+                    if type(tensor) is StandIn and tensor.is_contiguous():
+                        return found
+                    view = tensor.size(), tensor.stride(), tensor.storage_offset()
+                    return _SavedWeight(found.position, found.dtype, view)
             if self._outer_hooks is None:
                 # An operator's own output would otherwise keep its node alive for ever.
                 return _SavedTensor(tensor.detach(), fsdp_private.version(tensor))
@@ -157,10 +158,10 @@ class Call:
         ):
             raise _changed_in_place(f"{weight.name}, which an optimizer has stepped since")
         whole = self.wholes_in_backward()[saved.position]
-        if not whole.is_cpu:  # the user's model may run a branch on a stream of its own
-            whole.record_stream(torch.accelerator.current_stream())
+        if (stream := weight.split.current_stream()) != self.unit.stream:
+            whole.record_stream(stream)  # the user's model runs this branch on a stream of its own
         whole = whole if whole.dtype == saved.dtype else whole.to(saved.dtype)
-        return whole.as_strided(saved.size, saved.stride, saved.offset)
+        return whole.as_strided(*saved.view) if saved.view else whole
 
     def wholes_in_backward(self) -> list[Tensor]:
         unit = self.unit
@@ -187,23 +188,29 @@ class Call:
         """Puts the sharded parameters back, with whatever was written to their stand-ins."""
         if self.unit.call is not self:
             return
-        self.unit.call, was_current = None, self.unit.is_current
+        self.unit.call = None
         with fsdp_private.without_overrides():
-            for weight, (stand_in, version) in self._stand_ins.items():
+            if written := list(filter(self._is_written, self._stand_ins)):
+                was_current = self.unit.is_current
+                for weight in written:
+                    self._keep_writes(weight)
+                if was_current:
+                    self.unit.note_agreement()
+            for weight, (stand_in, _) in self._stand_ins.items():
                 weight.put_in_modules(weight.param, stand_in)
                 weight.stand_in = None
-                self._keep_writes(weight, stand_in, version)
-                stand_in.__class__ = Expired
+                object.__setattr__(stand_in, "__class__", Expired)
         for narrow in self._replaced:
             narrow.__class__ = Expired
-        if was_current:
-            self.unit.note_agreement()
         self._stand_ins, self._by_storage, self._link = {}, {}, None
         self._replaced, self._memory = [], []
 
-    def _keep_writes(self, weight: Weight, stand_in: Tensor, version: int) -> None:
-        if not weight.is_exposed and fsdp_private.version(stand_in) == version:
-            return
+    def _is_written(self, weight: Weight) -> bool:
+        stand_in, version = self._stand_ins[weight]
+        return weight.is_exposed or fsdp_private.version(stand_in) != version
+
+    def _keep_writes(self, weight: Weight) -> None:
+        stand_in, _ = self._stand_ins[weight]
         weight.is_exposed, weight.split.may_be_written = False, True
         with fsdp_private.bookkeeping():
             rows, new = weight.rows, weight.split.own_rows(stand_in.detach())

@@ -38,6 +38,7 @@ class Gatherer:
             event = Event(kind, unit.name, unit.number, form)
         self._split.announce_event(event)
         unit.wholes = self.carry(unit, event)
+        unit.stream = self._split.current_stream()
         unit.note_agreement()
         return unit.wholes
 

@@ -21,6 +21,7 @@ class RowSplit:
 
     def __init__(self, groups: Groups, device: torch.device) -> None:
         self.world, self.shard_group, self.device = groups.world, groups.shard_group, device
+        self._gpu = None if device.type == "cpu" else torch.accelerator.current_device_index()
         self.itinerary = Itinerary.of(groups.world)
         self.mesh = _mesh(groups, device)
         setattr(self.mesh, dtensor.ROW_SPLIT, self)
@@ -35,6 +36,9 @@ class RowSplit:
     @staticmethod
     def of(sharded: Any) -> "RowSplit":
         return getattr(fsdp_private.mesh_of(sharded), dtensor.ROW_SPLIT)
+
+    def current_stream(self) -> torch.Stream | None:
+        return None if self._gpu is None else fsdp_private.current_stream(self._gpu)
 
     def divides_like(self, other: "RowSplit") -> bool:
         return self is other or self.mesh.mesh.equal(other.mesh.mesh)

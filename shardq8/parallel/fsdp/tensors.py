@@ -39,6 +39,9 @@ class Sharded(DTensor):
     run: ClassVar[Callable[..., Any]]
     _shardq8_owner: Callable[[], Any] = staticmethod(_no_owner)
 
+    def __init__(self, *_: Any, **__: Any) -> None:
+        """DTensor's does nothing either, but takes longer than making the tensor."""
+
     @classmethod
     def cut(cls, rows: Tensor, shape: Any, split: RowSplit) -> "Sharded":
         return fsdp_private.new_dtensor(cls, rows, shape, split.mesh, split.placements)

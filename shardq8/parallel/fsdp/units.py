@@ -3,6 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +18,7 @@ from shardq8.parallel.fsdp.tensors import IS_WEIGHT, ORIGINAL, OWNER, Sharded
 from shardq8.parallel.fsdp.wholes import with_gradient_to
 
 Hooks = dict[int, Callable[..., Any]]
+_rows = attrgetter("rows")
 
 
 class Receiver(Protocol):
@@ -42,6 +44,7 @@ class Weight:
 
     def __init__(self, name: str, param: Sharded, split: RowSplit, backward: Receiver) -> None:
         self.name, self.param, self.split, self.backward = name, param, split, backward
+        self.rows = fsdp_private.rows_in(param)
         self.slots: list[tuple[nn.Module, str]] = []
         """The modules that hold the parameter, and their names for it."""
         self.stand_in: Tensor | None = None
@@ -61,10 +64,6 @@ class Weight:
         vars(param).setdefault(ORIGINAL, param)
         vars(self.rows)[IS_WEIGHT] = True
         self._follow_requires_grad()
-
-    @property
-    def rows(self) -> Tensor:
-        return fsdp_private.rows_in(self.param)
 
     @property
     def accumulator(self) -> Any:
@@ -161,7 +160,8 @@ class Weight:
         if not copy and padded is not rows:
             rows.data, padded = padded, rows  # the assigned tensor stays an alias on every rank
         vars(old).pop(IS_WEIGHT, None)
-        vars(rows := padded)[IS_WEIGHT] = True
+        self.rows = rows = padded
+        vars(rows)[IS_WEIGHT] = True
         fsdp_private.replace_rows(self.param, rows)
         self.split.may_be_written, self.unit.wholes = True, None
         if (old.dtype, old.device) == (rows.dtype, rows.device):
@@ -213,6 +213,8 @@ class Unit:
             weight.unit, weight.index = self, index
         self.wholes: list[Tensor] | None = None
         """The gathered weights, for as long as they may be needed."""
+        self.stream: torch.Stream | None = None
+        """The stream to which the memory of `wholes` belongs."""
         self.form = ""
         """How they were last gathered. See `form_for`."""
         self.call: OpenCall | None = None
@@ -257,12 +259,12 @@ class Unit:
         return [getattr(torch, name) if digit == "1" else None for digit in digits]
 
     def note_agreement(self) -> None:
-        self._versions = [fsdp_private.version(weight.rows) for weight in self.weights]
+        self._versions = list(map(fsdp_private.version, map(_rows, self.weights)))
 
     @property
     def is_current(self) -> bool:
         """Whether no rows have been written since they were gathered."""
-        return self._versions == [fsdp_private.version(weight.rows) for weight in self.weights]
+        return self._versions == list(map(fsdp_private.version, map(_rows, self.weights)))
 
     def close_calls(self) -> None:
         if self.call is not None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardq8
+from benchmarks import host_cost
 from shardq8.cli import estimate
 from shardq8.comm.group import Group
 from tests import pretend_gpu, ranks
@@ -102,6 +103,13 @@ def _peak_with_two_views():
 
 def test_two_forward_passes_before_one_backward_hold_no_whole_gradients():
     assert ranks.run_hollow(_peak_with_two_views, 8) < 2, "whole ones take 4 bytes a parameter"
+
+
+def test_a_clipped_step_runs_on_64_ranks_with_one_collective_for_all_norms():
+    (cost,) = ranks.run_hollow(host_cost.costs, 64, "gpt2", ["stage 3"], 1).values()
+    blocks = len(host_cost.MODELS["gpt2"][0])
+    # Each block is gathered twice and reduced once. One more finds the unused parameters.
+    assert (cost.collectives, cost.waits) == (3 * blocks + 1 + 1, 0)
 
 
 def _bytes_sent(model, x, is_mixed):
