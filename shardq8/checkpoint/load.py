@@ -1,4 +1,4 @@
-"""`shardq8.load`."""
+"""`shardq8.load`, which finds a checkpoint (reading.py) and puts it in place (restoring.py)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -12,14 +12,14 @@ from typing import IO, Any, NamedTuple
 
 from shardq8._log import log
 from shardq8.checkpoint.background import BACKGROUND
-from shardq8.checkpoint.format import lines, sealed, sharded_read
+from shardq8.checkpoint.format import sealed, sharded_read
 from shardq8.checkpoint.format.manifest import Manifest
 from shardq8.checkpoint.format.sharded_read import Progress
-from shardq8.checkpoint.store import folders, opened
+from shardq8.checkpoint.store import folders, reader
 from shardq8.checkpoint.store.location import Location, PathLike
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
-from shardq8.optim.state_dict import numbering
+from shardq8.optim.state_dict import matching
 
 ATTEMPTS = 100
 
@@ -27,18 +27,27 @@ ATTEMPTS = 100
 class Loaded(NamedTuple):
     content: Any
     location: Location
-    source: Manifest | sealed.Verified
+    record: Manifest | sealed.Verified
     size: int
-    """On disk, but for a manifest."""
+    """This counts the bytes on disk, apart from a manifest."""
+
+
+class _Request(NamedTuple):
+    group: Group
+    follows: bool
+    weights_only: bool | None
+    progress: Progress
+    keep: bool
+    whole_weights: bool
 
 
 class _Sighting(NamedTuple):
-    """What a rank found. All ranks exchange these, so it stays small."""
+    """Says what one rank found at the path. It stays small, since all ranks exchange these."""
 
     follows: bool
-    """Whether it is not rank 0, and was given the same path."""
+    """It is true on a rank other than 0 that was given the same path as rank 0."""
     layout: str | None = None
-    """Or "absent". None if the rank has not looked."""
+    """It is "absent" if nothing is there, and None if the rank has not looked."""
     identity: tuple[int, int] | None = None
 
 
@@ -50,30 +59,22 @@ def read(
     keep: bool = True,
     whole_weights: bool = True,
 ) -> Loaded:
-    """A collective. The content may be mapped from a file: keep only what `detach` returns.
+    """Reads a checkpoint. Call it on every rank, and keep only what `detach` makes of the content.
 
-    `weights_only` is torch.load's. Without `keep`, the tensors of a sharded checkpoint are checked
-    and described, but not held in memory. Without `whole_weights`, a rank reads a part of the
-    weights as it does of the state.
+    `weights_only` is torch.load's. The last two options concern the sharded layout. Without `keep`
+    its tensors are checked but stay on disk. Without `whole_weights`, each rank later takes only
+    its own rows of the weights.
     """
     with group.together():
         BACKGROUND.wait()
         location = Location.of(path)
         stamp = _stamp(location) if group.rank == 0 else None
     follows = group.rank_zeros(str(location)) == str(location) and group.rank != 0
+    request = _Request(group, follows, weights_only, progress, keep, keep and whole_weights)
     for _ in range(ATTEMPTS):
         try:
             with ExitStack() as files:
-                return _attempt(
-                    location,
-                    follows,
-                    group,
-                    files,
-                    weights_only,
-                    progress,
-                    keep,
-                    keep and whole_weights,
-                )
+                return _attempt(location, request, files)
         except (OSError, CheckpointError):
             with group.together():
                 earlier, stamp = stamp, _stamp(location) if group.rank == 0 else None
@@ -86,29 +87,21 @@ def read(
 
 
 def detach(content: Any, but: Collection[str] = ()) -> Any:
-    """A collective. A copy that needs the file no more, but for the given entries of a dict."""
+    """Copies all but these keys of `content` out of its files. Call it on every rank."""
     if but:
         return {**content, **detach({k: v for k, v in content.items() if k not in but})}
-    return copy.deepcopy(lines.materialise(content))
+    return copy.deepcopy(sharded_read.materialise(content))
 
 
 def _stamp(location: Location) -> object:
-    """It changes whenever a save to that path ends."""
+    """Returns a value that changes whenever a save to that path ends."""
     real = location.resolved()
     real.refresh()
     return real.path, (real / folders.MANIFEST if real.is_folder() else real).version()
 
 
-def _attempt(
-    location: Location,
-    follows: bool,
-    group: Group,
-    files: ExitStack,
-    weights_only: bool | None,
-    progress: Progress,
-    keep: bool,
-    whole_weights: bool,
-) -> Loaded:
+def _attempt(location: Location, request: _Request, files: ExitStack) -> Loaded:
+    group, follows, weights_only, progress, keep, whole_weights = request
     with group.together():
         location = location.resolved()  # a save may move a link while we read
         sighting, file, verified = _look(location, follows, files)
@@ -121,7 +114,7 @@ def _attempt(
             )
     if first.layout == "sharded":
         shared = not any(other.layout in ("single", "absent") for other in others)
-        file = opened.rank_zeros(file, group, files)
+        file = reader.share_rank_zeros(file, group, files)
         readers = group.size if shared else 1
         content, contents = sharded_read.read(
             location, file, group, readers, weights_only, keep, whole_weights, progress
@@ -131,13 +124,13 @@ def _attempt(
     if any(other.identity != first.identity for other in others):
         if group.rank == 0 and any(o.identity not in (None, first.identity) for o in others):
             log.warning("The ranks found different files at %s. All load rank 0's.", location)
-        file, verified = opened.rank_zeros(file, group, files), group.rank_zeros(verified)
+        file, verified = reader.share_rank_zeros(file, group, files), group.rank_zeros(verified)
     assert file is not None
     assert verified is not None
     with group.together(), sealed.blaming(location):
         content = sealed.load(file, weights_only, mapped=verified.plain)
-        numbering.note_origin(content)
-    progress(size := opened.size_of(file), size)
+        matching.note_origin(content)
+    progress(size := reader.size_of(file), size)
     return Loaded(content, location, verified, size)
 
 
@@ -156,13 +149,13 @@ def _look(
         raise FileNotFoundError(f"Checkpoint file not found: {location}")
     if kind == "directory":
         file = sharded_read.open_manifest(location, files)
-        size = opened.size_of(file)
+        size = reader.size_of(file)
         return _Sighting(follows, "sharded", (size, sealed.checksum(file, size))), file, None
     folders.require_whole(location)
     with sealed.blaming(location):
         version = location.version()
-        file = opened.whole(location, files)
-        size, verified = opened.size_of(file), sealed.verify(file)
+        file = reader.open_whole(location, files)
+        size, verified = reader.size_of(file), sealed.verify(file)
         # Without a seal, a download that mixes two versions could pass for a whole file.
         if not location.is_local and verified.version is None and location.version() != version:
             raise CheckpointError("it changed while it was read")

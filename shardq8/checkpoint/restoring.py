@@ -1,6 +1,7 @@
 """Puts a checkpoint into live models and optimizers: all of it on every rank, or none."""
 
 import copy
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,16 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from shardq8 import _interrupts
-from shardq8._compat import module_private, torch_private
-from shardq8.checkpoint import row_weights, weight_names
-from shardq8.checkpoint.format import lines, safetensors, sealed
-from shardq8.checkpoint.undo import AttributesUndo, Undo, is_writable, undoing
+from shardq8.checkpoint.format import sealed, sharded_read
+from shardq8.checkpoint.weights import WeightsLoad, is_writable
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.placement import dtensor
 from shardq8.optim.state import schema
-from shardq8.optim.state_dict import loading
+from shardq8.optim.state_dict.loading import StateLoad
 from shardq8.optim.wrapping import with_inner
 
 # Ours come first. The others are what plain training loops tend to use.
@@ -26,72 +25,66 @@ WEIGHT_KEYS = ("state_dict", "model", "model_state_dict")
 OPTIMIZER_KEYS = ("optimizer_states", "optimizer", "optimizer_state_dict")
 
 
-def _matched(module: nn.Module, weights: object) -> tuple[Mapping[str, Any], bool]:
-    """The weights under the module's own names, and whether loading them is sure to succeed."""
-    if not isinstance(weights, Mapping):
-        raise CheckpointError("it holds no model's state dict")
-    if any(param.is_meta for param in module.parameters()):  # torch would only warn
-        raise CheckpointError(
-            "it cannot be loaded into a model on the meta device. First build the model on the "
-            "CPU, give it memory with to_empty(), or shard it at stage 3"
-        )
-    live = module.state_dict()
-    weights = weight_names.renamed(weights, live)
-    for name, saved in weights.items():
-        is_cut = name in live and dtensor.is_stage_3(live[name])
-        if is_cut and isinstance(saved, Tensor) and not _is_ordinary(saved):
-            raise CheckpointError(
-                f"its weight {name!r} is not an ordinary dense tensor, so it cannot be divided "
-                "among the ranks. Save it as one, as with to_dense()"
-            )
-    weights = row_weights.own_parts(live, weights)
-    return weights, _fits(live, weights) and not _has_own_loading_code(module)
+def restore(
+    origin: object,
+    group: Group,
+    models: Sequence[tuple[nn.Module, Any]] = (),
+    optimizers: Sequence[tuple[Any, Any]] = (),
+    strict: bool = True,
+    copies: Sequence["Undo"] = (),
+) -> None:
+    """Loads each model and optimizer from what it is paired with. Call it on every rank.
+
+    Errors name `origin`. `copies` are those of the models, if the caller has taken them already.
+    """
+    with restoring(origin, group, models, optimizers, strict, copies):
+        pass
 
 
-def _fits(live: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
-    """Whether every copy will succeed. If not, the module's own hooks may yet make them fit."""
-    return live.keys() == weights.keys() and all(_takes(live[n], weights[n]) for n in live)
-
-
-def _takes(ours: object, saved: object) -> bool:
-    if isinstance(saved, row_weights.Rows):
-        return _is_ordinary(saved.values)
-    return (
-        isinstance(ours, Tensor)
-        and isinstance(saved, Tensor)
-        and _is_ordinary(ours)
-        and _is_ordinary(saved)
-        and is_writable(ours)
-        and ours.shape == saved.shape
-    )
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_nested)
-        and (tensor.dtype in safetensors.DTYPE_NAMES or tensor.dtype == torch.complex128)
-    )
-
-
-def _has_own_loading_code(model: nn.Module) -> bool:
-    """Code that is not torch's may refuse the weights after some have been copied."""
-    return any(
-        not str(getattr(code, "__module__", "")).startswith(("torch.", "shardq8."))
-        for module in model.modules()
-        for code in module_private.loading_code(module)
-    )
-
-
-def load_weights(module: nn.Module, weights: Any, strict: bool) -> None:
-    if any(isinstance(each, row_weights.Rows) for each in weights.values()):
-        weights = row_weights.put_in(module.state_dict(), weights)
-    try:
-        module.load_state_dict(weights, strict=strict)
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())
-        raise CheckpointError(f"its weights do not fit this model. {cause}") from None
+@contextmanager
+def restoring(
+    origin: object,
+    group: Group,
+    models: Sequence[tuple[nn.Module, Any]] = (),
+    optimizers: Sequence[tuple[Any, Any]] = (),
+    strict: bool = True,
+    copies: Sequence["Undo"] = (),
+) -> Iterator[None]:
+    """Acts as `restore`, but changes nothing if the block, which loads other things, fails."""
+    unconverted = [
+        (optimizer, copy.deepcopy(sharded_read.materialise(state)))
+        for optimizer, state in optimizers
+        if not isinstance(optimizer, Optimizer8bit)
+    ]
+    ours = [pair for pair in optimizers if isinstance(pair[0], Optimizer8bit)]
+    with group.together(), sealed.blaming(origin):
+        states = [StateLoad(optimizer, state) for optimizer, state in ours]
+        weights = [WeightsLoad(module, saved, strict) for module, saved in models]
+    loads: list[StateLoad | WeightsLoad] = [*states, *weights]
+    needs = itertools.chain.from_iterable(each.needs() for each in loads)
+    with sharded_read.fetching([*ours, *models], needs), group.together(), sealed.blaming(origin):
+        for load in loads:
+            load.read()
+        # Weights that may not fit are tried first, at the price of a copy of the model.
+        is_sure = all(each.is_sure() for each in weights)
+    undos: list[Undo | AttributesUndo] = []
+    with undoing(undos):
+        with group.together(), sealed.blaming(origin):
+            if not is_sure:
+                undos += copies or [Undo(module) for module, _ in models]
+                for load in weights:
+                    load.commit()
+            for optimizer, state in unconverted:  # there is no trying these out first
+                undos.append(AttributesUndo(*with_inner(optimizer)))
+                _load_unconverted(optimizer, state)
+        yield
+    with _interrupts.deferred():
+        for load in weights if is_sure else ():
+            load.commit()
+        for load in states:
+            load.commit(quiet=group.rank != 0)
+    for load in states:
+        load.run_post_hooks()
 
 
 def pair_optimizers(optimizers: Sequence[Any], states: Any) -> list[tuple[Any, Any]]:
@@ -102,15 +95,6 @@ def pair_optimizers(optimizers: Sequence[Any], states: Any) -> list[tuple[Any, A
             f"it holds the state of {len(states)} optimizers, and there are {len(optimizers)}"
         )
     return list(zip(optimizers, states or (), strict=False))
-
-
-def _after_hooks(optimizer: Optimizer8bit, state: Any) -> Any:
-    """Apart from the staging, which may run twice."""
-    for hook in torch_private.hooks(optimizer, "load_state_dict_pre"):
-        if isinstance(state, Mapping):  # staging refuses anything else
-            state = dict(state)
-            state = hook(optimizer, state) or state
-    return state
 
 
 def _load_unconverted(optimizer: Any, state: Any) -> None:
@@ -131,61 +115,65 @@ def _load_unconverted(optimizer: Any, state: Any) -> None:
         ) from error
 
 
-def restore(
-    source: object,
-    group: Group,
-    models: Sequence[tuple[nn.Module, Any]] = (),
-    optimizers: Sequence[tuple[Any, Any]] = (),
-    strict: bool = True,
-    copies: Sequence[Undo] = (),
-) -> None:
-    """A collective. `copies` are those of the models, if the caller has taken them already."""
-    with restoring(source, group, models, optimizers, strict, copies):
-        pass
+class Undo:
+    """Keeps a copy of a model's tensors and extra state on the host, to put back if a load fails.
+
+    It goes by name, since the model may be moved to a device before the load has ended.
+    """
+
+    def __init__(self, module: nn.Module, with_frozen: bool = True) -> None:
+        self._module, self._with_frozen = module, with_frozen
+        self._lazy = {name: type(t) for name, t in self._tensors() if nn.parameter.is_lazy(t)}
+        self._copies = {
+            name: dtensor.local(tensor).detach().to("cpu", copy=True)
+            for name, tensor in self._tensors()
+            if name not in self._lazy and not tensor.is_meta
+        }
+        self._extras = [
+            (each, copy.deepcopy(each.get_extra_state()))
+            for each in module.modules()
+            if type(each).get_extra_state is not nn.Module.get_extra_state
+            and type(each).set_extra_state is not nn.Module.set_extra_state
+        ]
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        named = self._module.named_parameters()
+        yield from ((name, p) for name, p in named if p.requires_grad or self._with_frozen)
+        yield from self._module.named_buffers()
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        for module, state in self._extras:
+            module.set_extra_state(state)
+        for name, tensor in self._tensors():
+            if name in self._lazy and not nn.parameter.is_lazy(tensor):
+                tensor.data = tensor.new_empty(0)
+                tensor.__class__ = self._lazy[name]
+            elif (before := self._copies.get(name)) is None:
+                continue
+            elif before.shape != (local := dtensor.local(tensor)).shape:
+                local.data = before.to(local.device)  # the module's own code has resized it
+            elif is_writable(local):
+                local.copy_(before)
+
+
+class AttributesUndo:
+    """Undoes the load of optimizers and schedulers, which replaces attributes and changes none."""
+
+    def __init__(self, *holders: Any) -> None:
+        self._attributes = [(vars(h), dict(vars(h))) for h in holders if hasattr(h, "__dict__")]
+
+    def apply(self) -> None:
+        for live, before in self._attributes:
+            live.clear()
+            live.update(before)
 
 
 @contextmanager
-def restoring(
-    source: object,
-    group: Group,
-    models: Sequence[tuple[nn.Module, Any]] = (),
-    optimizers: Sequence[tuple[Any, Any]] = (),
-    strict: bool = True,
-    copies: Sequence[Undo] = (),
-) -> Iterator[None]:
-    """As `restore`, but the block loads other things, and nothing changes if that fails."""
-    unconverted = [
-        (optimizer, copy.deepcopy(lines.materialise(state)))
-        for optimizer, state in optimizers
-        if not isinstance(optimizer, Optimizer8bit)
-    ]
-    optimizers = [pair for pair in optimizers if isinstance(pair[0], Optimizer8bit)]
-    with group.together(), sealed.blaming(source):
-        states = [_after_hooks(optimizer, state) for optimizer, state in optimizers]
-
-    def stage() -> tuple[list[loading.Staged], list[tuple[nn.Module, Any, bool]]]:
-        with sealed.blaming(source):
-            staged = [loading.stage(o, s) for (o, _), s in zip(optimizers, states, strict=True)]
-            return staged, [(module, *_matched(module, weights)) for module, weights in models]
-
-    staged, matched = lines.with_state_at_hand([states, list(models)], group, stage)
-    undos: list[Undo | AttributesUndo] = []
-    # A copy is the price of trying what may not fit, so the usual load makes none.
-    doubtful = not all(fits for *_, fits in matched)
-    with undoing(undos):
-        with group.together(), sealed.blaming(source):
-            if doubtful:
-                undos += copies or [Undo(module) for module, _ in models]
-                for module, weights, _ in matched:
-                    load_weights(module, weights, strict)
-            for optimizer, state in unconverted:  # there is no trying these out first
-                undos.append(AttributesUndo(*with_inner(optimizer)))
-                _load_unconverted(optimizer, state)
+def undoing(undos: Sequence[Undo | AttributesUndo]) -> Iterator[None]:
+    try:
         yield
-    with _interrupts.deferred():
-        for module, weights, _ in () if doubtful else matched:
-            load_weights(module, weights, strict)
-        for each in staged:
-            each.commit(quiet=group.rank != 0)
-    for each in staged:
-        each.announce()
+    except BaseException:
+        for undo in undos:
+            undo.apply()
+        raise

@@ -16,7 +16,7 @@ from torch import nn
 import shardq8
 from shardq8.checkpoint import reading
 from shardq8.checkpoint.format import sharded_read
-from shardq8.checkpoint.store import opened
+from shardq8.checkpoint.store import reader
 from shardq8.checkpoint.store.location import Location
 from tests.checkpoint import races
 from tests.checkpoint.common import both_layouts, sharded_run, snapshot
@@ -117,7 +117,7 @@ def test_a_download_that_mixes_two_versions_starts_again(sealed, tmp_path):
 
     save(1)
     requests = itertools.count()
-    with mock.patch.multiple(opened, REQUEST_BYTES=4096, concurrently=one_by_one):
+    with mock.patch.multiple(reader, REQUEST_BYTES=4096, concurrently=one_by_one):
         shardq8.load(str(path), runs[0][0])
     assert_identical(runs[0][0].state_dict(), runs[2][0].state_dict())
 

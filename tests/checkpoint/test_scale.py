@@ -8,19 +8,20 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import shardq8
 from shardq8.checkpoint import reading
-from shardq8.checkpoint.format import lines, manifest, sharded_read
-from shardq8.checkpoint.store import opened
+from shardq8.checkpoint.format import manifest, sharded_read
+from shardq8.checkpoint.store import reader
 from shardq8.cli import main
 from shardq8.comm.group import Group
 from tests import ranks
 from tests.checkpoint import costs, s3
 from tests.checkpoint.common import assert_refused, both_layouts, sharded_run, snapshot
 from tests.checkpoint.recut import recut, write_manifest
-from tests.models import assert_identical, train
+from tests.models import Awkward, assert_identical, train
 
 
 def test_a_job_fetches_each_byte_once_in_a_few_requests(s3_requests, s3_folder):
@@ -61,7 +62,7 @@ def test_saves_and_commands_on_s3(layout, s3_folder, capsys):
     assert len(fs.find(s3_folder)) == {"single": 1, "sharded": 3}[layout]
     assert main(["convert", path, other, "--to", ({"single", "sharded"} - {layout}).pop()]) == 0
     live = sharded_run(seed=1)
-    with mock.patch.object(opened, "REQUEST_BYTES", 100_000):
+    with mock.patch.object(reader, "REQUEST_BYTES", 100_000):
         shardq8.load(other, *live)
     train(*live, 1, first=2)
     assert_identical(snapshot(*live), snapshot(*sharded_run(3)))
@@ -88,8 +89,8 @@ def _load_other_cuts(paths):
         live, hook = sharded_run(seed=1), mock.Mock(return_value=None)
         live[1].register_load_state_dict_pre_hook(hook)
         with (
-            mock.patch.object(lines, "_EXCHANGE_BYTES", 19_999),
-            mock.patch.object(opened, "REQUEST_BYTES", 20_000),
+            mock.patch.object(sharded_read, "_EXCHANGE_BYTES", 19_999),
+            mock.patch.object(reader, "REQUEST_BYTES", 20_000),
             mock.patch.object(sharded_read, "_MOST_OPEN_FILES", 2),
             mock.patch("os.preadv", side_effect=os.preadv) as read,
         ):
@@ -105,6 +106,32 @@ def test_any_cut_into_pieces_loads_and_each_byte_is_read_once(on_devices, tmp_pa
     paths = {files: tmp_path / str(files) for files in (1, 2, 3, 9)}
     for path, *read in zip(paths.values(), *on_devices(_load_other_cuts, 2, paths), strict=True):
         assert sum(read) == sum(file.stat().st_size for file in path.glob("rank-*"))
+
+
+def _at_stage(stage, codec, steps):
+    module = Awkward()
+    run = shardq8.shard(module, torch.optim.AdamW(module.parameters()), stage, codec=codec)
+    train(*run, steps)
+    return run
+
+
+def _load_as_planned(folder):
+    """Between any two stages and codecs, no rank has to go back to a file for what it lacks."""
+    chance = random.Random(0)
+    for turn, (before, after) in enumerate([(1, 3), (3, 3), (3, 1), (1, 1), (3, 3), (1, 3)]):
+        codecs = chance.choices(["lattice", "lattice4", "dynamic", "fp32"], k=2)
+        path = folder / str(turn)
+        shardq8.save(path, *_at_stage(before, codecs[0], 1), "sharded")
+        if dist.get_rank() == 0:
+            recut(path, 2, lambda size: [(0, 1), (size // 3, 0)] if size > 2 else [(0, 1)])
+        live = _at_stage(after, codecs[1], 0)
+        with mock.patch.object(sharded_read, "_reread", side_effect=AssertionError(codecs)):
+            shardq8.load(path, *live)
+        train(*live, 1, first=1)
+
+
+def test_a_load_plans_every_byte_that_it_needs(tmp_path):
+    ranks.run(_load_as_planned, 2, tmp_path)
 
 
 def _one_rank_reads_all(path):
@@ -150,7 +177,7 @@ def test_a_manifest_that_is_too_large_for_memory_is_refused(tmp_path):
 
 def test_inspect_holds_no_more_than_a_piece_at_a_time(tmp_path, capsys):
     shardq8.save(tmp_path / "ckpt", *(run := sharded_run(1)), "sharded")
-    with mock.patch.object(lines, "allocate", side_effect=lines.allocate) as allocate:
+    with mock.patch.object(sharded_read, "allocate", side_effect=sharded_read.allocate) as allocate:
         assert main(["inspect", str(tmp_path / "ckpt")]) == 0
     largest = max(param.nbytes for param in run[0].parameters())
     assert max(call.args[0] for call in allocate.call_args_list) == largest

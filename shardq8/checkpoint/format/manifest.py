@@ -1,4 +1,4 @@
-"""The sharded layout's table of contents. Its parser trusts nothing."""
+"""The sharded layout's table of contents, and a parser that checks every field of it."""
 
 import json
 import math
@@ -23,13 +23,13 @@ class File:
     name: str
     size: int
     header_size: int
-    """The bytes that `crc32` covers. The rest file has a seal of its own, and 0 here."""
+    """`crc32` covers so many bytes. It is 0 for the rest file, which has a seal of its own."""
     crc32: int
 
 
 @dataclass(frozen=True, order=True)
 class Piece:
-    """Elements `start` to `start + count` of a tensor, at byte `offset` of file number `file`."""
+    """Says that `count` elements from `start` on lie at byte `offset` of file number `file`."""
 
     start: int
     count: int
@@ -43,7 +43,7 @@ class Stored:
     dtype: str
     shape: list[int]
     kind: str
-    """A "weight" is needed whole by every rank, and "state" in parts."""
+    """It is "weight" for a tensor of the model, and "state" for one of an optimizer."""
     pieces: list[Piece]
 
     @property
@@ -137,25 +137,25 @@ def _stored(record: Any) -> Stored:
 
 
 def _check_tiling(manifest: Manifest) -> None:
-    """Pieces fill each tensor and each file exactly, so tensors take what the files hold."""
+    """Requires pieces to fill each tensor and file exactly, so no tensor outgrows the files."""
     names = [file.name for file in (manifest.rest, *manifest.files)]
     _require(len(set(names)) == len(names), "the list of files")
     extents: list[list[tuple[int, int]]] = [[] for _ in manifest.files]
     for key, stored in manifest.tensors.items():
-        runs = [(piece.start, piece.count) for piece in stored.pieces]
-        _require(_tiles(runs, 0, math.prod(stored.shape)), f"the cover of {key!r}")
+        spans = [(piece.start, piece.count) for piece in stored.pieces]
+        _require(_tiles(spans, 0, math.prod(stored.shape)), f"the cover of {key!r}")
         for piece in stored.pieces:
             size = piece.count * stored.itemsize
             _require(
                 piece.file < len(extents) and 0 < size <= MOST_PIECE_BYTES, f"a piece of {key!r}"
             )
             extents[piece.file].append((piece.offset, size))
-    for file, runs in zip(manifest.files, extents, strict=True):
-        _require(_tiles(sorted(runs), file.header_size, file.size), f"the cover of {file.name}")
+    for file, spans in zip(manifest.files, extents, strict=True):
+        _require(_tiles(sorted(spans), file.header_size, file.size), f"the cover of {file.name}")
 
 
-def _tiles(runs: list[tuple[int, int]], reached: int, end: int) -> bool:
-    for start, count in runs:
+def _tiles(spans: list[tuple[int, int]], reached: int, end: int) -> bool:
+    for start, count in spans:
         if start != reached:
             return False
         reached += count

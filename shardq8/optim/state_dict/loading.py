@@ -1,9 +1,9 @@
-"""Loads a state dict in two moves, so that a refusal changes nothing."""
+"""Loads an optimizer's state dict, in such a way that a refusal changes nothing."""
 
 import collections
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardq8._compat import torch_private
 from shardq8._log import log
+from shardq8.codecs import CODECS, CORRECTION
 from shardq8.errors import CheckpointError
 from shardq8.optim import noise
 from shardq8.optim.family import OPTION_NAMES
@@ -20,105 +21,145 @@ from shardq8.optim.placement import dtensor
 from shardq8.optim.shard import Shard
 from shardq8.optim.shard_set import shard_set_of
 from shardq8.optim.state import casts, live_state, resharding, schema
-from shardq8.optim.state.saved import Saved
-from shardq8.optim.state_dict import matching, numbering
+from shardq8.optim.state.saved import Deferred, Saved, fields_in
+from shardq8.optim.state_dict import matching
 from shardq8.rules.adagrad import Adagrad
 
 # These say how and where to compute, so the running program's choice outranks the checkpoint's.
 _LOCAL_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-@dataclass
-class Staged:
-    optimizer: Optimizer
-    groups: list[dict[str, Any]]
-    state: dict[Tensor, dict[str, Tensor]]
-    recoded: collections.Counter[tuple[str, str]]
-    skipped_steps: int
-    warnings: list[str]
+def load(optimizer: Optimizer, state_dict: Mapping[str, Any], hooks: bool = True) -> None:
+    loading = StateLoad(optimizer, state_dict, hooks)
+    loading.read()
+    loading.commit()
+    if hooks:
+        loading.run_post_hooks()
+
+
+class StateLoad:
+    """Takes one optimizer through a load, whose steps are these methods in order."""
+
+    def __init__(
+        self, optimizer: Optimizer, state_dict: Mapping[str, Any], hooks: bool = True
+    ) -> None:
+        """Checks the state dict and finds each parameter's entry, but reads no tensor."""
+        for hook in torch_private.hooks(optimizer, "load_state_dict_pre") if hooks else ():
+            if isinstance(state_dict, Mapping):  # anything else is refused below
+                state_dict = dict(state_dict)
+                state_dict = hook(optimizer, state_dict) or state_dict
+        _check_outline(state_dict)
+        _check_header(optimizer, header := state_dict.get(schema.HEADER))
+        self._optimizer, shard_set = optimizer, shard_set_of(optimizer)
+        self._skipped_steps = schema.read_step((header or {}).get("skipped_steps", 0))
+        self._from_bitsandbytes = header is None and bitsandbytes.wrote(state_dict)
+        self._groups = groups = _merged_groups(optimizer, state_dict, self._from_bitsandbytes)
+        model = getattr(shard_set.engine, "module", None)
+        if model is not None and header is None:
+            members = [group["params"] for group in groups]
+            state_dict = matching.in_optimizer_order(state_dict, members, list(model.parameters()))
+        shards = {shard.param: shard for shard in shard_set.shards_for(groups)}
+        entries, self._warnings = _pair_up(optimizer, state_dict, groups)
+        self._entries = [(shards[param], entry) for param, entry in entries.items()]
+        self._warnings += _what_is_missing(groups, state_dict["param_groups"])
+        left_blank = _left_blank(optimizer, list(entries.values()))
+        self._from_torch = left_blank and _has_loaded_settings(
+            optimizer, state_dict["param_groups"]
+        )
+        if left_blank and not self._from_torch:
+            self._warnings.append(
+                "shardq8 loaded the blank state that get_state_dict had just made."
+            )
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        self._recoded: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    def needs(self) -> Iterator[tuple[Deferred, slice]]:
+        """Yields the elements that `read` will ask of each tensor that is still on disk."""
+        for shard, entry in self._entries:
+            ranges = {}
+            with contextlib.suppress(CheckpointError):  # `read` refuses it, and names the parameter
+                ranges = _own_ranges(shard, entry)
+            for name, values in entry.items():
+                if isinstance(values, Deferred):
+                    yield values, ranges.get(name, slice(0, values.numel()))
+
+    def read(self) -> None:
+        """Builds this rank's shard of each parameter's state, beside the live one."""
+        for shard, entry in self._entries:
+            shard.placement.check(param := shard.param, shard.label)
+            try:
+                if casts.went_through_torch(entry):
+                    schema.check_shape(entry.get("shape"), tuple(param.shape))
+                    preferred = self._groups[shard.group]["codec"]
+                    entry = casts.as_before_torch(entry, shard.rule, preferred, param.numel())
+                if self._from_torch and shard.rule.slots:
+                    entry = {**entry, "step": 1}  # torch's SGD and Muon save no step count
+                saved = _read(entry, shard, self._from_bitsandbytes)
+            except CheckpointError as error:
+                raise CheckpointError(f"The state of {shard.label} does not fit: {error}") from None
+            others = copy.deepcopy(_others(entry, shard, self._from_bitsandbytes))
+            if saved.step == 0 and isinstance(shard.rule, Adagrad) and not schema.is_ours(entry):
+                continue  # torch's Adagrad starts with state, which our first step sets up itself
+            self._state[param] = live_state.restored(shard, saved, others)
+            before = saved.recoded_from(shard.codec)
+            if isinstance(spread := shard.placement.owners, dtensor.Spread):
+                # One line for the job, from rank 0, whose own shard may have been spared.
+                anywhere = any(flag for (flag,) in spread.gather([before is not None]))
+                before = (before or "other shards") if anywhere and dist.get_rank() == 0 else None
+            if before:
+                self._recoded[before, shard.codec.name] += 1
 
     def commit(self, quiet: bool = False) -> None:
         # In place, since wrappers and schedulers hold these containers and a tensor lr.
-        for live, group in zip(self.optimizer.param_groups, self.groups, strict=True):
+        for live, group in zip(self._optimizer.param_groups, self._groups, strict=True):
             if isinstance(live["lr"], Tensor):
                 group["lr"] = live["lr"].fill_(group["lr"])
             live.clear()
             live.update(group)
-        self.optimizer.state.clear()
-        self.optimizer.state.update(self.state)
-        for param, state in self.state.items():
+        self._optimizer.state.clear()
+        self._optimizer.state.update(self._state)
+        for param, state in self._state.items():
             noise.note(param, state)
-        shard_set_of(self.optimizer).restart()
-        shard_set_of(self.optimizer).skipped.reset(self.skipped_steps)
-        if self.recoded and not quiet:
-            counts = (f"from {old} to {new} for {n}" for (old, new), n in self.recoded.items())
+        shard_set_of(self._optimizer).restart()
+        shard_set_of(self._optimizer).skipped.reset(self._skipped_steps)
+        if self._recoded and not quiet:
+            counts = (f"from {old} to {new} for {n}" for (old, new), n in self._recoded.items())
             log.warning("shardq8 re-encoded the saved state %s parameters.", ", ".join(counts))
-        for warning in () if quiet else self.warnings:
+        for warning in () if quiet else self._warnings:
             log.warning(warning)
 
-    def announce(self) -> None:
-        for hook in torch_private.hooks(self.optimizer, "load_state_dict_post"):
-            hook(self.optimizer)
+    def run_post_hooks(self) -> None:
+        for hook in torch_private.hooks(self._optimizer, "load_state_dict_post"):
+            hook(self._optimizer)
 
 
-def stage_with_hooks(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
-    _check_outline(state_dict)
-    state_dict = dict(state_dict)
-    for hook in torch_private.hooks(optimizer, "load_state_dict_pre"):
-        state_dict = hook(optimizer, state_dict) or state_dict
-    return stage(optimizer, state_dict)
-
-
-def stage(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Staged:
-    """Checks the state dict, and builds this process's part of it."""
-    _check_outline(state_dict)
-    _check_header(optimizer, state_dict.get(schema.HEADER))
-    skipped_steps = schema.read_step((state_dict.get(schema.HEADER) or {}).get("skipped_steps", 0))
-    from_bitsandbytes = schema.HEADER not in state_dict and bitsandbytes.wrote(state_dict)
-    groups = _merged_groups(optimizer, state_dict, from_bitsandbytes)
-    model = getattr(shard_set_of(optimizer).engine, "module", None)
-    if model is not None and schema.HEADER not in state_dict:
-        members = [group["params"] for group in groups]
-        state_dict = numbering.in_optimizer_order(state_dict, members, list(model.parameters()))
-    shards = {shard.param: shard for shard in shard_set_of(optimizer).shards_for(groups)}
-    entries, warnings = _pair_up(optimizer, state_dict, groups)
-    warnings += _what_is_missing(groups, state_dict["param_groups"])
-    left_blank = _left_blank(optimizer, list(entries.values()))
-    from_torch = left_blank and _has_loaded_settings(optimizer, state_dict["param_groups"])
-    if left_blank and not from_torch:
-        warnings.append("shardq8 loaded the blank state that get_state_dict had just made.")
-    staged = Staged(optimizer, groups, {}, collections.Counter(), skipped_steps, warnings)
-    for param, entry in entries.items():
-        shard = shards[param]
-        shard.placement.check(param, shard.label)
-        try:
-            if casts.went_through_torch(entry):
-                schema.check_shape(entry.get("shape"), tuple(param.shape))
-                preferred = groups[shard.group]["codec"]
-                entry = casts.as_before_torch(entry, shard.rule, preferred, param.numel())
-            if from_torch and shard.rule.slots:
-                entry = {**entry, "step": 1}  # torch's SGD and Muon save no step count
-            saved = _read(entry, shard, from_bitsandbytes)
-        except CheckpointError as error:
-            raise CheckpointError(f"The state of {shard.label} does not fit: {error}") from None
-        others = copy.deepcopy(_others(entry, shard, from_bitsandbytes))
-        if saved.step == 0 and isinstance(shard.rule, Adagrad) and not schema.is_ours(entry):
-            continue  # torch's Adagrad starts with state, which our first step sets up itself
-        staged.state[param] = live_state.restored(shard, saved, others)
-        source = saved.recoded_from(shard.codec)
-        if isinstance(spread := shard.placement.owners, dtensor.Spread):
-            # One line for the job, from rank 0, whose own shard may have been spared.
-            anywhere = any(flag for (flag,) in spread.gather([source is not None]))
-            source = (source or "other shards") if anywhere and dist.get_rank() == 0 else None
-        if source:
-            staged.recoded[source, shard.codec.name] += 1
-    return staged
+def _own_ranges(shard: Shard, entry: Mapping[str, Any]) -> dict[str, slice]:
+    """Returns the elements that this rank takes of each field, unless it reads that one whole."""
+    name, _, cuts = str(entry.get("codec")).partition(" ")
+    codec, param, is_rows = CODECS.get(name), shard.param, dtensor.is_stage_3(shard.param)
+    if codec is None or (not is_rows and (cuts or dtensor.is_dtensor(param))):
+        return {}
+    fields, start, stop = (
+        fields_in(entry, codec, shard.rule),
+        shard.placement.start,
+        shard.placement.stop,
+    )
+    if not is_rows:
+        ranges = {field.name: field.entries(start - start % codec.block, stop) for field in fields}
+        return ranges | {CORRECTION.name: slice(start, stop if shard.corrected else start)}
+    grid, _ = resharding._parse(cuts, tuple(param.shape), codec, fields)  # noqa: SLF001
+    ranges, first_block = {}, grid.first_block(dtensor.box(param))
+    for field in fields:
+        first = shard.placement.origin(param) if field.covers == 1 else first_block
+        if first is not None and first + field.length(stop) <= field.length(param.numel()):
+            ranges[field.name] = slice(first, first + field.length(stop))
+    return ranges
 
 
 def _what_is_missing(
     groups: list[dict[str, Any]], saved_groups: Sequence[Mapping[str, Any]]
 ) -> Iterator[str]:
-    """What the user may have meant to load, and will not get."""
+    """Yields a warning about what the user may have meant to load, and will not get."""
     # By the groups, since torch.distributed.checkpoint reads only the tensors that we have.
     if any(
         saved.get("master_weights") is True
@@ -133,7 +174,7 @@ def _what_is_missing(
 
 
 def _left_blank(optimizer: Optimizer, entries: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether these are the entries that `get_state_dict` made, and none of ours replaced them."""
+    """Says whether these are the blank entries that torch's `get_state_dict` asked us for."""
     given = list(map(id, shard_set_of(optimizer).blank_names.values()))
     return bool(entries) and all(
         id(entry.get("codec")) in given and not schema.read_step(entry.get("step"))
@@ -142,7 +183,7 @@ def _left_blank(optimizer: Optimizer, entries: Sequence[Mapping[str, Any]]) -> b
 
 
 def _has_loaded_settings(optimizer: Optimizer, saved_groups: Sequence[Mapping[str, Any]]) -> bool:
-    """torch.distributed.checkpoint puts a new object in the place of each number that it finds."""
+    """Says whether torch.distributed.checkpoint has read them, which makes each number anew."""
     return any(
         type(value) is float and saved.get(key, value) is not value
         for live, saved in zip(optimizer.param_groups, saved_groups, strict=True)
@@ -164,7 +205,7 @@ def _read(entry: Mapping[str, Any], shard: Shard, from_bitsandbytes: bool) -> Sa
 
 
 def _others(entry: Mapping[str, Any], shard: Shard, from_bitsandbytes: bool) -> dict[str, Any]:
-    """What other code kept in the state. As in torch, its tensors go to the parameter's device."""
+    """Returns what other code kept in the state, with tensors on the parameter's device."""
     if schema.is_ours(entry):
         others = entry.get(schema.OTHERS, {})
     else:
@@ -233,7 +274,7 @@ def _merged_groups(
 def _pair_up(
     optimizer: Optimizer, state_dict: Mapping[str, Any], groups: list[dict[str, Any]]
 ) -> tuple[dict[Tensor, Mapping[str, Any]], list[str]]:
-    """Each parameter's entry, and a warning if some were renamed."""
+    """Returns each parameter's entry, and a warning if some parameters were renamed."""
     names = shard_set_of(optimizer).names()
     params = [(param, number) for number, group in enumerate(groups) for param in group["params"]]
     places = [matching.Place(names.get(p), tuple(p.shape), number) for p, number in params]
@@ -250,3 +291,14 @@ def _pair_up(
         for old, new in renamed[:1]
     ]
     return {params[at][0]: entry for at, entry in entries.items()}, warnings
+
+
+# Old names, until their callers have moved.
+def stage(optimizer: Optimizer, state_dict: Mapping[str, Any], hooks: bool = False) -> Any:
+    (loading := StateLoad(optimizer, state_dict, hooks)).read()
+    vars(loading)["announce"] = loading.run_post_hooks
+    return loading
+
+
+def stage_with_hooks(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Any:
+    return stage(optimizer, state_dict, hooks=True)

@@ -1,4 +1,8 @@
-"""Decides which parameter each saved state belongs to. docs/migrating.md gives the rules."""
+"""Decides which live tensor each saved weight and each saved state belongs to.
+
+Both go by name, whatever wrappers the model had and has. State may also go by position, under the
+rules in docs/migrating.md.
+"""
 
 import collections
 import itertools
@@ -6,6 +10,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from shardq8._compat import torch_private
 from shardq8.errors import CheckpointError
 
 Names = Sequence[str | None]
@@ -18,10 +25,91 @@ _PARAMETRIZED = re.compile(r"(?<![^.])parametrizations\.([^.]+)\.original([01]?)
 # The older weight_norm has these suffixes, and torch loads its weights into the newer one.
 _WEIGHT_NORM = {"": "", "0": "_g", "1": "_v"}
 _DDP = re.compile(r"(?<![^.])module\.")
+_BY_MODEL = "numbered_by_model"
+_MOST_PARAMETERS = 1 << 24  # larger keys are addresses, as torch saved before 1.6
+
+
+class _Spelling(NamedTuple):
+    """Spells a name without some of the traces that wrappers leave in it."""
+
+    wrappers: Sequence[re.Pattern[str]] = ()
+    parametrizations: bool = False
+    start: str = ""
+
+    def of(self, name: str) -> str:
+        for wrapper in self.wrappers:
+            name = wrapper.sub("", name)
+        if self.parametrizations:
+            unpruned = name.removesuffix("_orig")
+            name = _PARAMETRIZED.sub(lambda found: found[1] + _WEIGHT_NORM[found[2]], unpruned)
+        return name.removeprefix(self.start)
+
+    def of_each(self, names: Names) -> Names:
+        return _unique([name and self.of(name) for name in names])
+
+
+def _spellings(names: Names, of_state: bool) -> Iterator[_Spelling]:
+    """Yields ever looser spellings. Those of weights drop nothing but wrappers."""
+    yield _Spelling()
+    for wrappers in ([_WRAPPERS], [_WRAPPERS, _DDP]):  # DDP's last, since a layer may be so named
+        yield (bare := _Spelling(wrappers, of_state))
+        paths = [bare.of(name or "").split(".")[:-1] for name in names]
+        start = ""
+        for first, *others in zip(*paths, strict=False):  # a module around the whole model
+            if set(others) - {first} or not (of_state or first == "module"):
+                break
+            start += f"{first}."
+        yield bare._replace(start=start)
+
+
+class _Pairing(NamedTuple):
+    positions: dict[int, int]
+    """This maps positions among the saved names to positions among the live ones."""
+    saved: _Spelling
+    live: _Spelling
+
+
+def _pair_names(saved: Names, live: Names, of_state: bool) -> _Pairing:
+    """Pairs the names under the strictest spelling that pairs the most."""
+    best = _Pairing({}, _Spelling(), _Spelling())
+    for spellings in zip(_spellings(saved, of_state), _spellings(live, of_state), strict=True):
+        old, new = spellings[0].of_each(saved), spellings[1].of_each(live)
+        positions = {name: at for at, name in enumerate(new) if name}
+        found = {at: positions[name] for at, name in enumerate(old) if name in positions}
+        if len(found) > len(best.positions) and (of_state or None not in (*old, *new)):
+            best = _Pairing(found, *spellings)
+        if len(best.positions) == sum(map(bool, saved)):
+            break
+    return best
+
+
+def renamed_weights(weights: Mapping[Any, Any], live: Mapping[str, Any]) -> Mapping[Any, Any]:
+    """Gives weights the names of the `live` state dict, as far as wrappers explain the two."""
+    if not all(isinstance(name, str) for name in weights):
+        return weights
+    old, new = list(weights), list(live)
+    pairing = _pair_names(old, new, of_state=False)
+    if pairing.saved == _Spelling():
+        return weights
+    names = {old[saved]: new[at] for saved, at in pairing.positions.items()}
+    # A weight that matches nothing keeps its name, unless another has taken that.
+    taken = set(names.values())
+    result: Any = collections.OrderedDict(
+        (names.get(name, f"{name} (unmatched)" if name in taken else name), values)
+        for name, values in weights.items()
+    )
+    # torch keeps each module's version here. A wrapped module follows its wrapper, and so counts.
+    saved_versions = torch_private.module_versions(weights).items()
+    versions = {pairing.saved.of(name and f"{name}."): each for name, each in saved_versions}
+    modules = torch_private.module_versions(live)
+    torch_private.set_module_versions(
+        result, {name: versions.get(pairing.live.of(name and f"{name}."), {}) for name in modules}
+    )
+    return result
 
 
 class Place(NamedTuple):
-    """A parameter of the running optimizer."""
+    """Describes one parameter of the running optimizer."""
 
     name: str | None
     shape: tuple[int, ...]
@@ -30,17 +118,17 @@ class Place(NamedTuple):
 
 class Match(NamedTuple):
     entries: dict[int, Mapping[str, Any]]
-    """The saved state, by its parameter's position in the running optimizer."""
+    """This holds the saved state, by its parameter's position in the running optimizer."""
     renamed: list[tuple[str, str]]
-    """The old and new names of those that went by position although both sides have names."""
+    """These old and new names were paired by position, since no spelling makes them equal."""
 
 
 def match(state_dict: Mapping[str, Any], places: Sequence[Place], given: Names) -> Match:
-    """`given` are the running optimizer's `param_names`. The groups' sizes must agree already."""
+    """Finds each saved entry's parameter. `given` are the running optimizer's `param_names`."""
     keys = [str(key) for group in state_dict["param_groups"] for key in group["params"]]
     entries = _by_position(state_dict["state"], keys)
     saved = _saved_names(state_dict, keys, entries, places, given)
-    found = max(_by_spelling(saved, [place.name for place in places]), key=len)
+    found = _pair_names(saved, [place.name for place in places], of_state=True).positions
     found = {old: new for old, new in found.items() if old in entries or old != new}
     moved = {new: old for old, new in found.items() if old != new}
     for new, old in moved.items():
@@ -96,7 +184,7 @@ def _saved_names(
     places: Sequence[Place],
     given: Names,
 ) -> Names:
-    """One for each position. None where there is no name to trust."""
+    """Returns the saved name for each position, or None where there is no name to trust."""
     if not all(key.isdecimal() for key in keys):
         return _unique(keys)  # torch's get_state_dict uses the model's names as keys
     listed = [name for group in state_dict["param_groups"] for name in group.get("param_names", ())]
@@ -116,35 +204,98 @@ def _unique(names: Sequence[object]) -> Names:
     return [name if isinstance(name, str) and counts[name] == 1 else None for name in names]
 
 
-def _by_spelling(saved: Names, live: Names) -> Iterator[dict[int, int]]:
-    """From saved positions to live ones, under ever looser spellings of the names."""
-    for old, new in zip(_spellings(saved), _spellings(live), strict=True):
-        positions = {name: at for at, name in enumerate(_unique(new)) if name}
-        found = {at: positions[name] for at, name in enumerate(_unique(old)) if name in positions}
-        yield found
-        if len(found) == sum(map(bool, saved)):
-            return
+def note_origin(checkpoint: Any) -> None:
+    """Marks the optimizers of a checkpoint whose weights show that FSDPStrategy saved it."""
+    if not isinstance(checkpoint, Mapping):
+        return
+    states = checkpoint.get("optimizer_states")
+    if isinstance(states, list) and torch_private.came_from_fsdp(checkpoint.get("state_dict")):
+        for state_dict in states:
+            if isinstance(state_dict, dict):
+                state_dict[_BY_MODEL] = True
 
 
-def _spellings(names: Names) -> Iterator[Names]:
-    yield names
-    bare = [name and _bare(name) for name in names]
-    yield bare
-    yield _without_common_start(bare)
-    bare = [name and _DDP.sub("", name) for name in bare]  # last, since a layer may be so named
-    yield bare
-    yield _without_common_start(bare)
+def in_optimizer_order(
+    state_dict: Mapping[str, Any], params: Sequence[Sequence[Tensor]], model: Sequence[Tensor]
+) -> Mapping[str, Any]:
+    """Lists each group's keys in the order of `params`, which are the running groups' members.
+
+    Lightning's FSDPStrategy and ModelParallelStrategy number parameters as `model.parameters()`
+    does and sort each group's numbers, and the result looks like torch's own numbering.
+    """
+    index = {id(param): at for at, param in enumerate(model)}
+    groups = [list(group["params"]) for group in state_dict["param_groups"]]
+    live = [[index.get(id(param), -1) for param in group] for group in params]
+    if not (_are_sorted_numbers(groups) and _are_sorted_numbers(list(map(sorted, live)))):
+        return state_dict
+    reordered = [
+        list(map(dict(zip(sorted(places), keys, strict=True)).__getitem__, places))
+        for keys, places in zip(groups, live, strict=True)
+    ]
+    if reordered == groups:
+        return state_dict
+    listed = _joined(groups)
+    if listed == list(range(len(listed))) and not state_dict.get(_BY_MODEL):
+        # torch numbers them in this way too.
+        could_be = groups == list(map(sorted, live))
+        shapes = [tuple(param.shape) for param in _joined(params)]
+        if not (could_be and _was_renumbered(state_dict["state"], _joined(reordered), shapes)):
+            return state_dict
+    pairs = zip(state_dict["param_groups"], reordered, strict=True)
+    # Its `param_names` have the order of the optimizer that saved it, and the numbers say more.
+    unnamed = [
+        {key: value for key, value in group.items() if key != "param_names"} | {"params": keys}
+        for group, keys in pairs
+    ]
+    return {**state_dict, "param_groups": unnamed}
 
 
-def _without_common_start(names: Names) -> Names:
-    """Any module around the whole model. It shows only where every name is known."""
-    paths = [(name or "").split(".") for name in names]
-    columns = zip(*(path[:-1] for path in paths), strict=False)
-    depth = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)))
-    return [".".join(path[depth:]) or None for path in paths]
+def _are_sorted_numbers(groups: Sequence[Sequence[Any]]) -> bool:
+    keys = _joined(groups)
+    return (
+        all(type(key) is int and 0 <= key < _MOST_PARAMETERS for key in keys)
+        and len(set(keys)) == len(keys)
+        and all(list(group) == sorted(group) for group in groups)
+    )
 
 
-def _bare(name: str) -> str:
-    """Without the traces of wrappers, of pruning and of parametrizations."""
-    name = _WRAPPERS.sub("", name).removesuffix("_orig")
-    return _PARAMETRIZED.sub(lambda found: found[1] + _WEIGHT_NORM[found[2]], name)
+def _was_renumbered(
+    state: Mapping[Any, Mapping[str, Any]], keys: Sequence[int], shapes: Sequence[tuple[int, ...]]
+) -> bool:
+    """Says whether the running parameters' state is under `keys`, and not under 0, 1, 2..."""
+    fits, fits_as_is = (_shapes_fit(state, each, shapes) for each in (keys, range(len(keys))))
+    if fits != fits_as_is:
+        return fits
+    # Renumbering leaves the entries in the optimizer's order. torch's own ascend, unless some
+    # parameters got their first gradient later than others, and so have taken fewer steps.
+    order = list(state)
+    if not fits or not set(order) <= set(keys) or order == sorted(order):
+        return False
+    steps = {float(entry.get("step", 0)) for entry in state.values()}
+    is_ours = all("codec" in entry for entry in state.values())  # ours always ascend
+    if is_ours or (len(steps) == 1 and order == [key for key in keys if key in state]):
+        return True
+    raise CheckpointError(
+        "Its parameters could be numbered by the optimizer's order, as torch does, or by the "
+        "model's, as FSDPStrategy and ModelParallelStrategy do, and a param group has another "
+        "order than the model. If one of those two saved it, list each group's parameters in the "
+        "model's order. Otherwise sort the saved state: saved['state'] = "
+        "dict(sorted(saved['state'].items())), in the file or in a load_state_dict pre-hook."
+    )
+
+
+def _shapes_fit(
+    state: Mapping[Any, Mapping[str, Any]], keys: Sequence[int], shapes: Sequence[tuple[int, ...]]
+) -> bool:
+    for key, shape in zip(keys, shapes, strict=True):
+        entry = state.get(key, {})
+        saved = [tuple(each.shape) for each in entry.values() if isinstance(each, Tensor)]
+        if "shape" in entry:
+            saved = [tuple(entry["shape"])]
+        if any(saved) and shape not in saved:
+            return False
+    return True
+
+
+def _joined(groups: Sequence[Sequence[Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(groups))

@@ -1,12 +1,14 @@
 """Gives a model that was built on the meta device its memory and first values, a part at a time."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardq8._compat import torch_private
+from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
 
 NEEDS_STAGE_3 = (
     "This model is on the meta device. Build it on the CPU, give it memory with to_empty(), or use "
@@ -93,3 +95,27 @@ def materialise(
 def _is_blank(buffer: Tensor) -> bool:
     values = buffer.isnan() if buffer.is_floating_point() else buffer == 0
     return buffer.numel() > 0 and bool(values.all())
+
+
+class FirstValues:
+    """Fills the tensors of a model that are on the meta device. Making it changes nothing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._initialisers = initialisers(model)
+
+    def fill(self, modules: Iterable[nn.Module], device: torch.device) -> None:
+        materialise(modules, self._initialisers, device)
+
+    def finish(self) -> None:
+        assert not self._initialisers, "every module has been filled"
+
+    def fill_all(self, device: torch.device) -> None:
+        self.fill(reversed(list(self._initialisers)), device)
+
+
+def own_rows(wholes: Sequence[Tensor], split: Any) -> dict[Tensor, Tensor]:
+    """Returns this rank's rows of rank 0's values, padded and on the device."""
+    broadcast_tensors(wholes, split.world, BROADCAST_BYTES)
+    return {
+        p: split.padded(split.own_rows(p.detach()), p.shape, split.device, True) for p in wholes
+    }

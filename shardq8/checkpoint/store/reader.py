@@ -1,4 +1,4 @@
-"""Files that are open for reading, which stay what they were when a save replaces their name."""
+"""Reads files on any file system. An open file keeps its content if a save replaces its name."""
 
 import mmap
 import os
@@ -18,18 +18,18 @@ from shardq8.errors import CheckpointError
 REQUEST_BYTES = 1 << 25
 _REQUESTS_AT_ONCE = 8
 _MOST_BUFFERS = 1024  # in one system call
-_Task = TypeVar("_Task")
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-def concurrently(work: Callable[[_Task], _Result], tasks: Iterable[_Task]) -> Iterator[_Result]:
-    """Yields in order. An object store is fast only when several requests are under way."""
+def concurrently(read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """Acts as `map`, on threads, since an object store is fast only under several requests."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "shardq8-read") as threads:
-        yield from threads.map(work, tasks)
+        yield from threads.map(read, items)
 
 
-class Ranges:
-    """Reads parts of a file whose name is never used for other content."""
+class RangeReader:
+    """Reads ranges of bytes from a file whose name is never used for other content."""
 
     def __init__(self, location: Location, files: ExitStack) -> None:
         self.location = location
@@ -59,8 +59,8 @@ def size_of(file: IO[bytes]) -> int:
     return os.fstat(file.fileno()).st_size
 
 
-def whole(location: Location, files: ExitStack, most_bytes: int | None = None) -> IO[bytes]:
-    """The file itself, or a copy in memory of a remote one. It is open until `files` closes."""
+def open_whole(location: Location, files: ExitStack, most_bytes: int | None = None) -> IO[bytes]:
+    """Opens a local file, or downloads a remote one into memory, until `files` is closed."""
     file = files.enter_context(location.open()) if location.is_local else None
     size = size_of(file) if file else location.size()
     if most_bytes is not None and size > most_bytes:
@@ -79,8 +79,8 @@ def whole(location: Location, files: ExitStack, most_bytes: int | None = None) -
     return copy
 
 
-def rank_zeros(file: IO[bytes] | None, group: Group, files: ExitStack) -> IO[bytes]:
-    """Rank 0's file, of which the other ranks get a copy in memory."""
+def share_rank_zeros(file: IO[bytes] | None, group: Group, files: ExitStack) -> IO[bytes]:
+    """Returns rank 0's file on rank 0, and a copy of it in memory on the other ranks."""
     size = group.rank_zeros(size_of(file) if file else 0)
     with group.together():
         own = file if file and group.rank == 0 else _in_memory(size, files)
@@ -91,7 +91,7 @@ def rank_zeros(file: IO[bytes] | None, group: Group, files: ExitStack) -> IO[byt
 
 
 def _in_memory(size: int, files: ExitStack) -> IO[bytes]:
-    """A real file, since torch can map nothing else, and would otherwise copy it once more."""
+    """Makes a file in memory, which unlike a BytesIO torch can map without another copy."""
     file: IO[bytes]
     if hasattr(os, "memfd_create"):
         file = files.enter_context(os.fdopen(os.memfd_create("shardq8"), "r+b"))
