@@ -1,8 +1,5 @@
 import re
-import shutil
 import sys
-
-import pytest
 
 from tests import programs, ranks
 
@@ -29,23 +26,3 @@ def test_torchrun_restarts_from_the_last_good_checkpoint(tmp_path):
     assert "Resumed after step 2" in crashed
     assert re.findall("Step .*", crashed) == re.findall("Step .*", unbroken)
     assert "Step 6" in unbroken
-
-
-def _version(diff, dropped):
-    return "\n".join(line[1:] for line in diff.splitlines() if not line.startswith(dropped))
-
-
-def test_the_ported_script_takes_over_a_run_of_the_original(tmp_path):
-    page = (programs.ROOT / "docs/porting.md").read_text()
-    diff = re.search(r"```diff\n(.*?)```", page, re.DOTALL)[1]
-    shutil.copy(programs.ROOT / "examples/tiny_lm.py", tmp_path)
-
-    def losses(dropped, steps):
-        script = tmp_path / "train.py"
-        script.write_text(_version(diff, dropped).replace("ckpt.pt", str(tmp_path / "ckpt.pt")))
-        return list(map(float, re.findall(r"loss (.*)", ranks.run_script(script, 2, steps))))
-
-    expected = losses("+", 6)
-    (tmp_path / "ckpt.pt").unlink()
-    assert len(expected) == 6
-    assert losses("+", 2) + losses("-", 4) + losses("-", 6) == pytest.approx(expected, abs=2e-3)

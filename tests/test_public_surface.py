@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardq8
-from tests import programs
+from tests.docs.pages import text_of
 
 OPTIONS = (
     "codec=None, min_8bit_size=4096, backend='auto', stochastic_rounding=True, "
@@ -58,9 +58,6 @@ CALLBACKS = {
     "QuantizedCheckpoint": ("*args, layout=None, background=False, **kwargs", set()),
     "StateSizeMonitor": ("verbose=True", set()),
 }
-_TABLE_OF_CLASSES = re.search(
-    r"## Classes\n\n(.*?)\n\n", (programs.ROOT / "docs/optimizers.md").read_text(), re.DOTALL
-)[1]
 # Each name's arguments and, for a class, the attributes that it adds to other libraries' bases.
 SURFACE = {
     "shardq8": {
@@ -140,12 +137,29 @@ def test_help_shows_the_arguments_and_defaults_that_an_optimizer_takes(rule):
     assert all(name in page.partition("__init__")[0] for name in shown.arguments)
 
 
+def _first_cells(text):
+    """Only a table's first column counts, since words such as "load" are all over a page."""
+    return re.findall(r"`([\w.]+)[^`]*`", " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE)))
+
+
+def _undocumented(page):
+    """The public names, and the options of `shard`, that have no row."""
+    names, options = page.split("## Options")
+    classes = text_of("optimizers.md").split("## Classes")[1].split("\n#")[0]
+    public = {f"{module}.{name}" for module, members in SURFACE.items() for name in members}
+    listed = {f"shardq8.{name}" for name in _first_cells(names + classes)}
+    assert listed <= public
+    keywords = set(re.findall(r"(\w+)=", SURFACE["shardq8"]["shard"][0])) - {"process_group"}
+    methods = {name for name in METHODS if f"`{name}`" not in names}
+    return (public - listed) | (keywords - set(_first_cells(options))) | methods
+
+
 def test_the_api_page_names_all_of_it():
-    page = (programs.ROOT / "docs/api.md").read_text() + _TABLE_OF_CLASSES
-    names = {name for module in SURFACE.values() for name in module} | METHODS
-    # Only the first column counts, since words such as "load" are all over the page.
-    cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE))
-    listed = {*re.findall(r"\w+", " ".join(re.findall(r"`(?:\w+\.)?(\w+)[^`]*`", cells))), *METHODS}
-    assert names - listed == set()
-    assert all(f"`{name}`" in page for name in METHODS)
-    assert re.search(r"^\| `shard\(", page, re.MULTILINE), "transformers.shard is not this one"
+    assert _undocumented(text_of("api.md")) == set()
+
+
+def test_no_row_of_the_api_page_can_go_unnoticed():
+    page = text_of("api.md")
+    rows = re.findall(r"^\| `.*\n", page, re.MULTILINE)
+    assert len(rows) > 25
+    assert [row for row in rows if not _undocumented(page.replace(row, ""))] == []

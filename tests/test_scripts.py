@@ -1,49 +1,13 @@
-"""Keeps the docs' code and the benchmarks working."""
+"""Keeps the benchmarks working."""
 
 import importlib
 import json
-import os
-import re
 import sys
 
 import pytest
-import torch
 
-import shardq8
 from benchmarks import tasks
 from tests import programs, ranks
-
-PAGES = [programs.ROOT / "README.md", *sorted((programs.ROOT / "docs").glob("*.md"))]
-_CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-
-
-def _execute(page, folder):
-    os.chdir(folder)
-    # What a page may take for granted.
-    model, tensor = torch.nn.Linear(70, 70), torch.randn(3, 70)
-    names = {"torch": torch, "shardq8": shardq8, "model": model, "tensor": tensor}
-    names |= {"loss": model(tensor).sum(), "optimizer": shardq8.AdamW8bit(model.parameters())}
-    if page.name == "README.md":
-        names = {}
-    for block in _CODE.findall(page.read_text()):
-        exec(compile(block, page.name, "exec"), names)
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if _CODE.search(page.read_text())], ids=lambda page: page.name
-)
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    ranks.run(_execute, 1, page, tmp_path)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 def test_the_speed_benchmark_writes_json_and_a_plot(tmp_path):

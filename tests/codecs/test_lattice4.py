@@ -1,4 +1,4 @@
-"""Holds lattice4 to docs/codecs.md, written out again here one number at a time."""
+"""Holds lattice4 to docs/format.md, written out again here one number at a time."""
 
 import numpy as np
 import pytest

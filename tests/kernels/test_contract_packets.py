@@ -1,4 +1,4 @@
-"""Every back end codes gradients and updates as docs/traffic.md says, checked in float64."""
+"""Every back end codes gradients and updates as docs/format.md says, checked in float64."""
 
 import numpy
 import pytest

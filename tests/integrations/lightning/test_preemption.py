@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import random
-import re
 import threading
 import time
 import warnings
@@ -21,7 +20,7 @@ from torch.utils.data import DataLoader
 
 import shardq8
 from shardq8.integrations.lightning import loader_workers, stop_vote
-from tests import pretend_gpu, programs, ranks
+from tests import pretend_gpu, ranks
 from tests.integrations.lightning import resumes, signals
 from tests.integrations.lightning.common import Plain, fit
 from tests.integrations.lightning.signals import BATCHES, EPOCHS, REQUEUE, TERM, Job, Setup, run
@@ -320,20 +319,3 @@ def test_a_rank_that_never_votes_is_an_error_and_not_a_hang():
     with pytest.raises(RuntimeError, match="could not agree") as caught:
         _host(store, 2, 0, 0, [0], 0)
     assert "Only 1 of 2" in str(caught.value.__cause__)
-
-
-def _the_docs_loop(folder):
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (programs.ROOT / "docs/slurm.md").read_text(), re.S
-    )
-    os.chdir(folder)
-    model = torch.nn.Linear(70, 70)
-    model, optimizer = shardq8.shard(model, torch.optim.AdamW(model.parameters()))
-    if dist.get_rank() == 1:
-        optimizer.register_step_post_hook(lambda *_: os.kill(os.getpid(), TERM))
-    exec(code, {"model": model, "optimizer": optimizer, "tensor": torch.randn(3, 70)})
-    return shardq8.load("last.ckpt", model, optimizer)
-
-
-def test_the_plain_loop_in_the_docs_stops_when_one_rank_is_signalled(tmp_path):
-    assert ranks.run(_the_docs_loop, 2, tmp_path) == [{"step": 10}] * 2

@@ -123,7 +123,7 @@ REFUSED = {
 
 
 def _state_under_zero_init():
-    """With the groups that docs/engines.md advises."""
+    """With the groups that docs/migrating.md advises."""
     config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 3}}
     config["zero_optimization"]["reduce_bucket_size"] = 100_000
     with deepspeed_on_cpu.imported().zero.Init(config_dict_or_path=config, dtype=torch.float32):
