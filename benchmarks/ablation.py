@@ -13,7 +13,7 @@ import shardq8
 from benchmarks import sweep, tasks
 from benchmarks.flags import positive
 from shardq8._text import format_table
-from shardq8.optim.optimizer import MIN_8BIT_SIZE
+from shardq8.optim.options import MIN_8BIT_SIZE
 
 
 class Variant(NamedTuple):

@@ -17,7 +17,7 @@ from benchmarks.flags import positive
 from benchmarks.quality import _optimizer
 from examples.tiny_lm import TinyLM
 from shardq8._text import format_table
-from shardq8.optim.optimizer import MIN_8BIT_SIZE
+from shardq8.optim.options import MIN_8BIT_SIZE
 from tests import ranks
 
 STATES = ("fp32", "lattice", "lattice4", "dynamic", "compress", "control")

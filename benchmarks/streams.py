@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import tasks
-from shardq8.optim.optimizer import MIN_8BIT_SIZE
+from shardq8.optim.options import MIN_8BIT_SIZE
 
 Stream = Callable[[int], Iterator[list[Tensor]]]
 """Takes the number of steps."""

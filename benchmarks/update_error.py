@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks import batches, contenders
-from shardq8.optim.optimizer import MIN_8BIT_SIZE
+from shardq8.optim.options import MIN_8BIT_SIZE
 
 PARTS = 4
 

@@ -19,8 +19,8 @@ from shardq8.optim.convert import convert
 from shardq8.optim.export import export_state_dict
 from shardq8.optim.moments import moments
 from shardq8.optim.size import state_size
-from shardq8.parallel.api import shard
 from shardq8.parallel.gathered import gathered
+from shardq8.parallel.setup import shard
 from shardq8.quantization import dequantize, quantize
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import torch
 
 from shardq8.errors import CheckpointError
 from shardq8.optim.export import export_state_dict
-from shardq8.optim.family import OPTION_NAMES
+from shardq8.optim.options import OPTION_NAMES
 
 __all__ = ["to_universal"]
 

@@ -14,7 +14,7 @@ from shardq8.errors import CheckpointError
 from shardq8.integrations.lightning import fabric_loaders, private, registry
 from shardq8.integrations.lightning.common import CommonStrategy
 from shardq8.optim.shard_set import require_finished_steps
-from shardq8.parallel import api
+from shardq8.parallel.engine import engines_with, group_of
 from shardq8.parallel.wrappers import unwrapped
 
 __all__ = ["ShardQ8Strategy"]
@@ -26,12 +26,12 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
     _saving = False
 
     def module_init_context(self, empty_init: bool | None = None) -> Any:
-        if self.stage == 3:
+        if self._config.shards_weights:
             return self._off_the_device(empty_init)
         return super().module_init_context(empty_init)
 
     def module_to_device(self, module: nn.Module) -> None:
-        if self.stage != 3:  # which moves one block at a time
+        if not self._config.shards_weights:  # which moves one block at a time
             super().module_to_device(module)
 
     def setup_module(self, module: nn.Module) -> Any:
@@ -42,7 +42,10 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._attach(api.wrapper_of(optimizer), [optimizer])
+        first = next(param for group in optimizer.param_groups for param in group["params"])
+        if not (engines := [each for each in engines_with([first]) if each.wrapper is not None]):
+            raise ValueError("Set up the model before its optimizer.")
+        self._attach(engines[0], [optimizer])
         return optimizer
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
@@ -67,7 +70,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         finally:
             self._saving = False
         content = fabric_loaders.with_everyones(content, state, self._group)
-        spread = [unwrapped(model) for model in models if api.group_of(model)]
+        spread = [unwrapped(model) for model in models if group_of(model)]
         alike = [weight for model in spread for weight in save.replicated_weights(model)]
         self._write(content, path, storage_options, alike)
 

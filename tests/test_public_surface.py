@@ -47,12 +47,13 @@ RULES = {
 METHODS = {"clip_grad_norm_", "grad_norm", "skipped_steps"}
 PASSED_ON = (
     "min_8bit_size=None, backend=None, stochastic_rounding=None, master_weights=None, "
-    "skip_nonfinite=None, offload=None, step_in_backward=False, clip_value=None, compress=False, "
-    "shard_size=None"
+    "skip_nonfinite=None, offload=None"
 )
+OF_THE_JOB = "step_in_backward=False, clip_value=None, compress=False, shard_size=None, blocks=None"
+KEYWORDS = f"codec=None, {PASSED_ON}, fp32_state=(), {OF_THE_JOB}, **ddp_options"
 STRATEGY = (
     "stage=1, codec=None, fp32_state=(), checkpoint_layout='single', *, "
-    f"gradient_as_bucket_view=True, {PASSED_ON}, blocks=None, **kwargs"
+    f"gradient_as_bucket_view=True, {PASSED_ON}, {OF_THE_JOB}, **kwargs"
 )
 CALLBACKS = {
     "QuantizedCheckpoint": ("*args, layout=None, background=False, **kwargs", set()),
@@ -65,7 +66,7 @@ SURFACE = {
         "Adagrad8bit": (f"params, {RULES['Adagrad']}, {OPTIONS}", METHODS | {"share_memory"}),
         "CheckpointError": (None, set()),
         "LoneCallError": ("call, rank, others, way_out=''", set()),
-        "ShardQ8Strategy": (STRATEGY, {"strategy_name"}),
+        "ShardQ8Strategy": (STRATEGY, {"stage", "strategy_name"}),
         "StableEmbedding": ("num_embeddings, embedding_dim, *args, **kwargs", set()),
         "__version__": (None, None),
         "convert": ("optimizer, **options", None),
@@ -82,23 +83,17 @@ SURFACE = {
             "path, model, optimizer=None, layout='single', extra=None, *, background=False",
             None,
         ),
-        "shard": (
-            "model, optimizer, stage=1, process_group=None, *, codec=None, fp32_state=(), "
-            f"{PASSED_ON}, blocks=None, **ddp_options",
-            None,
-        ),
+        "shard": (f"model, optimizer, stage=1, process_group=None, *, {KEYWORDS}", None),
         "state_size": ("optimizer", None),
     },
     "shardq8.callbacks": CALLBACKS,
     "shardq8.deepspeed": {"to_universal": ("checkpoint, output", None)},
-    "shardq8.fabric": {"ShardQ8Strategy": (STRATEGY, set())},
-    "shardq8.pytorch_lightning": {**CALLBACKS, "ShardQ8Strategy": (STRATEGY, {"strategy_name"})},
-    "shardq8.transformers": {
-        "shard": (
-            f"target, /, stage=1, *, codec=None, fp32_state=(), {PASSED_ON}, **ddp_options",
-            None,
-        )
+    "shardq8.fabric": {"ShardQ8Strategy": (STRATEGY, {"stage"})},
+    "shardq8.pytorch_lightning": {
+        **CALLBACKS,
+        "ShardQ8Strategy": (STRATEGY, {"stage", "strategy_name"}),
     },
+    "shardq8.transformers": {"shard": (f"target, /, stage=1, *, {KEYWORDS}", None)},
 }
 
 

@@ -16,7 +16,7 @@ _MOVED: dict[str, dict[str, str | None]] = {
     "shardq8.distributed": {},
     "shardq8.distributed.wrappers": {
         "LocalModel": "shardq8.parallel.wrappers:LocalModel",
-        "Stage1Model": "shardq8.parallel.wrappers:Stage1Model",
+        "Stage1Model": "shardq8.parallel.zero1.ddp:Stage1Model",
     },
 }
 """Modules that are gone, and where their classes are now. With None, the attributes are enough."""

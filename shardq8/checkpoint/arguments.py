@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from shardq8.comm import group as collectives
 from shardq8.optim.wrapping import with_inner
-from shardq8.parallel.api import group_of
+from shardq8.parallel.engine import group_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

@@ -23,7 +23,7 @@ from shardq8.optim.placement import dtensor
 from shardq8.optim.shard_set import require_finished_steps
 from shardq8.optim.state.saved import TensorShard
 from shardq8.optim.state_dict import saving
-from shardq8.parallel.api import group_of
+from shardq8.parallel.engine import group_of
 from shardq8.parallel.wrappers import unwrapped
 
 EVERY_RANK_SAVES = (

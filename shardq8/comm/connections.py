@@ -43,7 +43,7 @@ def open_for(module: nn.Module, groups: Groups, compress: bool) -> None:
 def open_pairs(group: Group) -> None:
     """Connects each rank with each other one, as an all-to-all needs. Call it on every rank."""
     if _is_over_nccl(group):
-        group.all_to_all(torch.zeros(group.size, device=group.accelerator))()
+        group.all_to_all(torch.zeros(group.size, device=group.accelerator)).wait()
 
 
 def _open_algorithms(group: Group, largest: int) -> None:
@@ -56,11 +56,11 @@ def _open_algorithms(group: Group, largest: int) -> None:
     _largest_tried[handle] = largest
     width = max(largest // 4 // group.size, 1)
     buffer = torch.zeros(width * group.size, dtype=torch.float32, device=group.accelerator)
-    group.start_broadcast(buffer[:1], 0)()  # it takes the ring at any size, as a reduce does
+    group.start_broadcast(buffer[:1], 0).wait()  # it takes the ring at any size, as a reduce does
     while width:
         lanes = buffer[: width * group.size]
-        group.start_sum(lanes, None)()
-        group.all_gather_into(lanes, group.reduce_scatter(lanes)())()
+        group.start_sum(lanes, None).wait()
+        group.all_gather_into(lanes, group.reduce_scatter(lanes).wait()).wait()
         width //= _RATIO
 
 

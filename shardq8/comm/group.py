@@ -7,6 +7,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,8 +24,23 @@ _TAG = 0x5138  # keeps our messages apart from the user's
 
 Messages = Sequence[tuple[Tensor, int]]
 
-Pending = Callable[[], Tensor]
-"""Waits for a collective and returns its result. It keeps the buffers alive until then."""
+
+@dataclass(slots=True)
+class Pending:
+    """A collective that has been issued. It keeps its buffers alive until it has been awaited."""
+
+    works: Sequence[Any]
+    output: Any = None
+    input: Tensor | None = None
+    then: Callable[[Tensor], Tensor] | None = None
+    """Turns the output into the result."""
+
+    def wait(self) -> Tensor:
+        """On a GPU, only the current stream waits."""
+        for work in self.works:
+            work.wait()
+        self.works, self.input = (), None
+        return self.then(self.output) if self.then else self.output
 
 
 def is_initialized() -> bool:
@@ -47,7 +63,7 @@ def answer_meetings() -> None:
 
 @functools.cache
 def _let_gloo_finish_at_exit() -> None:
-    """Its threads abort the process if they free a collective's tensors while Python shuts down."""
+    """gloo's threads abort the process if they free a tensor while Python shuts down."""
     atexit.register(time.sleep, 0.2)
 
 
@@ -93,7 +109,7 @@ class Group:
             raise LoneCallError(error.call, error.rank, error.others, way_out) from error.__cause__
 
     def over(self, process_group: dist.ProcessGroup | None, alone: bool = False) -> "Group":
-        """Other ranks, for the same parameters."""
+        """Returns a group of other ranks, for parameters on the same device."""
         return Group(process_group, alone, self._home)
 
     @functools.cached_property
@@ -133,27 +149,28 @@ class Group:
             return self._swap([own] * self.size, lanes)
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         work = gather(lanes, own, group=self.handle, async_op=True)
-        return functools.partial(_finish, work, lambda: lanes, own)
+        return Pending([work], lanes, own)
 
     def reduce_scatter(self, lanes: Tensor) -> Pending:
-        """Of a flat tensor with a lane per rank: a new one with the sum of this rank's."""
+        """Takes a flat tensor with a lane per rank, and sums this rank's lane over all ranks."""
         if self.size == 1:
-            return lanes.clone
+            return Pending([], lanes, then=Tensor.clone)
         if self.reduces_natively(lanes.device):
             own = lanes.new_empty(lanes.numel() // self.size)
             reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             work = reduce(own, lanes, group=self.handle, async_op=True)
-            return functools.partial(_finish, work, lambda: own, lanes)
+            return Pending([work], own, lanes)
         pending = self.all_to_all(lanes)
-        return lambda: pending().view(self.size, -1).sum(0)
+        pending.then = lambda received: received.view(self.size, -1).sum(0)
+        return pending
 
     def all_to_all(self, lanes: Tensor, duplex: bool = False) -> Pending:
-        """Of a flat tensor with a lane per rank: a new one with each rank's lane for this one."""
+        """Takes a flat tensor with a lane per rank, and gives every rank's lane for this one."""
         received = torch.empty_like(lanes)
         if duplex and self._is_half_duplex(lanes):
             return self._swap(lanes.tensor_split(self.size), received)
         work = dist.all_to_all_single(received, lanes, group=self.handle, async_op=True)
-        return functools.partial(_finish, work, lambda: received, lanes)
+        return Pending([work], received, lanes)
 
     def _is_half_duplex(self, tensor: Tensor) -> bool:
         """gloo's collectives ask for data after they send, so a link runs one way at a time."""
@@ -164,45 +181,34 @@ class Group:
         incoming = lanes.tensor_split(self.size)
         sends, receives = ([(each[p], p) for p in self.peers] for each in (outgoing, incoming))
         incoming[self.rank].copy_(outgoing[self.rank])
-        wait = self.exchange(sends, receives)
+        return Pending(self.exchange(sends, receives).works, lanes)
 
-        def finish() -> Tensor:
-            wait()
-            return lanes
-
-        return finish
-
-    def start_sum(self, tensor: Tensor, owner: int | None) -> Callable[[], Any]:
-        """In place, for one rank or for all. Returns the way to wait for it."""
+    def start_sum(self, tensor: Tensor, owner: int | None) -> Pending:
+        """Sums a tensor in place, on `owner` or with None on all ranks."""
         if self.size == 1:
-            return lambda: None
+            return Pending([], tensor)
         options: dict[str, Any] = {"group": self.handle, "async_op": True}
         if owner is None:
             work = dist.all_reduce(tensor, **options)
         else:
             work = dist.reduce(tensor, group_dst=owner, **options)
-        return functools.partial(_finish, work, lambda: tensor, tensor)
+        return Pending([work], tensor)
 
-    def start_broadcast(self, tensor: Tensor, owner: int) -> Callable[[], Any]:
+    def start_broadcast(self, tensor: Tensor, owner: int) -> Pending:
         work = dist.broadcast(tensor, group=self.handle, async_op=True, group_src=owner)
-        return functools.partial(_finish, work, lambda: tensor, tensor)
+        return Pending([work], tensor)
 
     @property
     def peers(self) -> list[int]:
-        """Starting with the next, so that not every rank turns to rank 0 first."""
+        """The other ranks, from the next one on, so that not all turn to rank 0 first."""
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 
-    def exchange(self, sends: Messages, receives: Messages) -> Callable[[], None]:
-        """Starts sending and receiving over gloo, and returns the way to wait for it."""
+    def exchange(self, sends: Messages, receives: Messages) -> Pending:
+        """Starts sending and receiving over gloo. Each message is a tensor and a peer."""
         options: dict[str, Any] = {"group": self.handle, "tag": _TAG}
         works: list[Any] = [dist.irecv(t, group_src=peer, **options) for t, peer in receives]
         works += [dist.isend(t, group_dst=peer, **options) for t, peer in sends]
-
-        def wait() -> None:
-            for work in works:
-                work.wait()
-
-        return wait
+        return Pending(works)
 
     def all_reduce(self, tensor: Tensor, op: str = "SUM") -> None:
         if self.size > 1:
@@ -211,7 +217,7 @@ class Group:
             tensor.copy_(moved)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
-        """Of a contiguous tensor on any device, as bytes, a bounded number at a time."""
+        """Sends a contiguous tensor on any device as bytes, a bounded number at a time."""
         if self.size == 1 or not tensor.numel():
             return
         for part in _as_bytes(tensor).split(_STAGING_BYTES):
@@ -240,7 +246,7 @@ class Group:
             if lane.is_cpu:
                 dist.gather(lane, list(rows) or None, group=self.handle, group_dst=0)
             else:
-                self.all_gather_into(rows.view(-1), lane)()
+                self.all_gather_into(rows.view(-1), lane).wait()
             for row, windows in zip(() if self.rank else rows.cpu(), filling, strict=True):
                 for column, piece in next(windows, ()):
                     piece.copy_(row[column : column + len(piece)])
@@ -260,7 +266,7 @@ class Group:
         return values
 
     def collect(self, value: Any) -> list[Any]:
-        """Every rank's value on rank 0, and an empty list elsewhere."""
+        """Returns every rank's value on rank 0, and an empty list elsewhere."""
         if self.size == 1:
             return [value]
         own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
@@ -303,7 +309,7 @@ class Group:
             error.add_note(f"The other ranks could not be told: {lost}")
 
     def _first_error(self, own: BaseException | None) -> BaseException | None:
-        """That of the lowest rank with one. Where all is well, one number travels."""
+        """Returns the error of the lowest rank that has one. If none has, one number travels."""
         if self.size == 1:
             return own
         first = torch.full((), self.size if own is None else self.rank, device=self.device)
@@ -327,8 +333,3 @@ def _windows(tensors: Sequence[Tensor], width: int) -> Iterator[list[tuple[int, 
                 yield window
                 window, filled = [], 0
     yield window
-
-
-def _finish(work: Any, result: Pending, _input: Tensor) -> Tensor:
-    work.wait()
-    return result()

@@ -7,26 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardq8 import kernels
 from shardq8._compat import torch_private
-from shardq8.codecs import codec_named
 from shardq8.kernels.interface import NATIVE_DTYPES, is_plain
 from shardq8.optim.shard import Shard
-
-
-def check_options(group: Mapping[str, Any]) -> None:
-    codec_named(group["codec"])
-    kernels.require_known(group["backend"])
-    size = group["min_8bit_size"]
-    if isinstance(size, bool) or not isinstance(size, int) or size < 0:
-        raise ValueError(f"min_8bit_size must be an integer of at least 0, not {size!r}.")
-    for name in ("stochastic_rounding", "master_weights", "skip_nonfinite", "offload"):
-        if not isinstance(group[name], bool):
-            raise ValueError(f"{name} must be True or False, not {group[name]!r}.")
-    if group.get("differentiable"):
-        raise ValueError(
-            "differentiable=True cannot work with quantized state. Use the torch.optim class."
-        )
 
 
 def check_dtype(dtype: torch.dtype, label: str) -> None:

@@ -8,6 +8,7 @@ from shardq8.errors import CheckpointError
 from shardq8.optim import arguments, signatures
 from shardq8.optim.family import Family, from_another_rule
 from shardq8.optim.optimizer import Optimizer8bit, family_of
+from shardq8.optim.update.matrix import MuonUpdater
 from shardq8.rules.adagrad import Adagrad
 from shardq8.rules.adam import Adam, Lamb
 from shardq8.rules.adamax import Adamax
@@ -95,7 +96,11 @@ class Muon8bit(Optimizer8bit, torch.optim.Muon):
     """torch.optim.Muon with 8-bit momentum. Under `shard`, one rank steps each matrix."""
 
     _family = Family(
-        "muon", lambda _: Muon(), ("ns_steps",), added_flags=("capturable", "maximize")
+        "muon",
+        lambda _: Muon(),
+        ("ns_steps",),
+        added_flags=("capturable", "maximize"),
+        updater=MuonUpdater,
     )
 
 

@@ -3,7 +3,7 @@
 import fnmatch
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from shardq8._compat import torch_private
 from shardq8._plain import plain
 from shardq8.codecs import codec_named, require_suited
-from shardq8.optim.classes import AdamW8bit
 from shardq8.optim.counterparts import counterpart
-from shardq8.optim.family import OPTION_NAMES
 from shardq8.optim.optimizer import Optimizer8bit, adopt, choose_who_unscales, family_of
+from shardq8.optim.options import OPTION_NAMES
 from shardq8.optim.shard_set import shard_set_of
 from shardq8.optim.state import casts
 from shardq8.optim.state_dict import loading, saving
@@ -31,14 +30,6 @@ def convert(optimizer: Optimizer, **options: Any) -> Optimizer8bit:
     valid. `options` are those that our optimizers add to torch's, such as `codec`.
     """
     return convert_with(optimizer, options, set(), set())
-
-
-def checked_options(values: Sequence[Any]) -> dict[str, Any]:
-    """From one value, or None, for each of OPTION_NAMES."""
-    pairs = zip(OPTION_NAMES, map(plain, values), strict=True)
-    options = {name: value for name, value in pairs if value is not None}
-    AdamW8bit([torch.zeros(())], **options)
-    return options
 
 
 def check_codec(optimizer: Optimizer, options: Mapping[str, Any]) -> None:
@@ -125,6 +116,18 @@ def as_selectors(
     for one in chosen:
         if not (isinstance(one, str) or (isinstance(one, type) and issubclass(one, nn.Module))):
             raise TypeError(f"{option} takes module types and name patterns, not {one!r}.")
+    return chosen
+
+
+def select_all(module: nn.Module, selectors: Iterable[Selector] | None) -> set[Tensor]:
+    chosen: set[Tensor] = set()
+    for selector in selectors or ():
+        if not (found := select(module, selector)):
+            names = [name for name, _ in module.named_parameters()][:3]
+            raise ValueError(
+                f"fp32_state={selector!r} matches no parameter. Names look like {names}."
+            )
+        chosen |= found
     return chosen
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from shardq8.codecs import FP32
 from shardq8.errors import CheckpointError
 from shardq8.optim.classes import BY_RULE_NAME
-from shardq8.optim.family import OPTION_NAMES
 from shardq8.optim.optimizer import family_of
+from shardq8.optim.options import OPTION_NAMES
 from shardq8.optim.placement import dtensor
 from shardq8.optim.state import schema
 from shardq8.rules import Rule

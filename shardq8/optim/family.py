@@ -1,26 +1,16 @@
+"""What sets one optimizer class apart from the others."""
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shardq8.errors import CheckpointError
+from shardq8.optim.update.updater import ElementwiseUpdater, Updater
 from shardq8.rules import Rule
-
-OPTION_NAMES = (
-    "codec",
-    "min_8bit_size",
-    "backend",
-    "stochastic_rounding",
-    "master_weights",
-    "skip_nonfinite",
-    "offload",
-)
-"""The options that our classes add to torch's."""
 
 
 @dataclass(frozen=True)
 class Family:
-    """What sets one optimizer class apart from the others."""
-
     name: str
     """Checkpoints hold it, so it can never change."""
     rule: Callable[[Mapping[str, Any]], Rule]
@@ -32,6 +22,7 @@ class Family:
     added_flags: tuple[str, ...] = ()
     """Arguments that all of our classes take, and torch's class of this name does not."""
     default_codec: str = "lattice"
+    updater: type[Updater] = ElementwiseUpdater
 
     def import_group(self, group: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
         if (

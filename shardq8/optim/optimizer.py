@@ -1,3 +1,5 @@
+"""The base of our optimizer classes, with the methods that users call."""
+
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -9,29 +11,20 @@ from torch.optim.optimizer import ParamsT
 from shardq8._compat import old_pickles, torch_private
 from shardq8._plain import plain, plain_settings
 from shardq8.comm.group import answer_meetings
-from shardq8.optim import checks
 from shardq8.optim.family import Family
+from shardq8.optim.options import DEFAULTS, check_options
 from shardq8.optim.shard_set import ShardSet, shard_set_of
 from shardq8.optim.state_dict import loading, saving
 from shardq8.optim.update import norms
 
-MIN_8BIT_SIZE = 4096
 old_pickles.register_moved_names()
 
 
 class Optimizer8bit(Optimizer):
-    """Steps with 8-bit state. It takes its rule's usual arguments, and these.
+    """Steps with 8-bit state. All options but `skip_nonfinite` can also be set per param group.
 
     Args:
-        codec: "lattice", "dynamic", "fp32", or for Adam and AdamW "lattice4". None is "lattice".
-        min_8bit_size: Parameters with fewer elements keep fp32 state.
-        backend: "auto", "cpu", "cuda" or "reference".
-        stochastic_rounding: Whether bf16 and fp16 weights are rounded stochastically.
-        master_weights: Keeps 16 more bits of each bf16 or fp16 weight in the state instead.
-        skip_nonfinite: Skips a whole step, on every rank, if any gradient is not finite.
-        offload: Keeps the state of a GPU's parameters in pinned host memory.
-
-    All but `skip_nonfinite` can also be set per param group.
+        params: This and the other arguments are those of the rule's usual class.
     """
 
     # A subclass also inherits the class whose arguments it takes.
@@ -41,38 +34,20 @@ class Optimizer8bit(Optimizer):
     _family: ClassVar[Family]
     _shard_set: ShardSet
 
-    def __init__(
-        self,
-        params: ParamsT,
-        *args: Any,
-        codec: str | None = None,
-        min_8bit_size: int = MIN_8BIT_SIZE,
-        backend: str = "auto",
-        stochastic_rounding: bool = True,
-        master_weights: bool = False,
-        skip_nonfinite: bool = False,
-        offload: bool = False,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         if theirs := kwargs.keys() & {"optim_bits", "is_paged"}:
             raise TypeError(
                 f"{min(theirs)} is an option of bitsandbytes. For 32-bit state pass codec='fp32', "
                 "and in place of paging offload=True."
             )
         args, kwargs = plain(args), {name: plain(value) for name, value in kwargs.items()}
+        options = {name: kwargs.pop(name, default) for name, default in DEFAULTS.items()}
         added = {flag: kwargs.pop(flag, False) for flag in self._family.added_flags}
         # The other base checks its arguments on a stand-in, so it makes nothing for real weights.
         super().__init__([torch.zeros(1, 1)], *args, **kwargs)
         Optimizer.__init__(self, plain(params), self.defaults | added)
-        options = {
-            "codec": self._family.default_codec if codec is None else codec,
-            "min_8bit_size": min_8bit_size,
-            "backend": backend,
-            "stochastic_rounding": stochastic_rounding,
-            "master_weights": master_weights,
-            "skip_nonfinite": skip_nonfinite,
-            "offload": offload,
-        }
+        if options["codec"] is None:
+            options["codec"] = self._family.default_codec
         adopt(self, options)
         choose_who_unscales(self)
         answer_meetings()  # under plain DDP, nothing else of ours runs before a first save
@@ -171,7 +146,7 @@ class Optimizer8bit(Optimizer):
         if earlier is None:
             self._shard_set.guard_state()
         choose_who_unscales(self)
-        answer_meetings()  # under plain DDP, nothing else of ours runs before a first save
+        answer_meetings()
 
 
 @torch.no_grad()
@@ -197,7 +172,7 @@ def adopt(optimizer: Optimizer8bit, defaults: Mapping[str, Any]) -> None:
     shard_set.restart()  # one whose constructor is called again stays sharded
     merged = {**defaults, **optimizer.defaults}
     optimizer.defaults = plain_settings(merged, merged)
-    checks.check_options(optimizer.defaults)
+    check_options(optimizer.defaults)
     for group in optimizer.param_groups:
         shard_set.complete(group)
 

@@ -14,12 +14,12 @@ from shardq8.rules.muon import MuonWeights
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Shard:
-    """All that has been decided about one parameter."""
+    """What this rank owns of one parameter, and how that is stored and stepped."""
 
     param: Tensor
     name: str | None
     position: int
-    """Among the optimizer's parameters. It seeds the rounding noise, so a resume depends on it."""
+    """Its place among the optimizer's parameters, which seeds the rounding noise."""
     group: int
     rule: Rule
     codec: Codec
@@ -32,7 +32,7 @@ class Shard:
 
     @property
     def label(self) -> str:
-        return label(self.name, self.position, self.param.size())
+        return label_for(self.name, self.position, self.param.size())
 
     @property
     def offloaded_from(self) -> torch.device | None:
@@ -41,11 +41,11 @@ class Shard:
 
     @property
     def state_device(self) -> torch.device:
-        """Of all but the step count, which stays with the parameter."""
+        """Where the state lives, but for the step count, which stays with the parameter."""
         return torch.device("cpu") if self.offloaded_from else self.param.device
 
     def variant(self, grad: torch.dtype) -> Variant:
-        """Of the kernel that writes the weights. For Muon it only adds a finished update."""
+        """Names the kernel that writes the weights. For Muon it only adds a finished update."""
         rule, codec = (MuonWeights(), FP32) if self.rule.needs_matrices else (self.rule, self.codec)
         return Variant(rule, codec, self.param.dtype, grad, self.stochastic, self.corrected)
 
@@ -55,6 +55,6 @@ class Shard:
         return Segment(weight, stored, variant, place.start, place.stop, seed, at, origin)
 
 
-def label(name: str | None, position: int, shape: Sequence[int]) -> str:
-    """How messages speak of a parameter."""
+def label_for(name: str | None, position: int, shape: Sequence[int]) -> str:
+    """Returns the words by which messages speak of a parameter."""
     return f"parameter {name!r}" if name else f"parameter {position} (shape {list(shape)})"

@@ -1,9 +1,10 @@
-"""The inside of an optimizer. The rest of the package works on this, and users never see it."""
+"""The inside of an optimizer: its shards, and the course of its step. Users never see it."""
 
+import enum
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -19,17 +20,15 @@ from shardq8.kernels.cuda import runtime
 from shardq8.kernels.interface import NATIVE_DTYPES, Hyper
 from shardq8.nn import stable_parameters
 from shardq8.optim import checks
-from shardq8.optim import shard as shards
 from shardq8.optim.engine import Engine
-from shardq8.optim.family import OPTION_NAMES, Family
+from shardq8.optim.family import Family
+from shardq8.optim.options import OPTION_NAMES, check_options
 from shardq8.optim.placement import deepspeed_flat, dtensor
-from shardq8.optim.shard import Shard
+from shardq8.optim.shard import Shard, label_for
 from shardq8.optim.state.param_state import ParamState, codec_of
-from shardq8.optim.unfinished import Unfinished
-from shardq8.optim.update import controls, muon
 from shardq8.optim.update.clipping import PendingClip
-from shardq8.optim.update.controls import SkipCount
-from shardq8.optim.update.plan import Step, StepPlan
+from shardq8.optim.update.plan import BoundPlan, StepPlan
+from shardq8.optim.update.updater import SkipCount, Updater
 from shardq8.rules import Layerwise, Rule
 
 Group = Mapping[str, Any]
@@ -37,13 +36,39 @@ _options, _dtype = itemgetter(*OPTION_NAMES), attrgetter("dtype")
 _unfinished: "weakref.WeakKeyDictionary[ShardSet, Unfinished]" = weakref.WeakKeyDictionary()
 
 
+class Unfinished(enum.Enum):
+    """Why a step has begun and not ended. Its weights may then not be saved."""
+
+    FAILED_STEP = (
+        "The last optimizer step failed half way, so some weights are stepped and others are not. "
+        "They can be neither saved nor stepped again. Resume from the last checkpoint."
+    )
+    FAILED_BACKWARD = (
+        "The last backward pass failed half way, and step_in_backward=True had stepped some of the "
+        "weights by then. They can be neither saved nor stepped again. Resume from the last "
+        "checkpoint."
+    )
+    DISCARDED = (
+        "A gradient was zeroed or dropped between backward and step(), but step_in_backward=True "
+        "had stepped with it by then. To skip a batch, look at the loss before backward. To freeze "
+        "a parameter, call requires_grad_(False). Resume from the last checkpoint."
+    )
+    AWAITS_STEP = (
+        "With step_in_backward=True the last backward pass has stepped these weights, and "
+        "optimizer.step() must come next. To accumulate gradients, set "
+        "model.require_backward_grad_sync = False for all passes but the last, or use Fabric's "
+        "no_backward_sync. With several optimizers, freeze the parameters that a pass is not meant "
+        "to step."
+    )
+
+
 def shard_set_of(optimizer: Any) -> "ShardSet":
-    """An attribute without an underscore would be a promise to users."""
+    """The attribute is private, since a public one would be a promise to users."""
     return optimizer._shard_set  # noqa: SLF001
 
 
 def require_finished_steps(models: Iterable[nn.Module]) -> None:
-    """For a save that may hold the weights alone, and so asks no optimizer."""
+    """Raises if a step of these models is half done. A save of weights alone needs this too."""
     held = {id(p) for model in models for p in model.parameters()} if _unfinished else set()
     for shard_set in _unfinished:
         if not held.isdisjoint(map(id, shard_set.planned_params())):
@@ -51,6 +76,8 @@ def require_finished_steps(models: Iterable[nn.Module]) -> None:
 
 
 class ShardSet:
+    """This rank's shards of one optimizer's parameters. Its engine decides where they lie."""
+
     def __init__(self, optimizer: Optimizer, family: Family) -> None:
         # Users and engines assign its `param_groups` and `state`, so they are read at each use.
         self.optimizer: Any = weakref.proxy(optimizer)
@@ -64,7 +91,7 @@ class ShardSet:
         self.restart()
 
     def restart(self) -> None:
-        """For when the state has been replaced."""
+        """Forgets the plan and any unfinished step, once the state has been replaced."""
         self._plan, self._outline = StepPlan([]), object()
         self.is_blank = False
         """Whether the state exists only because torch's `get_state_dict` asked for some."""
@@ -73,7 +100,7 @@ class ShardSet:
         _unfinished.pop(self, None)
 
     def guard_state(self) -> None:
-        """A copy or a pickle holds plain dicts."""
+        """Turns the plain dicts that a copy or a pickle holds into `ParamState` again."""
         states = self.optimizer.state
         for group in self.groups():
             rule = self.family.rule(group)
@@ -83,7 +110,7 @@ class ShardSet:
                     states[param] = ParamState(states[param], rule, codec, param.shape, is_whole)
 
     def groups(self) -> list[dict[str, Any]]:
-        """Copies, with the defaults for whatever a user's own dict lacks."""
+        """Returns copies of the param groups, with the defaults for whatever they lack."""
         defaults = self.optimizer.defaults
         return [defaults | group for group in self.optimizer.param_groups]
 
@@ -95,14 +122,14 @@ class ShardSet:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 
     def planned_params(self) -> list[Tensor]:
-        """Those of the last step. They are known even if the optimizer is gone."""
+        """Returns the last step's parameters, which are known even if the optimizer is gone."""
         return [shard.param for shard in self._plan.shards]
 
     def holds(self, param: Tensor) -> bool:
         return param in self.optimizer.state or id(param) in (self._admitted or ())
 
     def names(self) -> dict[Tensor, str]:
-        """The model's names where we know the model, and otherwise those the user gave."""
+        """Returns the model's names if we know the model, and otherwise those the user gave."""
         names: dict[Tensor, str] = {}
         for group in self.optimizer.param_groups:
             names |= dict(zip(group["params"], group.get("param_names", ()), strict=False))
@@ -116,7 +143,7 @@ class ShardSet:
         group.update(plain_settings(group, self.optimizer.defaults))
         if group["codec"] is None:
             group["codec"] = self.optimizer.defaults["codec"]
-        checks.check_options(group)
+        check_options(group)
         rule = self.family.rule(group)
         rule.hyperparameters(group)
         require_suited(codec_named(group["codec"]), rule, self.family.name)
@@ -124,7 +151,7 @@ class ShardSet:
             is_odd = param.requires_grad and param.dtype not in NATIVE_DTYPES
             if is_odd or (rule.needs_matrices and param.dim() != 2):
                 position = list(map(id, self.params())).index(id(param))
-                label = shards.label(self.names().get(param), position, param.shape)
+                label = label_for(self.names().get(param), position, param.shape)
                 checks.check_dtype(param.dtype, label)
                 checks.check_matrix(param, label)
         self.fp32_params |= stable_parameters().intersection(group["params"])
@@ -146,7 +173,7 @@ class ShardSet:
         self.engine, self._admitted, self._outline = engine, None, object()
 
     def admit(self) -> None:
-        """Tells the layout if parameters have come, gone or been resized."""
+        """Tells the engine if parameters have come, gone or been resized."""
         params = self.params()
         identities = dict(zip(map(id, params), map(Tensor.numel, params), strict=True))
         if identities != self._admitted:
@@ -162,9 +189,9 @@ class ShardSet:
         return {p: self._codec(p, group, rule) for group, rule in ruled for p in group["params"]}
 
     def shards_for(self, groups: Sequence[Group]) -> list[Shard]:
-        """A record for each parameter, under these settings."""
+        """Returns this rank's shard of each parameter, under these settings."""
         for group in groups:
-            checks.check_options(group)
+            check_options(group)
         self.admit()
         is_flat = self.swap.is_swapped(self.params())
         place = functools.partial(self.engine.placement, undivided=self.needs_matrices)
@@ -194,7 +221,7 @@ class ShardSet:
         return list(found.values())
 
     def plan(self, groups: Sequence[Group] | None = None) -> StepPlan:
-        """The same one for as long as all that its records were made from stays the same."""
+        """Returns the step's plan, which is made anew only when a parameter or option changes."""
         groups, params = groups or self.groups(), self.params()
         outline = [
             [(self.family.rule(group), len(group["params"]), _options(group)) for group in groups],
@@ -232,20 +259,21 @@ class ShardSet:
         self.engine.require_ready()
         if self._settings_in_backward is not None:
             left = [shard.param for shard in plan.shards if not self.engine.is_stepped(shard.param)]
-            plan = plan.part(None, left)
+            plan = plan.subset(None, left)
         if is_blank := is_first and torch_private.called_by_dcp():
             self.require_whole("state_dict()")
-        step = plan.bind(states, capturing, functools.partial(self._check_partitions, groups))
+        bound = plan.bind(states, capturing, functools.partial(self._check_partitions, groups))
         self.is_blank = is_blank
         if is_blank:
             return
-        scalars = controls.scalars(step, self.clip.take(step.params), loss_scale, found_inf)
-        start = self._prepared(plan, step, groups, hypers, scalars)
+        clip = self.clip.take(bound.params)
+        updater = self._updater(plan, bound, groups, hypers, (clip, loss_scale, found_inf))
         with _interrupts.deferred():
             _unfinished[self] = Unfinished.FAILED_STEP
-            self.engine.step(plan.live_buckets(), start())
+            updater.start()
+            self.engine.step(updater)
             # Autograd cannot see a write through a pointer.
-            torch.autograd.graph.increment_version(step.params)
+            torch.autograd.graph.increment_version(bound.params)
             del _unfinished[self]
         if follows_backward and _comparable(hypers) != self._settings_in_backward:
             warnings.warn(
@@ -255,23 +283,25 @@ class ShardSet:
                 stacklevel=1,
             )
 
-    def begin_in_backward(self) -> Callable[[int, Sequence[Tensor]], None]:
-        """Returns the way to update a bucket's parameters. The caller publishes their weights."""
+    def begin_in_backward(self) -> None:
+        """Fixes the settings with which this backward pass steps."""
         self.require_finished_step()
-        groups = self.groups()
-        plan, hypers = self.plan(groups), self._hypers(groups)
-        self._settings_in_backward, self._stepped_in_backward = _comparable(hypers), []
+        groups = self._groups_in_backward = self.groups()
+        self.plan(groups)
+        self._hypers_in_backward = self._hypers(groups)
+        self._settings_in_backward = _comparable(self._hypers_in_backward)
+        self._stepped_in_backward = []
 
-        def update(bucket: int, params: Sequence[Tensor]) -> None:
-            part = plan.part(bucket, params)
-            step = part.bind(self.optimizer.state, False, lambda: None)
-            start = self._prepared(part, step, groups, hypers, controls.scalars(step))
-            _unfinished[self] = Unfinished.FAILED_BACKWARD
-            self._stepped_in_backward += (param for param in params if param.grad is not None)
-            start()(part.shards[0].placement.bucket)
-            torch.autograd.graph.increment_version(step.params)
-
-        return update
+    def start_in_backward(self, bucket: int, params: Sequence[Tensor]) -> Updater:
+        """Counts the step of a bucket's parameters, and returns their updater."""
+        plan = self._plan.subset(bucket, params)
+        bound = plan.bind(self.optimizer.state, False, lambda: None)
+        updater = self._updater(plan, bound, self._groups_in_backward, self._hypers_in_backward)
+        _unfinished[self] = Unfinished.FAILED_BACKWARD
+        self._stepped_in_backward += bound.params
+        updater.start()
+        torch.autograd.graph.increment_version(bound.params)
+        return updater
 
     def end_in_backward(self) -> None:
         _unfinished[self] = Unfinished.AWAITS_STEP
@@ -285,23 +315,23 @@ class ShardSet:
             needs_wholes = isinstance(rule, Layerwise) or rule.needs_matrices
             self.swap.check_step(name, needs_wholes, _skips(groups))
 
-    def _prepared(
+    def _updater(
         self,
         plan: StepPlan,
-        step: Step,
+        bound: BoundPlan,
         groups: Sequence[Group],
         hypers: Sequence[Hyper],
-        by_device: controls.ByDevice,
-    ) -> Callable[[], Callable[[int], None]]:
-        """Changes no weight. Returns the way to count the step and get its update of a bucket."""
+        scales: Sequence[Tensor | None] = (),
+    ) -> Updater:
+        updater = self.family.updater(plan, bound, self.optimizer.state, groups, hypers)
+        if scales:
+            updater.scale_gradients(*scales)
         # Every rank has the same groups, so all take a census or none does, whatever they own.
-        rule, skipped = self.family.rule(groups[0]), self.skipped if _skips(groups) else None
-        if (needs_norms := isinstance(rule, Layerwise)) or skipped is not None:
-            measured = [muon.MEASURING] * len(hypers) if rule.needs_matrices else hypers
-            by_device = controls.with_census(by_device, plan, step, measured, needs_norms, skipped)
-        states = self.optimizer.state
-        start = muon.prepare(step, states, groups) if rule.needs_matrices else step.start
-        return functools.partial(start, hypers, by_device)
+        skipped = self.skipped if _skips(groups) else None
+        needs_norms = isinstance(self.family.rule(groups[0]), Layerwise)
+        if needs_norms or skipped is not None:
+            updater.take_census(needs_norms, skipped)
+        return updater
 
     def _codec(self, param: Tensor, group: Group, rule: Rule) -> Codec:
         is_small = param.size().numel() < group["min_8bit_size"]

@@ -7,15 +7,17 @@ from typing import Any
 
 from shardq8.optim import arguments
 from shardq8.optim.optimizer import Optimizer8bit, family_of
+from shardq8.optim.options import OptimizerOptions, documented, keywords_for
 
 
 def publish(cls: type[Optimizer8bit]) -> None:
-    """A constructor of its own, so that a user's subclass can still show another."""
+    """Gives the class a constructor of its own, so that a user's subclass can show another."""
 
     def __init__(self: Optimizer8bit, *args: Any, **kwargs: Any) -> None:
         super(cls, self).__init__(*args, **kwargs)
 
-    __init__.__qualname__, __init__.__doc__ = f"{cls.__name__}.__init__", Optimizer8bit.__doc__
+    __init__.__qualname__ = f"{cls.__name__}.__init__"
+    __init__.__doc__ = documented(Optimizer8bit.__doc__, OptimizerOptions)
     vars(__init__)["__signature__"] = inspect.Signature(list(_parameters(cls)))
     cls.__init__ = __init__  # type: ignore[method-assign]
 
@@ -31,5 +33,4 @@ def _parameters(cls: type[Optimizer8bit]) -> Iterator[Parameter]:
     for name, default in flags.items():
         kind = bool | None if default is None else bool
         yield Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind)
-    options = inspect.signature(Optimizer8bit.__init__).parameters.values()
-    yield from (each for each in options if each.kind is Parameter.KEYWORD_ONLY)
+    yield from keywords_for(OptimizerOptions)

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8.comm.group import Group
+from shardq8.config import Config
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.shard_set import shard_set_of
 
-_PER_RANK = ("device_ids", "output_device", "params", "param_names")
+_PER_RANK = ("device_ids", "output_device", "params", "param_names", "fp32_state")
 
 
 def require_same(facts: Iterable[str], group: Group) -> None:
@@ -27,16 +28,12 @@ def require_same(facts: Iterable[str], group: Group) -> None:
                 )
 
 
-def shares_buffers(options: Mapping[str, Any]) -> bool:
-    return options.get("broadcast_buffers") is not False
-
-
-def model_facts(module: nn.Module, options: Mapping[str, Any]) -> Iterator[str]:
-    yield from _settings(options, "")
+def model_facts(module: nn.Module, config: Config) -> Iterator[str]:
+    yield from _settings({**vars(config), **config.ddp_options}, "")
     for name, param in module.named_parameters():
         frozen = "" if param.requires_grad else "frozen "
         yield f"{frozen}parameter {name!r} of shape {list(param.shape)} and {param.dtype}"
-    if shares_buffers(options):
+    if config.shares_buffers:
         for name, buffer in module.named_buffers():
             yield f"buffer {name!r} of shape {list(buffer.shape)} and {buffer.dtype}"
 

@@ -1,27 +1,25 @@
 """Parameters that travel together, and how large such a bucket is."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from shardq8.comm.group import Group, device_of
 from shardq8.kernels import packets
 from shardq8.optim.placement.lanes import Lanes, OneLane, Transfer
+from shardq8.parallel.scheduler import Collectives
 from shardq8.parallel.wires.base import Wire
 from shardq8.parallel.wires.compressed import CompressedWire, StepCount
 from shardq8.parallel.wires.direct import DirectWire
-from shardq8.parallel.wires.flat import FlatWire
-from shardq8.parallel.wires.packed import PackedWire, WholeBucketWire
+from shardq8.parallel.wires.packed import PackedWire
 
 _MIB = 1 << 20
 _DDP_BYTES = 25 * _MIB
 DIRECT_ELEMENTS = 1 << 14
-"""The mean size of a message, from which sending directly pays."""
+"""Sending directly pays once the mean message has this many elements."""
 
 
 def default_bytes(module: nn.Module, group: Group) -> int:
-    """Call it on every rank. On a GPU a collective costs host time whatever its size."""
+    """Chooses the size of a bucket, on every rank. On a GPU, each collective costs host time."""
     device = device_of(module)
     if device is None or device.type != "cuda":
         return _DDP_BYTES
@@ -34,7 +32,7 @@ def default_bytes(module: nn.Module, group: Group) -> int:
 
 
 def bytes_on_gpu(model: int, card: int) -> int:
-    """From the bytes of the trainable weights, and of the card's memory."""
+    """Returns a bucket's bytes, given those of the trainable weights and of the card."""
     # A small model gets four buckets, so that three overlap its backward pass. A large one gets
     # about thirty, so that the two in flight take little memory.
     return min(max(min(model // 4, _DDP_BYTES), model // 30, _MIB), card // 128)
@@ -78,7 +76,7 @@ class Bucket:
         return Bucket(self.number, members, self.lanes, self._capacity, group, step_count)
 
     def remove(self, member: int) -> None:
-        """Its place stays empty, so that the others keep their owners."""
+        """Leaves the member's place empty, so that the others keep their owners."""
         del self.members[member]
         self._connect()
 
@@ -86,23 +84,25 @@ class Bucket:
         for wire in self.wires:
             wire.before_update()
 
-    def gathers(self) -> list[Callable[[], Callable[[], object]]]:
-        """Each starts a collective, and returns the way to finish it."""
-        if self._group.size == 1:
+    def gathers(self) -> list[Collectives[None]]:
+        """Returns what brings the owners' new weights to every rank. None of it has started."""
+        if self._group.size == 1 or not self.wires:
             return []
-        fills_it = self.wires and self.lanes.sizes == [self.lanes.width * self._group.size]
-        if (
-            fills_it
-            and self._is_native
-            and not self._step_count
-            and self.members[0].is_contiguous()
-        ):
-            return [self._gather_in_place]
-        return [wire.gather for wire in self.wires]
+        first, *others = self.members.values()
+        if type(self.wires[0]) is PackedWire and not others and first.is_contiguous():
+            fills_the_lanes = self.lanes.sizes == [self.lanes.width * self._group.size]
+            if self.lanes.owner is not None or (fills_the_lanes and self._is_native):
+                return [self._gather_in_place(first.data.view(-1))]
+        return [wire.gather() for wire in self.wires]
 
-    def _gather_in_place(self) -> Callable[[], object]:
-        flat, width = self.members[0].data.view(-1), self.lanes.width
-        return self._group.all_gather_into(flat, flat.narrow(0, self._group.rank * width, width))
+    def _gather_in_place(self, flat: Tensor) -> Collectives[None]:
+        group, width = self._group, self.lanes.width
+        if self.lanes.owner is None:
+            pending = group.all_gather_into(flat, flat.narrow(0, group.rank * width, width))
+        else:
+            pending = group.start_broadcast(flat, self.lanes.owner)
+        yield
+        pending.wait()
 
     def _connect(self) -> None:
         self.wires = list(map(self._wire, self._transfers)) if self.members else []
@@ -111,10 +111,7 @@ class Bucket:
         if self._step_count:
             return CompressedWire(self._group, self.lanes, transfer, self.members, self._step_count)
         messages = sum(patch.rows for patch in transfer.patches)
-        has_large_runs = transfer.columns * self._group.size >= messages * DIRECT_ELEMENTS
-        kind: type[Wire] = WholeBucketWire if transfer.columns == self.lanes.width else PackedWire
-        if isinstance(self.lanes, OneLane):
-            kind = FlatWire
-        if self._is_on_host and not self._is_native and has_large_runs and not self.is_replicated:
-            kind = DirectWire
+        has_large_shards = transfer.columns * self._group.size >= messages * DIRECT_ELEMENTS
+        is_direct = self._is_on_host and not self._is_native and has_large_shards
+        kind = DirectWire if is_direct and not self.is_replicated else PackedWire
         return kind(self._group, self.lanes, transfer, self.members)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from shardq8._compat import torch_private
 from shardq8.comm.group import Group
 from shardq8.optim.placement import dtensor
-from shardq8.parallel import api
 from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
-from shardq8.parallel.engine import STAGE_3_ENGINES
+from shardq8.parallel.engine import engines_with
 from shardq8.parallel.wrappers import unwrapped
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -30,10 +29,10 @@ def gathered(module: _Module) -> Iterator[_Module]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"gathered takes a torch.nn.Module, not a {type(module).__name__}.")
     inner = unwrapped(module)
-    layouts = api.engines_that_share(inner)
+    engines = [each for each in engines_with(inner.modules()) if each.group.size > 1]
     sharded = next(filter(dtensor.is_stage_3, inner.parameters()), None)
-    if layouts:
-        group = layouts[0].group
+    if engines:
+        group = engines[0].group
     elif sharded is not None:  # a deep copy
         from shardq8.parallel.fsdp.rows import RowSplit
 
@@ -45,14 +44,14 @@ def gathered(module: _Module) -> Iterator[_Module]:
         from shardq8.parallel.fsdp.itinerary import require_connection
 
         require_connection()
-    paths = [path for each in layouts for path, its in each.module.named_modules() if its is inner]
+    paths = [path for each in engines for path, its in each.module.named_modules() if its is inner]
     place = "".join(f" at {path}" for path in paths[:1] if path)
     names = group.meet("shardq8.gathered", _outline(inner) + place, _WAY_OUT)
     if len(set(names)) > 1:
         raise ValueError(
             f"The ranks gave shardq8.gathered different modules: {sorted(set(names))}."
         )
-    at_stage_3: list[Any] = [engine for engine in layouts if engine in STAGE_3_ENGINES]
+    at_stage_3: list[Any] = [engine for engine in engines if engine.shards_weights]
     with ExitStack() as stack:
         loan = None
         if at_stage_3 or sharded is not None:
@@ -65,7 +64,7 @@ def gathered(module: _Module) -> Iterator[_Module]:
         buffers = {name: _mark(buffer) for name, buffer in inner.named_buffers()}
         yield module
         ignored = {
-            name for each in layouts for name in torch_private.names_ignored_by_ddp(each.module)
+            name for each in engines for name in torch_private.names_ignored_by_ddp(each.module)
         }
         _follow_rank_zero(inner, buffers, ignored, group)
         if loan is not None:

@@ -1,91 +1,89 @@
-"""Collectives that overlap other work, in an order that is the same on every rank."""
+"""Overlaps collectives with other work, in an order that is the same on every rank."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Generator, Iterable
+from typing import NamedTuple, TypeVar
 
-Start = Callable[[], Callable[[], object]]
-"""Issues a collective, and returns the way to finish it."""
+from torch import Tensor
 
-Stages = Iterator[None]
-"""It yields after issuing each collective, and awaits that one when it is resumed."""
+_Result = TypeVar("_Result")
+Collectives = Generator[None, None, _Result]
+"""Our one asynchronous form. It yields after issuing a collective, and awaits it when resumed.
+
+Its locals live on while it is suspended, so it deletes those that hold memory before it yields.
+"""
 
 
-class Job(NamedTuple):
+class Operation(NamedTuple):
     kind: str
     most_in_flight: int
-    """Of its kind. That bounds the buffers."""
-    start: Start
+    """How many of its kind may be under way at once, which bounds their buffers."""
+    collectives: Collectives[object]
+    overwrites: Iterable[Tensor] = ()
 
 
-class _Flight(NamedTuple):
-    kind: str
-    finish: Callable[[], object]
-    left_at: int | None
+class Scheduler:
+    """Finishes the oldest collective only when the next one needs its room, or at the end.
 
-
-class Pipeline:
-    """The oldest collective is finished only when the next needs its room, or at the end.
-
-    So the order of all that happens follows from the order of the jobs, and not from when a rank
-    adds them.
+    So the order of all that happens follows from the order of the operations, and not from when a
+    rank adds them.
     """
 
     def __init__(self) -> None:
-        self._queued: deque[Job] = deque()
-        self._due: deque[Job] = deque()
-        self._in_flight: deque[_Flight] = deque()
-        self._now: int | None = None
+        self._queued: deque[Operation] = deque()
+        self._follow_ups: deque[Operation] = deque()
+        self._in_flight: deque[tuple[Operation, int | None]] = deque()
+        """Each with the tick at which its latest collective was issued."""
 
     @property
-    def has_jobs(self) -> bool:
-        return bool(self._due or self._queued)
+    def has_unsent(self) -> bool:
+        return bool(self._follow_ups or self._queued)
 
-    def add(self, job: Job) -> None:
-        self._queued.append(job)
+    def add(self, operation: Operation) -> None:
+        self._queued.append(operation)
 
-    def follow_with(self, job: Job) -> None:
-        """For the finish of another job. It goes ahead of those that were added."""
-        self._due.append(job)
+    def follow_with(self, operation: Operation) -> None:
+        """Adds an operation that another one leads to. It goes ahead of those from `add`."""
+        self._follow_ups.append(operation)
 
-    def follow_with_stages(
-        self, kind: str, most_in_flight: int, stages: Stages, at_end: Callable[[], None]
-    ) -> None:
-        """Once it has begun, each of its collectives takes the room of the one before."""
+    def send(self, tick: int | None = None) -> None:
+        """Starts the waiting operations, and finishes older ones to make room for them.
 
-        def advance() -> None:
-            if next(stages, True):
-                at_end()
-            else:
-                self._in_flight.append(_Flight(kind, advance, self._now))
-
-        def start() -> Callable[[], None]:
-            next(stages)
-            return advance
-
-        self.follow_with(Job(kind, most_in_flight, start))
-
-    def send(self, now: int | None = None) -> None:
-        """With a time, a GPU is never made to wait for a collective that left at that time."""
-        self._now = now
-        while jobs := self._due or self._queued:
-            kind, most_in_flight = jobs[0][:2]
-            if sum(flight.kind == kind for flight in self._in_flight) < most_in_flight:
-                self._in_flight.append(_Flight(kind, jobs.popleft().start(), now))
-            elif now is not None and self._in_flight[0].left_at == now and most_in_flight > 1:
+        `tick` counts the gradients of a backward pass. If making room means awaiting a collective
+        from this same tick, which nothing has overlapped yet, the rest is left for a later call.
+        """
+        while waiting := self._follow_ups or self._queued:
+            kind, most_in_flight = waiting[0][:2]
+            if sum(each.kind == kind for each, _ in self._in_flight) < most_in_flight:
+                self._advance(waiting.popleft(), tick)
+            elif tick is not None and self._in_flight[0][1] == tick and most_in_flight > 1:
                 return
             else:
-                self._in_flight.popleft().finish()
+                self._advance(self._in_flight.popleft()[0], tick)
 
     def drain(self) -> None:
         self.send()
         while self._in_flight:
-            self._in_flight.popleft().finish()
+            self._advance(self._in_flight.popleft()[0])
             self.send()
 
-    def abandon(self) -> None:
-        """Finishes what has left, and starts nothing more."""
+    def abandon(self, keeps_weights: bool = False) -> None:
+        """Finishes what has left, and starts nothing more. It can undo what that overwrites."""
         while self._in_flight:
-            self._in_flight.popleft().finish()
-        self._queued.clear()
-        self._due.clear()
+            operation, _ = self._in_flight.popleft()
+            kept = [(each, each.clone()) for each in operation.overwrites if keeps_weights]
+            self._advance(operation)
+            for tensor, values in kept:
+                tensor.data.copy_(values)
+        self.forget()
+
+    def forget(self) -> None:
+        for operations in (self._queued, self._follow_ups, self._in_flight):
+            operations.clear()
+
+    def _advance(self, operation: Operation, tick: int | None = None) -> None:
+        if next(operation.collectives, _DONE) is not _DONE:
+            self._in_flight.append((operation, tick))
+
+
+_DONE = object()

@@ -13,8 +13,7 @@ from shardq8.optim import counterparts
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.placement.dtensor import is_stage_3
 from shardq8.optim.wrapping import with_inner
-from shardq8.parallel.engine import ModelEngine
-from shardq8.parallel.zero2.sparse import sparse_parameters
+from shardq8.parallel.sparse import sparse_parameters
 
 
 def params_of(optimizer: Optimizer) -> list[Tensor]:
@@ -24,7 +23,7 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 def reason(
     optimizer: Optimizer, module: nn.Module, members: Container[Tensor] | None
 ) -> str | None:
-    """Why it stays as it is, or None. With several ranks, `members` are the synchronised ones."""
+    """Says why it stays as it is, if it does. `members` are the parameters that ranks share."""
     if isinstance(optimizer, Optimizer8bit):
         return None
     try:
@@ -52,12 +51,11 @@ def reason(
     return None
 
 
-def warn(optimizer: Optimizer, why: str, engine: ModelEngine) -> None:
+def warn(optimizer: Optimizer, why: str, sharded: str) -> None:
     count = sum(param.numel() for param in params_of(optimizer) if param.requires_grad)
-    held = "state and its gradients" if engine.stage == 2 else "state"
     lines = [
         f"shardq8 leaves the optimizer {type(optimizer).__name__} as it is. {why}",
-        f"It runs as under DDP, and shardq8 does not shard its {held}: each fp32 value that it "
+        f"It runs as under DDP, and shardq8 does not shard its {sharded}: each fp32 value that it "
         f"keeps per weight takes {format_bytes(4 * count)} for its {count:,} weights.",
     ]
     nearest = next(filter(None, map(counterparts.nearest, with_inner(optimizer))), None)

@@ -16,7 +16,7 @@ from torch import nn
 import shardq8
 from shardq8.comm import side_group
 from shardq8.comm.group import Group
-from shardq8.parallel import announcement, attaching
+from shardq8.parallel.engine import ModelEngine
 from tests import pretend_gpu, ranks
 from tests.models import mlp
 
@@ -106,16 +106,11 @@ def test_connections_and_the_order_of_launches(tmp_path):
     ranks.run(_on_four_gpus, 4, tmp_path, transport="nccl", timeout=300)
 
 
-def _slow_on_rank_0(*arguments):
-    time.sleep(0 if dist.get_rank() else 2)
-    announcement.announce(*arguments)
-
-
 def _builds_slowly():
     module = mlp(8, 8)
     with (
         mock.patch.object(side_group, "_PATIENCE_IF_UNASKED", timedelta(seconds=1.5)),
-        mock.patch.object(attaching, "announce", _slow_on_rank_0),
+        mock.patch.object(ModelEngine, "_announce", side_effect=lambda *_: time.sleep(2)),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("error", ".*GLOO_SOCKET_IFNAME")

@@ -218,7 +218,7 @@ def _racing():
 
 
 def test_a_race_fails_a_run_of_ranks_and_names_the_line():
-    message = r"found \d+ races:\n.*aten::sum reads.* at gpus/test_race_finder.py:\d+"
+    message = r"found \d+ races:\n.*aten::sum reads.* at tooling/test_race_finder.py:\d+"
     with pytest.raises(AssertionError, match=message):
         ranks.run(_racing, 1, transport="nccl")
     with pytest.raises(AssertionError, match=message):

@@ -26,7 +26,7 @@ from shardq8.integrations.lightning.joint_save import JointSave
 from shardq8.integrations.lightning.preemption import Preemption
 from shardq8.integrations.lightning.progress import Progress
 from shardq8.optim.shard_set import require_finished_steps
-from shardq8.parallel.wrappers import Stage1Model
+from shardq8.parallel.zero1.ddp import Stage1Model
 
 _ORDER = "shardq8_gradient_order"
 
@@ -166,7 +166,7 @@ class CheckpointingStrategy(CommonStrategy):
             with self._group.together(), sealed.blaming(self._loading_from):
                 self._progress.expect(checkpoint, self._weights_only)
         load = functools.partial(self._load_weights, checkpoint, strict)
-        if self.stage == 3 and self.model is self.lightning_module:
+        if self._config.shards_weights and self.model is self.lightning_module:
             self._load_once_sharded = load
         else:
             load()

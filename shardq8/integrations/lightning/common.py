@@ -1,9 +1,8 @@
 """What the Trainer's strategy and Fabric's have in common."""
 
-import dataclasses
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -17,79 +16,57 @@ from shardq8.checkpoint import reading, save
 from shardq8.checkpoint.format import single
 from shardq8.checkpoint.store.location import PathLike
 from shardq8.comm.group import Group
-from shardq8.config import Settings
+from shardq8.config import Config, Selectors, shows_options
 from shardq8.integrations.lightning import registry, save_request
 from shardq8.integrations.lightning.private import StrategyInternals
-from shardq8.optim.convert import as_selectors, checked_options
 from shardq8.optim.optimizer import Optimizer8bit
-from shardq8.parallel import api
+from shardq8.parallel import setup
+from shardq8.parallel.engine import ModelEngine
 from shardq8.parallel.zero2 import in_backward
 
 
 class CommonStrategy(StrategyInternals):
+    @shows_options
     def __init__(
         self,
-        stage: int = 1,
+        stage: int = Config.stage,
         codec: str | None = None,
-        fp32_state: Iterable[str | type[nn.Module]] | None = (),
+        fp32_state: Selectors | None = Config.fp32_state,
         checkpoint_layout: str = "single",
         *,
         gradient_as_bucket_view: bool = True,
-        min_8bit_size: int | None = None,
-        backend: str | None = None,
-        stochastic_rounding: bool | None = None,
-        master_weights: bool | None = None,
-        skip_nonfinite: bool | None = None,
-        offload: bool | None = None,
-        step_in_backward: bool = False,
-        clip_value: float | None = None,
-        compress: bool = False,
-        shard_size: int | None = None,
-        blocks: Iterable[str | type[nn.Module]] | None = None,
         **kwargs: Any,
     ) -> None:
         """Data-parallel training with sharded 8-bit optimizer state.
 
+        An option of the optimizers that is None leaves each optimizer its own. With the dynamic
+        codec, embeddings keep fp32 state unless `fp32_state` is None.
+
         Args:
-            stage: 1 shards the state, 2 the gradients too, and 3 the weights as well.
-            codec: "lattice", "dynamic" or "fp32". None leaves each optimizer its default.
-            fp32_state: Module types and name patterns whose parameters keep fp32 state. With the
-                dynamic codec embeddings do too, unless this is None.
             checkpoint_layout: "single" for one file, or "sharded" for a file per rank.
             gradient_as_bucket_view: DDP's option. Without it stage 1 holds each gradient twice.
-            min_8bit_size: This and the next five are the optimizers' options of the same names.
-                None leaves each optimizer its own.
-            step_in_backward: At stage 2, steps each bucket during backward, and frees its
-                gradients.
-            clip_value: With `step_in_backward`, limits each element of the gradients to this size.
-            compress: At stage 2, sends gradients and updates in 8 bits.
-            shard_size: Shards within groups of so many consecutive ranks. By default, over all.
-            blocks: At stage 3, module types and name patterns that are gathered one at a time. By
-                default, the model's repeated layers.
             kwargs: Passed to DDPStrategy.
         """
         if hasattr(sys, "ps1") or sys.flags.interactive:
             kwargs.setdefault("start_method", "fork")  # a notebook cannot be run again as a script
-        settings = Settings(stage, step_in_backward, clip_value, compress, shard_size, blocks)
+        kwargs.update(stage=stage, codec=codec, fp32_state=fp32_state)
+        config = Config.taken_from(kwargs, guards_embeddings=fp32_state is not None)
         kwargs = plain_settings(kwargs, ("bucket_cap_mb_list", "device_ids"))
         super().__init__(gradient_as_bucket_view=gradient_as_bucket_view, **kwargs)
-        settings.check_ddp_options(self._ddp_options)
+        self._config = config.with_ddp_options(self._ddp_options)
         save.check_layout(checkpoint_layout)
-        if settings.stage > 1 and self._has_comm_hook:
-            raise ValueError(
-                f"Stage {stage} does not use DDP, so it takes no comm hook. Use stage=1."
-            )
+        if self._has_comm_hook:
+            config.require_comm_hooks()
         if self._averages_models:
             raise ValueError(
                 "Model averaging lets the ranks' weights differ, which sharded state cannot "
                 "follow. Use DDPStrategy with shardq8.AdamW8bit."
             )
-        self.stage, self.checkpoint_layout = settings.stage, checkpoint_layout
-        self._settings = settings
-        given = codec, min_8bit_size, backend, stochastic_rounding, master_weights, skip_nonfinite
-        self._options = checked_options((*given, offload))
-        self.codec = self._options.get("codec")
-        self.fp32_state = None if fp32_state is None else as_selectors(fp32_state)
+        self.checkpoint_layout = checkpoint_layout
+
+    @property
+    def stage(self) -> int:
+        return self._config.stage
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -110,20 +87,18 @@ class CommonStrategy(StrategyInternals):
         options = dict(self._ddp_options)
         if self.root_device.type != "cpu":
             options["device_ids"] = [self.root_device.index]
-        elif self.stage == 3:
+        elif self._config.shards_weights:
             options["device_ids"] = ["cpu"]
         scaler = getattr(self._precision_in_use, "scaler", None)
-        if self._settings.step_in_backward and scaler is not None and scaler.is_enabled():
+        if self._config.step_in_backward and scaler is not None and scaler.is_enabled():
             raise ValueError(in_backward.NO_LOSS_SCALING)
-        return api.wrap(module, self._chosen_settings(), self._group, options)
+        return setup.wrap(module, self._config_for_job().with_ddp_options(options), self._group)[0]
 
-    def _chosen_settings(self) -> Settings:
-        return dataclasses.replace(self._settings, stage=self.stage)
+    def _config_for_job(self) -> Config:
+        return self._config
 
-    def _attach(self, wrapper: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        guard = self.fp32_state is not None
-        options = self._options | {"codec": self.codec}
-        api.attach(wrapper, optimizers, options, self.fp32_state or (), guard_embeddings=guard)
+    def _attach(self, engine: ModelEngine, optimizers: Sequence[Optimizer]) -> None:
+        engine.attach(optimizers)
         for optimizer in optimizers:  # Lightning refuses to clip for one that unscales by itself
             if isinstance(optimizer, Optimizer8bit):
                 torch_private.leave_unscaling_to_the_scaler(optimizer)
@@ -164,7 +139,7 @@ class CommonStrategy(StrategyInternals):
 
     def _read(self, path: Any, weights_only: bool | None) -> Any:
         if not save_request.has_own_io(self):
-            is_whole = self.stage != 3 or self._is_one_process
+            is_whole = not self._config.shards_weights or self._is_one_process
             return reading.read(path, self._group, weights_only, whole_weights=is_whole).content
         with self._group.together():
             return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)

@@ -10,14 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardq8.checkpoint import restoring
-from shardq8.config import Settings
+from shardq8.config import Config
 from shardq8.integrations.lightning import private
 from shardq8.integrations.lightning.averaging import Averaging
 from shardq8.integrations.lightning.checkpointing import CheckpointingStrategy, real_optimizers
 from shardq8.integrations.lightning.overrides import overridden
-from shardq8.parallel import api
-from shardq8.parallel.engine import stage_3_engine
-from shardq8.parallel.fsdp import meta_init
+from shardq8.parallel import meta_init
+from shardq8.parallel.engine import engine_of, release
 from shardq8.parallel.wrappers import LocalModel
 from shardq8.parallel.zero2 import in_backward
 
@@ -40,9 +39,13 @@ class TrainerStrategy(CheckpointingStrategy):
     _stage_3_overrides: ExitStack | None = None
     _averaging: Averaging | None = None
 
+    @property
+    def _engine(self) -> Any:
+        return engine_of(self.lightning_module)
+
     def setup_environment(self) -> None:
         super().setup_environment()
-        if self.stage == 3 and not self._is_one_process and not self._stage_3_overrides:
+        if self._config.shards_weights and not self._is_one_process and not self._stage_3_overrides:
             self._stage_3_overrides = stack = ExitStack()
             trainer = self._trainer
             self._averaging = Averaging(trainer, stack)
@@ -57,12 +60,12 @@ class TrainerStrategy(CheckpointingStrategy):
 
     def _after_all_ranks_batches(self, end_loop: Callable[[], Any]) -> Any:
         """A rank with fewer batches than another still holds rows that the other needs."""
-        stage_3_engine(self.lightning_module).forward.serve_the_others("its batches")
+        self._engine.forward.serve_the_others("its batches")
         return end_loop()
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        layout = stage_3_engine(self.lightning_module) if self._stage_3_overrides else None
-        with layout.forward.uneven("a batch") if layout else nullcontext():
+        engine = self._engine if self._stage_3_overrides else None
+        with engine.forward.uneven("a batch") if engine else nullcontext():
             return step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,14 +85,14 @@ class TrainerStrategy(CheckpointingStrategy):
         self._set_up_checkpoints(trainer)
         if self._is_one_process:  # as under Lightning's default strategy
             private.keep_users_sampler(trainer)
-        if self.stage == 3 and not self._is_one_process and self._spawns:
+        if self._config.shards_weights and not self._is_one_process and self._spawns:
             raise ValueError(
                 "Stage 3 cannot hand sharded weights back to the process that spawned or forked "
                 "the ranks. Run a script with the default start_method, or use stage=2."
             )
         if self._stage_3_overrides and trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
             _refuse_weights_among_hyperparameters(trainer.lightning_module)
-        if trainer.state.fn == "fit" or not (self._is_one_process or self.stage == 3):
+        if trainer.state.fn == "fit" or not (self._is_one_process or self._config.shards_weights):
             super().setup(trainer)
             return
         # DDPStrategy would broadcast the weights, which needs a process group and whole ones.
@@ -98,17 +101,17 @@ class TrainerStrategy(CheckpointingStrategy):
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
-        if self.stage == 3:
+        if self._config.shards_weights:
             self.configure_ddp()
         self.setup_precision_plugin()
 
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
-        if self.stage == 3:
+        if self._config.shards_weights:
             return self._off_the_device(empty_init)
         return super().tensor_init_context(empty_init)
 
     def model_to_device(self) -> None:
-        if self.stage == 3:  # which moves one block at a time
+        if self._config.shards_weights:  # which moves one block at a time
             return
         assert self.model is not None
         if meta_init.has_parameters(self.model):
@@ -133,37 +136,37 @@ class TrainerStrategy(CheckpointingStrategy):
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         """Lightning assigns those of `configure_optimizers`, and a callback may assign others."""
-        if new := [each for each in real_optimizers(optimizers) if api.awaits(self.model, each)]:
-            assert self.model is not None
-            self._attach(self.model, new)
+        engine = self._engine if optimizers else None
+        given = real_optimizers(optimizers) if engine and engine.wrapper is self.model else []
+        if engine and (new := [each for each in given if not engine.is_attached(each)]):
+            self._attach(engine, new)
         # After that, since Lightning's wrappers must subclass the new classes.
         super(TrainerStrategy, type(self)).optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Stages 2 and 3 reduce every micro-batch, or they would hold whole gradients."""
-        with super().block_backward_sync() if self.stage == 1 else api.accumulating(self.model):
+        with self._engine.accumulating():
             yield
 
-    def _chosen_settings(self) -> Settings:
-        settings, bound = super()._chosen_settings(), self._trainer.gradient_clip_val
-        if not (settings.step_in_backward and bound and bound > 0):
-            return settings
+    def _config_for_job(self) -> Config:
+        config, bound = super()._config_for_job(), self._trainer.gradient_clip_val
+        if not (config.step_in_backward and bound and bound > 0):
+            return config
         if self._trainer.gradient_clip_algorithm != "value":
             raise ValueError(in_backward.NO_CLIPPING_BY_NORM)
         classes = type(self._trainer.lightning_module).__mro__
         is_custom = sum("configure_gradient_clipping" in vars(cls) for cls in classes) > 1
-        if is_custom and settings.clip_value is None:
+        if is_custom and config.clip_value is None:
             raise ValueError(
                 "With step_in_backward=True the weights change before configure_gradient_clipping "
                 "is called, so it cannot decide how to clip. Pass clip_value=... to clip on every "
                 "step, or leave step_in_backward out."
             )
-        if settings.clip_value not in (None, bound):
+        if config.clip_value not in (None, bound):
             raise ValueError(
-                f"clip_value={settings.clip_value} and gradient_clip_val={bound} differ. Pass one."
+                f"clip_value={config.clip_value} and gradient_clip_val={bound} differ. Pass one."
             )
-        return dataclasses.replace(settings, clip_value=bound)
+        return dataclasses.replace(config, clip_value=bound)
 
     def teardown(self) -> None:
         try:
@@ -173,14 +176,12 @@ class TrainerStrategy(CheckpointingStrategy):
                 self._stage_3_overrides.close()
                 self._stage_3_overrides = self._averaging = None
             if self.model is not None:
-                api.release(self.model)
+                release(self.model)
             if isinstance(self.model, LocalModel):
                 self.model = self.lightning_module
             module = self.lightning_module
             # A sharded model trains only where its rows are, so they stay there.
             # Moving a meta model would fail, and hide the error that ended the run.
-            stays = module is not None and (
-                stage_3_engine(module) or meta_init.has_parameters(module)
-            )
+            stays = module is not None and (self._engine or meta_init.has_parameters(module))
             with overridden(module, "cpu", lambda _: module) if stays else nullcontext():
                 super().teardown()

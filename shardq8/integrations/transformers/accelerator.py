@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from shardq8._compat import transformers_private
 from shardq8.checkpoint import undo
 from shardq8.comm.group import Group
-from shardq8.config import Settings
+from shardq8.config import Config
 from shardq8.integrations.transformers import (
     accelerates_saves,
     folder,
@@ -23,11 +23,12 @@ from shardq8.integrations.transformers import (
     state_files,
     subclassing,
 )
-from shardq8.optim.convert import Selector
 from shardq8.optim.optimizer import Optimizer8bit
-from shardq8.parallel import api
+from shardq8.parallel import setup
+from shardq8.parallel.engine import ModelEngine, engine_of, engines_with, release
 from shardq8.parallel.unconverted import params_of
-from shardq8.parallel.wrappers import LocalModel, Stage1Model, Stage2Model, unwrapped
+from shardq8.parallel.wrappers import LocalModel, unwrapped
+from shardq8.parallel.zero1.ddp import Stage1Model
 
 _EVERY_PROCESS_SAVES = (
     "Each holds a part of the optimizer's state, and they write one folder between them. Move the "
@@ -35,33 +36,23 @@ _EVERY_PROCESS_SAVES = (
 )
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `shard`."""
-
-    settings: Settings
-    options: Mapping[str, Any]
-    fp32_state: Sequence[Selector]
-    ddp_options: Mapping[str, Any]
-
-
 @dataclass
 class Sharding:
-    request: Request
+    config: Config
     group: Group
     wrappers: list[nn.Module]
 
     def release(self) -> None:
         while self.wrappers:
-            api.release(self.wrappers.pop())
+            release(self.wrappers.pop())
 
 
-def adapt(accelerator: Any, request: Request) -> None:
-    refusals.check_accelerator(accelerator, request.settings)
-    request.settings.check_ddp_options(_ddp_options(accelerator, request))
+def adapt(accelerator: Any, config: Config) -> None:
+    refusals.check_accelerator(accelerator, config)
+    _with_its_ddp_options(accelerator, config)
     refusals.check_unprepared(accelerator)
     subclassing.insert(accelerator, ShardedAccelerator)
-    accelerator.shardq8 = Sharding(request, ranks_of(accelerator), [])
+    accelerator.shardq8 = Sharding(config, ranks_of(accelerator), [])
 
 
 def ranks_of(accelerator: Any) -> Group:
@@ -69,11 +60,11 @@ def ranks_of(accelerator: Any) -> Group:
     return Group(alone=accelerator.num_processes == 1, home=home)
 
 
-def _ddp_options(accelerator: Any, request: Request) -> dict[str, Any]:
+def _with_its_ddp_options(accelerator: Any, config: Config) -> Config:
     options = accelerator.ddp_handler.to_kwargs() if accelerator.ddp_handler else {}
     if accelerator.multi_device:
         options["device_ids"] = [accelerator.device.index]
-    return {**options, **request.ddp_options}
+    return config.with_ddp_options({**options, **config.ddp_options})
 
 
 class ShardedAccelerator(Accelerator):  # type: ignore[misc]
@@ -93,7 +84,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        request, group, wrappers = self.shardq8.request, self.shardq8.group, self.shardq8.wrappers
+        config, group, wrappers = self.shardq8.config, self.shardq8.group, self.shardq8.wrappers
         if isinstance(model, Stage1Model | LocalModel):
             if model not in wrappers:
                 raise TypeError("This model is sharded already. Prepare its .module instead.")
@@ -102,7 +93,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         for earlier in [each for each in wrappers if unwrapped(each) is unwrapped(model)]:
             wrappers.remove(earlier)
-            api.release(earlier)
+            release(earlier)
         # It may have been prepared before, as by an evaluation.
         transformers_private.forget_preparation(model)
         self.unwrap_model(model, keep_fp32_wrapper=False)
@@ -110,7 +101,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         module = super().prepare_model(model, device_placement, evaluation_mode=True)
         transformers_private.forget_preparation(module)
         group.meet("accelerator.prepare")
-        wrapper = api.wrap(module, request.settings, group, _ddp_options(self, request))
+        wrapper, _ = setup.wrap(module, _with_its_ddp_options(self, config), group)
         wrappers.append(wrapper)
         if self.ddp_handler and isinstance(wrapper, DistributedDataParallel):
             self.ddp_handler.register_comm_hook(wrapper)
@@ -118,12 +109,12 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         return module if type(wrapper) is LocalModel else wrapper
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        bare, request = state_files.bare(optimizer), self.shardq8.request
-        wrapper = _wrapper_holding(params_of(bare), self.shardq8.wrappers)
-        if api.awaits(wrapper, bare):
+        bare = state_files.bare(optimizer)
+        engine = _engine_holding(params_of(bare), self.shardq8.wrappers)
+        if not engine.is_attached(bare):
             if getattr(vars(bare).get("step"), "__self__", None) is bare:
                 del vars(bare)["step"]  # Accelerate's loss scaling leaves the class's method there
-            api.attach(wrapper, [bare], request.options, request.fp32_state)
+            engine.attach([bare])
         if optimizer in transformers_private.prepared_optimizers(self):
             return optimizer
         # Accelerate places state by way of `state_dict`, and ours is in place.
@@ -139,15 +130,15 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        """Stage 2 reduces each micro-batch, since whole gradients would undo what it saves."""
-        with api.accumulating(model) if isinstance(model, Stage2Model) else super().no_sync(model):
+        engine = engine_of(model)
+        with engine.accumulating() if engine else super().no_sync(model):
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         with contextlib.ExitStack() as stack:
             # With `sync_each_batch`, Accelerate accumulates outside `no_sync`.
-            for wrapper in () if self.sync_gradients else self.shardq8.wrappers:
-                stack.enter_context(api.accumulating(wrapper))
+            for engine in map(engine_of, () if self.sync_gradients else self.shardq8.wrappers):
+                stack.enter_context(engine.accumulating() if engine else contextlib.nullcontext())
             super().backward(loss, **kwargs)
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -219,9 +210,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         return super().free_memory(*objects)
 
 
-def _wrapper_holding(params: Sequence[Tensor], wrappers: Sequence[nn.Module]) -> nn.Module:
-    wanted = set(params)
-    found = [each for each in wrappers if not wanted.isdisjoint(each.parameters())]
+def _engine_holding(params: Sequence[Tensor], wrappers: Sequence[nn.Module]) -> ModelEngine:
+    found = [each for each in engines_with(params) if each.wrapper in wrappers]
     if not found:
         raise ValueError(
             "This optimizer's parameters are in no model that has been prepared for training. "

@@ -7,16 +7,15 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardq8.integrations.transformers.accelerator import Request
-from shardq8.optim.convert import convert_with
+from shardq8.config import Config
+from shardq8.optim.convert import convert_with, select_all
 from shardq8.optim.shard_set import shard_set_of
-from shardq8.parallel import attaching
 
 
 class EngineAccelerator(Accelerator):  # type: ignore[misc]
     """It converts here, since a Trainer's subclass may build its optimizer in any way."""
 
-    shardq8: Request
+    shardq8: Config
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         deepspeed = self.state.deepspeed_plugin
@@ -29,14 +28,16 @@ class EngineAccelerator(Accelerator):  # type: ignore[misc]
         return super().prepare(*args, **kwargs)
 
 
-def _convert(optimizer: Any, model: nn.Module, request: Request, flattens: bool) -> None:
+def _convert(optimizer: Any, model: nn.Module, config: Config, flattens: bool) -> None:
     """Both engines replace the parameters, so only a param group can ask for fp32 state.
 
     Args:
         flattens: Whether the engine joins each group's parameters, which hides the small ones.
     """
-    chosen = attaching.select_all(model, request.fp32_state)
-    chosen |= shard_set_of(convert_with(optimizer, request.options, set(), set())).fp32_params
+    chosen = select_all(model, config.fp32_state)
+    chosen |= shard_set_of(
+        convert_with(optimizer, config.optimizer_options, set(), set())
+    ).fp32_params
 
     def keeps_fp32(param: Tensor, group: dict[str, Any]) -> bool:
         size = getattr(param, "ds_numel", param.numel())  # deepspeed.zero.Init leaves it empty

@@ -1,12 +1,11 @@
 """What cannot work with sharded state, found before anything is changed."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from accelerate import DDPCommunicationHookType, DistributedType
 
 from shardq8._compat import transformers_private
-from shardq8.config import Settings
+from shardq8.config import Config
 from shardq8.parallel.zero2 import in_backward
 
 NO_STAGE_3 = (
@@ -18,7 +17,7 @@ NO_STAGE_3 = (
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
-def check_accelerator(accelerator: Any, settings: Settings) -> None:
+def check_accelerator(accelerator: Any, config: Config) -> None:
     kind, mesh = accelerator.distributed_type, accelerator.parallelism_config
     if kind not in _DATA_PARALLEL or (mesh and mesh.dp_replicate_size != mesh.total_size):
         mode = "a parallelism_config" if kind in _DATA_PARALLEL else kind.value
@@ -27,21 +26,21 @@ def check_accelerator(accelerator: Any, settings: Settings) -> None:
             "Turn that off, or leave shardq8.transformers.shard out and use one of our optimizers, "
             "such as shardq8.AdamW8bit, by itself."
         )
-    if settings.step_in_backward and accelerator.scaler is not None:
+    if config.step_in_backward and accelerator.scaler is not None:
         raise ValueError(in_backward.NO_LOSS_SCALING)
     handler = accelerator.ddp_handler
-    if settings.stage == 2 and handler and handler.comm_hook != DDPCommunicationHookType.NO:
-        raise ValueError("Stage 2 does not use DDP, so it takes no comm hook. Use stage=1.")
+    if handler and handler.comm_hook != DDPCommunicationHookType.NO:
+        config.require_comm_hooks()
 
 
-def check_trainer(trainer: Any, settings: Settings) -> None:
+def check_trainer(trainer: Any, config: Config) -> None:
     args = trainer.args
     if trainer.is_distributed_loading_by_transformers:
         raise ValueError(
             "This model was sharded as it was loaded, by its distributed_config. Leave that out, "
             "or leave shardq8.transformers.shard out and use one of our optimizers by itself."
         )
-    if settings.step_in_backward and args.max_grad_norm > 0:
+    if config.step_in_backward and args.max_grad_norm > 0:
         raise ValueError(
             in_backward.refusal(
                 f"Clipping by the global norm, with max_grad_norm={args.max_grad_norm},",
@@ -55,7 +54,7 @@ def check_trainer(trainer: Any, settings: Settings) -> None:
             f"which cannot shard. Start it with `torchrun --nproc-per-node {args.n_gpu}`, or show "
             "it one GPU with CUDA_VISIBLE_DEVICES."
         )
-    if args.enable_jit_checkpoint and (args.world_size > 1 or settings.step_in_backward):
+    if args.enable_jit_checkpoint and (args.world_size > 1 or config.step_in_backward):
         raise ValueError(
             "enable_jit_checkpoint saves wherever a signal finds each rank, and sharded state must "
             "be saved by all ranks between the same two steps. Leave it out, and lower save_steps."
@@ -70,12 +69,11 @@ def check_unprepared(accelerator: Any) -> None:
         )
 
 
-def check_engine(trainer: Any, settings: Settings, ddp_options: Mapping[str, Any]) -> None:
+def check_engine(trainer: Any, config: Config) -> None:
     """Of a Trainer in its FSDP or DeepSpeed mode."""
-    state, usual = trainer.accelerator.state, vars(Settings())
+    state = trainer.accelerator.state
     engine = "DeepSpeed" if trainer.is_deepspeed_enabled else "FSDP"
-    changed = [name for name, value in vars(settings).items() if value != usual[name]]
-    if unused := [*changed, *ddp_options]:
+    if unused := [name for name in (*config.chosen, *config.ddp_options) if name != "fp32_state"]:
         raise ValueError(
             f"{engine} does the sharding in this Trainer, so shardq8 cannot apply "
             f"{' or '.join(unused)}. Leave that out, or turn {engine} off."

@@ -1,7 +1,6 @@
 """A Trainer with sharded 8-bit state, whose checkpoints survive a killed save."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from shardq8._log import log
 from shardq8._text import printable
 from shardq8.checkpoint import reading, save, undo
 from shardq8.comm.group import Group
+from shardq8.config import Config
 from shardq8.errors import CheckpointError
 from shardq8.integrations.transformers import (
     accelerator,
@@ -30,7 +30,7 @@ _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
 _EVERY_RANK_SHOULD_SAVE = "A callback that sets control.should_save must do so on all of them."
 
 
-def adapt(trainer: Any, request: accelerator.Request) -> None:
+def adapt(trainer: Any, config: Config) -> None:
     if not isinstance(trainer, Trainer):
         raise TypeError(
             "shardq8.transformers.shard takes a Trainer or an Accelerator that you have "
@@ -38,20 +38,19 @@ def adapt(trainer: Any, request: accelerator.Request) -> None:
         )
     require_trainer_internals(Trainer)
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        refusals.check_engine(trainer, request.settings, request.ddp_options)
+        refusals.check_engine(trainer, config)
         subclassing.insert(trainer, EngineTrainer)
     else:
-        refusals.check_trainer(trainer, request.settings)
+        refusals.check_trainer(trainer, config)
         if (size := trainer.args.ddp_bucket_cap_mb) is not None:  # Accelerate drops one of 25
-            options = {"bucket_cap_mb": size, **request.ddp_options}
-            request = dataclasses.replace(request, ddp_options=options)
-        accelerator.adapt(trainer.accelerator, request)
+            config = config.with_ddp_options({"bucket_cap_mb": size, **config.ddp_options})
+        accelerator.adapt(trainer.accelerator, config)
         subclassing.insert(trainer, ShardedTrainer)
-    trainer.shardq8 = request
+    trainer.shardq8 = config
 
 
 class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
-    shardq8: accelerator.Request
+    shardq8: Config
     optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None
     _hidden_limit: int | None = None
 
@@ -145,7 +144,7 @@ class ShardedTrainer(_Common):
     _before_resuming: list[undo.Undo]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        refusals.check_trainer(self, self.shardq8.settings)  # the arguments may have been changed
+        refusals.check_trainer(self, self.shardq8)  # the arguments may have been changed
         # The Trainer loads the weights before there is an optimizer, which may refuse its state.
         copies = [undo.Undo(self.model, with_frozen=False)] if resume_from_checkpoint else []
         self._before_resuming = copies

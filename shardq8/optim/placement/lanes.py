@@ -1,7 +1,7 @@
 """Who owns which elements. Integer arithmetic on plain data, the same on every rank.
 
 A bucket lays whole parameters end to end, each padded to a block edge, and cuts the line into one
-lane per rank, all equally wide. So a rank owns at most one run of whole blocks of a parameter,
+lane per rank, all equally wide. So a rank's shard of a parameter is one range of whole blocks,
 and a bucket travels through collectives that need equal sizes.
 """
 
@@ -32,14 +32,17 @@ class Transfer(NamedTuple):
 
 
 class Lanes:
+    owner: int | None = None
+    """The rank that holds the whole bucket, if one does."""
+
     def __init__(self, sizes: Sequence[int], block: int, ranks: int) -> None:
         self.sizes, self.block, self.ranks = sizes, block, ranks
         padded = (_round_up(size, block) for size in sizes)
         *self.offsets, total = itertools.accumulate(padded, initial=0)
         self.width = _round_up(total, block * ranks) // ranks
 
-    def run(self, member: int, rank: int) -> tuple[int, int]:
-        """The elements of a parameter that a rank owns. An empty run is (0, 0)."""
+    def shard(self, member: int, rank: int) -> tuple[int, int]:
+        """Returns the range of a parameter's elements that a rank owns, or (0, 0) for none."""
         start = max(rank * self.width - self.offsets[member], 0)
         stop = min((rank + 1) * self.width - self.offsets[member], self.sizes[member])
         return (start, stop) if start < stop else (0, 0)
@@ -74,8 +77,8 @@ class OneLane(Lanes):
         super().__init__(sizes, block, 1)
         self.owner = owner
 
-    def run(self, member: int, rank: int) -> tuple[int, int]:
-        return super().run(member, 0) if self.owner in (rank, None) else (0, 0)
+    def shard(self, member: int, rank: int) -> tuple[int, int]:
+        return super().shard(member, 0) if self.owner in (rank, None) else (0, 0)
 
     def transfers(self, most_elements: int, multiple: int = 1) -> list[Transfer]:
         return [
@@ -85,7 +88,7 @@ class OneLane(Lanes):
 
 
 def fill_buckets(sizes: Sequence[int], most_elements: int) -> Iterator[range]:
-    """Consecutive parameters that fit in a bucket together. A larger one is alone in its own."""
+    """Groups consecutive parameters into buckets. One that is too large gets its own."""
     first = filled = 0
     for index, size in enumerate(sizes):
         if filled and filled + size > most_elements:

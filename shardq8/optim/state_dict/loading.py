@@ -15,8 +15,8 @@ from shardq8._log import log
 from shardq8.codecs import CODECS, CORRECTION
 from shardq8.errors import CheckpointError
 from shardq8.optim import noise
-from shardq8.optim.family import OPTION_NAMES
 from shardq8.optim.interop import bitsandbytes, foreign
+from shardq8.optim.options import OPTION_NAMES
 from shardq8.optim.placement import dtensor
 from shardq8.optim.shard import Shard
 from shardq8.optim.shard_set import shard_set_of

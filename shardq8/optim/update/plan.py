@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardq8 import kernels
-from shardq8.kernels.interface import Controls, Hyper, Kernel, Segment, Start
+from shardq8.kernels.interface import Kernel, Segment, Start
 from shardq8.optim import checks, noise
 from shardq8.optim.placement.base import Owners
 from shardq8.optim.shard import Shard
@@ -24,14 +24,14 @@ _grad = attrgetter("grad")
 
 
 class _Binding(NamedTuple):
-    """A checked parameter with its state. It holds while `signature` does."""
+    """A checked parameter with its state, valid for as long as its signature stays the same."""
 
     signature: object
     segment: Segment
     kernel: Kernel
 
 
-class _Batch(NamedTuple):
+class Batch(NamedTuple):
     """The parameters that share a kernel, as the rows of one table."""
 
     start: Start
@@ -39,41 +39,16 @@ class _Batch(NamedTuple):
     members: list[int]
     """Each row's place among the parameters that have a gradient."""
     rows: dict[int, tuple[int, int]]
-    """By bucket."""
+    """For each bucket, the first of its rows and the end of them."""
 
 
-class Step(NamedTuple):
-    """A plan with one step's gradients."""
+class BoundPlan(NamedTuple):
+    """The parameters of a plan that have a gradient in this step, with those gradients."""
 
-    batches: list[_Batch]
+    batches: list[Batch]
     shards: list[Shard]
     params: list[Tensor]
     grads: list[Tensor]
-
-    def measure(self, hypers: Sequence[Hyper], controls: Mapping[torch.device, Controls]) -> None:
-        """Adds every gradient to its device's census."""
-        for start, device, members, _ in self.batches:
-            measuring = controls[device]._replace(measuring=True)
-            start(self._grads_of(members), hypers, measuring)(0, len(members))
-
-    def _grads_of(self, members: list[int]) -> list[Tensor]:
-        return list(map(self.grads.__getitem__, members))
-
-    def start(
-        self, hypers: Sequence[Hyper], controls: Mapping[torch.device, Controls]
-    ) -> Callable[[int], None]:
-        """Counts the step, and returns the way to update a bucket."""
-        started = [
-            (start(self._grads_of(members), hypers, controls[device]), rows)
-            for start, device, members, rows in self.batches
-        ]
-
-        def update(bucket: int) -> None:
-            for update_rows, rows in started:
-                if bucket in rows:
-                    update_rows(*rows[bucket])
-
-        return update
 
 
 class StepPlan:
@@ -82,9 +57,9 @@ class StepPlan:
         self._params = [shard.param for shard in shards]
         self._is_direct = all(shard.placement.is_direct for shard in shards)
         self._bindings: dict[Shard, _Binding] = {}
-        self._batches: list[_Batch] = []
+        self._batches: list[Batch] = []
         self._record = Record([], [], [], [], {})
-        self._parts: dict[object, tuple[list[int], StepPlan]] = {}
+        self._subsets: dict[object, tuple[list[int], StepPlan]] = {}
         self._offloading: set[torch.device | None] = {None}
 
     @functools.cached_property
@@ -94,39 +69,38 @@ class StepPlan:
             grouped[shard.placement.owners].append(shard)
         return grouped
 
-    def part(self, key: object, params: Sequence[Tensor]) -> "StepPlan":
-        """For some of the parameters. Under one key, it lasts while they stay the same."""
+    def subset(self, key: object, params: Sequence[Tensor]) -> "StepPlan":
+        """Returns a plan for some of the parameters, and keeps it under `key` for the next step."""
         identities = list(map(id, params))
-        if key not in self._parts or self._parts[key][0] != identities:
+        if key not in self._subsets or self._subsets[key][0] != identities:
             chosen = set(identities)
-            self._parts[key] = (
+            self._subsets[key] = (
                 identities,
                 StepPlan([s for s in self.shards if id(s.param) in chosen]),
             )
-        return self._parts[key][1]
+        return self._subsets[key][1]
 
-    def live_buckets(self) -> Iterator[int]:
-        """Frozen ones stay home. Whether a gradient exists is no guide: ranks could disagree."""
-        for shard in self.shards:
-            if shard.param.requires_grad or shard.param.grad is not None:
-                yield shard.placement.bucket
+    def live_buckets(self) -> list[int]:
+        """Leaves frozen buckets out, but not unused ones, on which the ranks could disagree."""
+        live = (s for s in self.shards if s.param.requires_grad or s.param.grad is not None)
+        return sorted({shard.placement.bucket for shard in live})
 
-    def bind(self, states: States, capturing: bool, check: Callable[[], None]) -> Step:
-        """Refuses whatever can be refused, with `check` too, before any state changes."""
+    def bind(self, states: States, capturing: bool, check: Callable[[], None]) -> BoundPlan:
+        """Checks this step's tensors, and calls `check` before it makes or changes any state."""
         grads = list(map(_grad, self._params))
         has_grad = [grad is not None for grad in grads]
         shards = list(itertools.compress(self.shards, has_grad))
         params = list(itertools.compress(self._params, has_grad))
         grads = list(itertools.compress(grads, has_grad))
         if self._is_direct and self._record.fits(has_grad, params, grads, states):
-            return Step(self._batches, shards, params, grads)
+            return BoundPlan(self._batches, shards, params, grads)
         weights = [shard.placement.local(shard.param) for shard in shards]
         grads = [s.placement.local_grad(s.param, g) for s, g in zip(shards, grads, strict=True)]
         if not self._record.fits(has_grad, weights, grads, states):
             self._rebind(shards, weights, grads, states, capturing, check)
             self._batches = self._batched(shards, grads)
             self._record = Record(has_grad, params, weights, grads, states)
-        return Step(self._batches, shards, params, grads)
+        return BoundPlan(self._batches, shards, params, grads)
 
     def _rebind(
         self,
@@ -159,7 +133,7 @@ class StepPlan:
                 marks = signature(weight, grad, states[shard.param])
                 self._bindings[shard] = _Binding(marks, segment, kernel)
 
-    def _batched(self, shards: Sequence[Shard], grads: Sequence[Tensor]) -> list[_Batch]:
+    def _batched(self, shards: Sequence[Shard], grads: Sequence[Tensor]) -> list[Batch]:
         by_kernel = defaultdict(list)
         for member, shard in sorted(enumerate(shards), key=lambda pair: pair[1].placement.bucket):
             by_kernel[self._bindings[shard].kernel].append(member)
@@ -172,7 +146,7 @@ class StepPlan:
             for row, member in enumerate(members):
                 bucket = shards[member].placement.bucket
                 ranges[bucket] = ranges.get(bucket, (row,))[0], row + 1
-            batches.append(_Batch(kernel.plan(rows), rows[0][0].weight.device, members, ranges))
+            batches.append(Batch(kernel.plan(rows), rows[0][0].weight.device, members, ranges))
         return batches
 
 

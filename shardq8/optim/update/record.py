@@ -1,4 +1,4 @@
-"""Tells whether tensors are still where, and as, a table has them.
+"""Tells whether tensors still have the addresses, shapes and dtypes that a kernel's table holds.
 
 Kernels write through the table's addresses, so every step asks first. That is all that a steady
 step does per tensor, so it runs in torch's C++ and in `map`, with no loop in Python.
@@ -16,7 +16,7 @@ _is_tensor = type.__instancecheck__.__get__(Tensor)
 
 
 class Record:
-    """Of all the parameters in a step. The gradients' addresses are free to change."""
+    """Describes all the parameters of a step. The gradients' addresses are free to change."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Record:
 
 
 def signature(weight: Tensor, grad: Tensor, state: Any) -> object:
-    """The same for one parameter, as a value to compare."""
+    """Describes one parameter as `Record` does many, in a value to compare."""
     try:
         kinds = [
             (type(t), t.device, t.layout, t.dtype, t.shape, t.stride()) for t in (weight, grad)

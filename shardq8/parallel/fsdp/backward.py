@@ -14,7 +14,7 @@ from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import UNREDUCED
 from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.fsdp.usage import Usage
-from shardq8.parallel.zero2.home_stream import HomeStream
+from shardq8.parallel.home_stream import HomeStream
 
 
 class Backward:

@@ -3,19 +3,19 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
 from shardq8._compat import torch_private
 from shardq8.optim.convert import Selector, select_modules
-from shardq8.parallel.fsdp import meta_init
+from shardq8.parallel import meta_init
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ALTERNATIVES = re.compile(r"expert|head|task|adapter|classifier|branch", re.IGNORECASE)
 
 
-def find_blocks(model: nn.Module, selectors: Sequence[Selector] | None) -> list[nn.Module]:
+def find_blocks(model: nn.Module, selectors: Iterable[Selector] | None) -> list[nn.Module]:
     """Inner ones first. One that shares a weight with the rest of the model stays with the rest."""
     chosen = set(_repeated(model) if selectors is None else _selected(model, selectors))
     paths = Counter(module for _, module in model.named_modules(remove_duplicate=False))
@@ -85,7 +85,7 @@ def rounded_by_autocast(block: nn.Module) -> set[Tensor]:
     return found
 
 
-def checked_blocks(module: nn.Module, selectors: Sequence[Selector] | None) -> list[nn.Module]:
+def checked_blocks(module: nn.Module, selectors: Iterable[Selector] | None) -> list[nn.Module]:
     """Refuses what cannot be sharded, while the model is still whole."""
     if torch_private.names_ignored_by_ddp(module):
         raise ValueError("Stage 3 shards every parameter, and cannot ignore any. Use stage=2.")
@@ -93,7 +93,7 @@ def checked_blocks(module: nn.Module, selectors: Sequence[Selector] | None) -> l
     return find_blocks(torch_private.uncompiled(module), selectors)
 
 
-def _selected(model: nn.Module, selectors: Sequence[Selector]) -> Iterator[nn.Module]:
+def _selected(model: nn.Module, selectors: Iterable[Selector]) -> Iterator[nn.Module]:
     for selector in selectors:
         found = [each for each in select_modules(model, selector) if _can_be_called(each)]
         if not found:

@@ -9,25 +9,32 @@ operations.py makes a sharded tensor act as the whole one, everywhere else
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardq8._compat import fsdp_private, torch_private
+from shardq8._compat import c10d_private, fsdp_private, torch_private
 from shardq8.codecs import Codec
+from shardq8.comm import connections
+from shardq8.comm.group import Group, device_of, is_initialized
 from shardq8.comm.hybrid import Groups
+from shardq8.config import Config
+from shardq8.optim.convert import check_codec, select_all
 from shardq8.optim.optimizer import Optimizer8bit
-from shardq8.optim.shard_set import shard_set_of
+from shardq8.optim.placement import dtensor
+from shardq8.optim.shard_set import ShardSet, shard_set_of
 from shardq8.optim.state import live_state, param_state, schema
+from shardq8.optim.update.updater import Updater
+from shardq8.parallel import meta_init, unconverted
 from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
-from shardq8.parallel.engine import STAGE_3_ENGINES, ModelEngine
-from shardq8.parallel.fsdp import assignment, meta_init, operations
+from shardq8.parallel.engine import ModelEngine, engine_of, engines_with, require_optimizer
+from shardq8.parallel.fsdp import assignment, operations
 from shardq8.parallel.fsdp.backward import Backward
-from shardq8.parallel.fsdp.blocks import inner_first, rounded_by_autocast
+from shardq8.parallel.fsdp.blocks import checked_blocks, inner_first, rounded_by_autocast
 from shardq8.parallel.fsdp.forward import Forward, Hook
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
@@ -37,6 +44,8 @@ from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import ORIGINAL, Sharded, owner_of
 from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.hooks import on_each_gradient
+from shardq8.parallel.wrappers import WithoutDdp
+from shardq8.parallel.zero1.engine import SHARDED_WITHOUT_AN_ENGINE, Zero1Engine
 
 Sharded.run = operations.run
 
@@ -45,15 +54,63 @@ class FsdpEngine(ModelEngine):
     """A model stays sharded for good, so this lasts as long as the model does."""
 
     stage = 3
+    shards_weights = True
 
-    def __init__(
-        self,
-        module: nn.Module,
-        groups: Groups,
-        device: torch.device,
-        blocks: Sequence[nn.Module],
-        shares_buffers: bool,
+    @classmethod
+    def device_for(cls, module: nn.Module, config: Config, group: Group) -> torch.device:
+        """The model need not be on its device yet, since it may not fit there whole."""
+        if not (device_ids := config.ddp_options.get("device_ids")):
+            return device_of(module) or _default_device(group)
+        if len(device_ids) != 1:
+            raise ValueError(f"device_ids={device_ids!r} must name this rank's one device.")
+        named = torch.device(device_ids[0]) if isinstance(device_ids[0], str) else device_ids[0]
+        if isinstance(named, int):
+            return torch.device("cuda", named)
+        if named.index is None and named.type != "cpu":
+            return torch.device(named.type, torch.accelerator.current_device_index())
+        return named
+
+    @classmethod
+    def check(
+        cls, module: nn.Module, config: Config, group: Group, optimizers: Sequence[Optimizer]
     ) -> None:
+        """The optimizers are checked this early since the model cannot be made whole again."""
+        cls.device_for(module, config, group)
+        if isinstance(earlier := engine_of(module), FsdpEngine) and earlier.module is module:
+            return
+        if any(map(dtensor.is_stage_3, module.parameters())) and any(
+            each.group.size > 1 for each in engines_with(module.modules())
+        ):
+            raise ValueError(SHARDED_WITHOUT_AN_ENGINE)
+        select_all(module, config.fp32_state if optimizers else ())
+        for each in optimizers:
+            require_optimizer(each)
+            if isinstance(each, Optimizer8bit):
+                shard_set_of(each).require_whole("A change to stage 3")
+        members = dict.fromkeys(module.parameters())
+        cls.check_unconverted({o: unconverted.reason(o, module, members) for o in optimizers})
+        for each in optimizers:
+            check_codec(each, config.optimizer_options)
+        if config.shard_size == 1 and group.size > 1:
+            raise ValueError("With shard_size=1 stage 3 would shard nothing. Use stage=1.")
+        checked_blocks(module, config.blocks)
+
+    @classmethod
+    def create(cls, module: nn.Module, config: Config, groups: Groups) -> ModelEngine:
+        if groups.world.size == 1:  # there is nothing to divide
+            device = cls.device_for(module, config, groups.world)
+            meta_init.materialise(inner_first(module), meta_init.initialisers(module), device)
+            engine = Zero1Engine(module.to(device), config, groups)
+            engine.inputs_to = None if device.type == "cpu" else device
+            return engine
+        if (earlier := engine_of(module)) is None:
+            return cls(module, config, groups)
+        earlier.config = config
+        return earlier
+
+    def __init__(self, module: nn.Module, config: Config, groups: Groups) -> None:
+        device = self.device_for(module, config, groups.world)
+        blocks = checked_blocks(module, config.blocks)
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)  # FSDP2 computes on the current one
         assignment.guard_plain_tensors()
@@ -73,13 +130,12 @@ class FsdpEngine(ModelEngine):
         self._members: list[object] = []
         with torch.inference_mode(False):
             self._shard(blocks)
-            buffers = module.buffers() if shares_buffers else ()
+            buffers = module.buffers() if config.shares_buffers else ()
             broadcast_tensors(buffers, groups.world, BROADCAST_BYTES)
             module.to(device)
             self._adopt_parameters()
         self._hook_modules()
-        super().__init__(module, groups)
-        STAGE_3_ENGINES.add(self)
+        super().__init__(module, config, groups)
 
     def _shard(self, blocks: Sequence[nn.Module]) -> None:
         """A block at a time, so that a model from the meta device is never whole."""
@@ -186,13 +242,15 @@ class FsdpEngine(ModelEngine):
         ]
         self._members = self._current_members()
 
-    def start(self, ranks_may_differ: bool) -> None:
-        """Comes before each job that the model runs, such as each `fit`."""
-        self.split.ranks_may_differ, self.resized = ranks_may_differ, []
+    def _new_wrapper(self) -> nn.Module:
+        """Begins each job that the model runs, such as each `fit`."""
+        self.split.ranks_may_differ = bool(self.config.ddp_options.get("find_unused_parameters"))
+        self.resized = []
         self.split.itinerary.expect_nothing()
         with torch.inference_mode(False):
             self.module.to(self.device)  # what has been added or moved since the last job
             self.follow_structure()
+        return Stage3Model(self)
 
     @property
     def description(self) -> str:
@@ -252,6 +310,24 @@ class FsdpEngine(ModelEngine):
                 others = param_state.others_in(shard.rule, held)
                 optimizer.state[param] = live_state.restored(shard, saved, others)
 
+    @classmethod
+    def check_unconverted(cls, reasons: dict[Optimizer, str | None]) -> None:
+        for optimizer, why in reasons.items():
+            if why is not None:
+                raise ValueError(
+                    f"Stage 3 cannot run this {type(optimizer).__name__}, which would need "
+                    f"whole weights. {why} Use stage=2, where it runs as under DDP."
+                )
+
+    def adopt(self, shard_set: ShardSet) -> None:
+        super().adopt(shard_set)
+        if shard_set.needs_matrices:  # Muon's matrices go by all-to-all
+            connections.open_pairs(self.shard_group)
+
+    def has_any(self, members: set[Any]) -> bool:
+        params = (each for each in members if isinstance(each, Tensor))
+        return super().has_any(members) or any(map(self.has_replaced, params))
+
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self.require_members(codecs)
 
@@ -282,15 +358,58 @@ class FsdpEngine(ModelEngine):
                 "from inside no_sync() or shardq8.gathered. Run the last backward pass outside."
             )
 
-    def step(self, buckets: Iterable[int], update: Callable[[int], None]) -> None:
+    def step(self, updater: Updater) -> None:
         self._gatherer.after_backward()
-        update(0)
+        super().step(updater)
         self.split.steps, self.split.may_be_written = self.split.steps + 1, True
         self.split.itinerary.end_cycle()
 
-    def stop(self) -> None:
+    def release(self) -> None:
         self.put_away()
         self.split.itinerary.expect_nothing()
+        super().release()
+
+
+class Stage3Model(WithoutDdp):
+    def __init__(self, engine: FsdpEngine) -> None:
+        inputs_to = None if engine.device.type == "cpu" else engine.device
+        super().__init__(
+            engine.module, engine.group, inputs_to, engine.config.shares_buffers_each_pass
+        )
+        self._engine = engine
+
+    @torch_private.eager
+    def _before_forward(self) -> None:
+        backward = self._engine.backward
+        if torch.is_grad_enabled():
+            backward.forward_synced = backward.syncs
+        self._share_buffers(backward.syncs)
+
+    def _broadcast(self, named: Iterator[tuple[str, torch.Tensor]]) -> None:
+        if buffers := list(named):
+            self._engine.split.announce("the model's forward pass")
+            super()._broadcast(iter(buffers))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_forward()
+        with self._engine.running():
+            return super().forward(*args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside keep whole local gradients: fewer bytes sent, more held."""
+        backward = self._engine.backward
+        before, backward.syncs, backward.forward_synced = backward.syncs, False, False
+        try:
+            yield
+        finally:
+            backward.syncs = before
+
+    def __getstate__(self) -> NoReturn:
+        raise RuntimeError(
+            "A stage 3 model cannot be copied or pickled. Copy its .module, which gives a sharded "
+            "copy, or a whole one inside `with shardq8.gathered(model):`."
+        )
 
 
 class _Server:
@@ -309,6 +428,15 @@ class _Server:
 
     def note_that_ranks_differ(self) -> None:
         self._unit.split.ranks_may_differ = True
+
+
+def _default_device(group: Group) -> torch.device:
+    """A job that has NCCL beside gloo trains on its GPUs, as one with NCCL alone does."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    backends = c10d_private.backends(group.handle) if is_initialized() else {}
+    if kind is not None and backends.get(kind.type, "gloo") != "gloo":
+        return torch.device(kind.type, torch.accelerator.current_device_index())
+    return group.device
 
 
 def slots_in(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:

@@ -83,7 +83,7 @@ class RowSplit:
         stacked = torch.empty(
             self.shard_group.size, *own.shape, dtype=own.dtype, device=self.device
         )
-        self.shard_group.all_gather_into(stacked.view(-1).view(torch.uint8), sent)()
+        self.shard_group.all_gather_into(stacked.view(-1).view(torch.uint8), sent).wait()
         return stacked.to(own.device)
 
     def whole(self, rows: Tensor, shape: torch.Size) -> Tensor:

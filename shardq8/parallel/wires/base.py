@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,17 +11,18 @@ from torch import Tensor
 from shardq8._compat import torch_private
 from shardq8.comm.group import Group
 from shardq8.optim.placement.lanes import Lanes, Transfer
+from shardq8.parallel.scheduler import Collectives
 
 Grads = Mapping[int, Tensor | None]
-"""By member of the bucket. A missing gradient counts as zero."""
+"""A gradient for each member of the bucket. One that is None counts as zero."""
 
 Reduced = list[tuple[int, int, Tensor]]
-"""A member of the bucket, an element of it, and the mean gradient from there on."""
+"""Mean gradients, each with its member of the bucket and the index of its first element."""
 
 
 @dataclass(eq=False)
 class Wire(ABC):
-    """Each method starts its collective, and returns the way to finish it."""
+    """Carries one transfer of a bucket: gradients to their owners, and new weights back."""
 
     group: Group
     lanes: Lanes
@@ -30,8 +31,8 @@ class Wire(ABC):
     """The bucket's parameters. Those that have left the model are missing."""
 
     @functools.cached_property
-    def own_runs(self) -> list[tuple[int, int, int, int]]:
-        """A member, the first element of it that is this rank's, its column, and how many."""
+    def own_shards(self) -> list[tuple[int, int, int, int]]:
+        """This rank's shards in the transfer: a member, a first element, a column and a length."""
         rank, width = self.group.rank, self.lanes.width
         return [
             (patch.member, patch.start + (rank - patch.rank) * width, patch.column, patch.length)
@@ -40,15 +41,15 @@ class Wire(ABC):
         ]
 
     def before_update(self) -> None:  # noqa: B027
-        """Comes before the owners' update, which comes before `gather`."""
+        """Keeps what `gather` needs of the old weights."""
 
     @abstractmethod
-    def gather(self) -> Callable[[], None]:
+    def gather(self) -> Collectives[None]:
         """Gives every rank the weights that their owners hold."""
 
     @abstractmethod
-    def reduce(self, grads: Grads, dtype: torch.dtype) -> Callable[[], Reduced]:
-        """Gives each owner the mean of its part of the gradients."""
+    def reduce(self, grads: Grads, dtype: torch.dtype) -> Collectives[Reduced]:
+        """Gives each owner the mean of its shards of the gradients."""
 
 
 def copy_each(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -11,11 +11,11 @@ from shardq8 import _rowmajor, kernels
 from shardq8.comm.group import Group
 from shardq8.kernels import packets
 from shardq8.kernels.packets import Pass, Run, Task
-from shardq8.parallel.scheduler import Stages
+from shardq8.parallel.scheduler import Collectives
 from shardq8.parallel.wires.base import Grads, Reduced, Wire, copy_each
 
 StepCount = Callable[[Tensor], Tensor | None]
-"""A parameter's, on its device. The dither follows it, and so a resumed run is exact."""
+"""Returns a parameter's step count, on its device. The dither follows it, so resumes are exact."""
 
 _SECOND_PHASE = 0x9B05688C  # for what is encoded after the gradients, in the same step
 
@@ -26,50 +26,46 @@ class CompressedWire(Wire):
     _before: Tensor | None = None
     """This rank's columns as they were before the update."""
 
-    def reduce(self, grads: Grads, dtype: torch.dtype) -> Callable[[], Reduced]:
+    def reduce(self, grads: Grads, dtype: torch.dtype) -> Collectives[Reduced]:
         group, columns = self.group, self.transfer.columns
         sent = packets.empty(group.size * columns, self._device)
         runs = self._all_runs(_dense(grads, dtype))
         _run(dtype, Task(Pass.ENCODE, runs, sent, _phase_of(group)))
         pending = group.all_to_all(sent, duplex=True)
-
-        def finish() -> Reduced:
-            lane = _mean_of(pending(), group.size, dtype)
-            return [(m, start, lane[at : at + count]) for m, start, at, count in self.own_runs]
-
-        return finish
+        del grads, runs
+        yield
+        lane = _mean_of(pending.wait(), group.size, dtype)
+        return [(m, start, lane[at : at + count]) for m, start, at, count in self.own_shards]
 
     def before_update(self) -> None:
         self._before = torch.empty(self.transfer.columns, dtype=self._dtype, device=self._device)
         copy_each(
             pair
-            for member, start, column, count in self.own_runs
+            for member, start, column, count in self.own_shards
             for pair in _rowmajor.pair_with(
                 self._before[column : column + count], self.members[member].data, start
             )
         )
 
-    def gather(self) -> Callable[[], None]:
+    def gather(self) -> Collectives[None]:
         """The owner takes its update back, and then adds the coded one as every rank does."""
         before, self._before = self._before, None
         changes = packets.empty(self.group.size * self.transfer.columns, self._device)
         own = changes.view(self.group.size, -1)[self.group.rank]
-        weights = _dense({m: self.members[m] for m, *_ in self.own_runs}, self._dtype)
+        weights = _dense({m: self.members[m] for m, *_ in self.own_shards}, self._dtype)
         runs = [
             Run(weights[m], start, count, column, self.step_count(self.members[m]))
-            for m, start, column, count in self.own_runs
+            for m, start, column, count in self.own_shards
         ]
         _run(self._dtype, Task(Pass.ENCODE_CHANGE, runs, own, _SECOND_PHASE, before=before))
         self._put_back(weights)
-        wait = self.group.all_gather_into(changes, own, duplex=True)
-
-        def finish() -> None:
-            wait()
-            weights = _dense(self.members, self._dtype)
-            _run(self._dtype, Task(Pass.ADD, self._all_runs(weights), changes))
-            self._put_back(weights)
-
-        return finish
+        pending = self.group.all_gather_into(changes, own, duplex=True)
+        del before, weights, runs
+        yield
+        pending.wait()
+        weights = _dense(self.members, self._dtype)
+        _run(self._dtype, Task(Pass.ADD, self._all_runs(weights), changes))
+        self._put_back(weights)
 
     @property
     def _device(self) -> torch.device:
@@ -100,37 +96,36 @@ class CompressedWire(Wire):
         copy_each((p, values) for p, values in pairs if values is not None and values is not p)
 
 
-def mean_across(
-    replicas: Group,
-    pieces: list[Tensor],
-    means: list[Tensor],
-    origins: Sequence[tuple[int, Tensor | None]],
-) -> Stages:
-    """`across.mean_across` in 8 bits. Each piece has its first index and its step count.
+def mean_of_replicas(
+    replicas: Group, grads: list[Tensor], origins: Sequence[tuple[int, Tensor | None]]
+) -> Collectives[list[Tensor]]:
+    """Does what its namesake in `replicas` does, in 8 bits.
 
-    Every replica decodes the same bytes at the end, so their states stay identical.
+    `origins` has each gradient's first index and step count. Every replica decodes the same bytes
+    at the end, so their states stay identical.
     """
-    if not pieces:
+    if not grads:
         yield from (None, None)
-        return
-    dtype, size, runs, end = pieces[0].dtype, replicas.size, [], 0
-    for piece, (origin, step) in zip(pieces, origins, strict=True):
-        runs.append(Run(piece, 0, len(piece), end, step, origin))
-        end += len(piece) + -len(piece) % packets.VALUES
-    sent = packets.empty(end + -end % (size * packets.VALUES), pieces[0].device)
+        return []
+    dtype, size, runs, end = grads[0].dtype, replicas.size, [], 0
+    for grad, (origin, step) in zip(grads, origins, strict=True):
+        runs.append(Run(grad, 0, len(grad), end, step, origin))
+        end += len(grad) + -len(grad) % packets.VALUES
+    sent = packets.empty(end + -end % (size * packets.VALUES), grads[0].device)
     _run(dtype, Task(Pass.ENCODE, runs, sent, _phase_of(replicas)))
     places = [slice(run.place, run.place + run.count) for run in runs]
-    pieces.clear()
+    del grad
+    grads.clear()
     runs.clear()
     pending = replicas.all_to_all(sent, duplex=True)
     yield
-    mean, own = _mean_of(pending(), size, dtype), sent.view(size, -1)[replicas.rank]
+    mean, own = _mean_of(pending.wait(), size, dtype), sent.view(size, -1)[replicas.rank]
     run = Run(mean, 0, len(mean), 0, origins[0][1], replicas.rank * len(mean))
     _run(dtype, Task(Pass.ENCODE, [run], own, _SECOND_PHASE))
     del mean, run
     pending = replicas.all_gather_into(sent, own, duplex=True)
     yield
-    means += map(_mean_of(pending(), 1, dtype).__getitem__, places)
+    return list(map(_mean_of(pending.wait(), 1, dtype).__getitem__, places))
 
 
 def _phase_of(group: Group) -> int:

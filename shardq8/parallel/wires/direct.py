@@ -1,20 +1,21 @@
 """The wire for large tensors on CPUs, where packing would take longer than sending."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from shardq8 import _rowmajor
+from shardq8.parallel.scheduler import Collectives
 from shardq8.parallel.wires.base import Grads, Reduced, Wire
 
 
 class DirectWire(Wire):
-    """Each run goes from rank to rank as it is."""
+    """Sends each shard from rank to rank as it is."""
 
-    def gather(self) -> Callable[[], None]:
-        sends, receives, staged = [], [], []
-        for member, start, stop, owner in self._runs():
+    def gather(self) -> Collectives[None]:
+        sends, receives, copies = [], [], []
+        for member, start, stop, owner in self._shards():
             weights = self.members[member].data
             values = _rowmajor.read(weights, start, stop)
             if owner == self.group.rank:
@@ -22,21 +23,18 @@ class DirectWire(Wire):
             else:
                 receives.append((values, owner))
                 if not weights.is_contiguous():
-                    staged.append((weights, start, values))
-        wait = self.group.exchange(sends, receives)
+                    copies.append((weights, start, values))
+        pending = self.group.exchange(sends, receives)
+        yield
+        pending.wait()
+        for weights, start, values in copies:
+            _rowmajor.write(weights, start, values)
 
-        def finish() -> None:
-            wait()
-            for weights, start, values in staged:
-                _rowmajor.write(weights, start, values)
-
-        return finish
-
-    def reduce(self, grads: Grads, dtype: torch.dtype) -> Callable[[], Reduced]:
+    def reduce(self, grads: Grads, dtype: torch.dtype) -> Collectives[Reduced]:
         group, like = self.group, torch.empty(0, dtype=dtype, device="cpu")
         sends, own = [], []
         receives: list[tuple[Tensor, int]] = []
-        for member, start, stop, owner in self._runs():
+        for member, start, stop, owner in self._shards():
             grad, count = grads[member], stop - start
             values = like.new_zeros(count) if grad is None else _rowmajor.read(grad, start, stop)
             if owner == group.rank:
@@ -45,22 +43,20 @@ class DirectWire(Wire):
                 own.append((member, start, [*incoming, values]))
             else:
                 sends.append((values.to(dtype), owner))
-        wait = group.exchange(sends, receives)
+        pending = group.exchange(sends, receives)
+        del grads, sends
+        yield
+        pending.wait()
+        reduced = []
+        for member, start, (first, *others) in own:
+            mean = first.float().mul_(1 / group.size)
+            for other in others:
+                mean.add_(other, alpha=1 / group.size)
+            reduced.append((member, start, mean.to(dtype)))
+        return reduced
 
-        def finish() -> Reduced:
-            wait()
-            reduced = []
-            for member, start, (first, *others) in own:
-                mean = first.float().mul_(1 / group.size)
-                for other in others:
-                    mean.add_(other, alpha=1 / group.size)
-                reduced.append((member, start, mean.to(dtype)))
-            return reduced
-
-        return finish
-
-    def _runs(self) -> Iterator[tuple[int, int, int, int]]:
-        """A member of the bucket, a range of its elements, and their owner."""
+    def _shards(self) -> Iterator[tuple[int, int, int, int]]:
+        """Yields every rank's shards: a member of the bucket, a range of elements, and a rank."""
         for patch in self.transfer.patches:
             for row in range(patch.rows if patch.member in self.members else 0):
                 start = patch.start + row * self.lanes.width

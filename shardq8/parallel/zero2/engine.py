@@ -1,31 +1,40 @@
-"""Stage 2: as stage 1, but a rank keeps only its own part of each gradient."""
+"""Stage 2, from set-up to the step. It is stage 1 with a reducer in place of DDP.
+
+A gradient goes from autograd to `Reducer._on_gradient`, over its bucket's `Wire.reduce`, and into a
+`ShardedGrad` in `Reducer._land`. The kernel gets it through `_WithItsGradient.local_grad`.
+"""
 
 import functools
 import warnings
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardq8._compat import torch_private
 from shardq8.codecs import FP32
 from shardq8.comm.group import device_of
 from shardq8.comm.hybrid import Groups
-from shardq8.config import Settings
+from shardq8.config import Config
 from shardq8.optim.placement.base import Placement
 from shardq8.optim.placement.lanes import OneLane
 from shardq8.optim.shard_set import ShardSet, shard_set_of
 from shardq8.optim.wrapping import with_inner
-from shardq8.parallel.bucketed import BucketedEngine
 from shardq8.parallel.buckets import Bucket
 from shardq8.parallel.engine import require_outside_backward
+from shardq8.parallel.sparse import sparse_parameters
+from shardq8.parallel.wrappers import WithoutDdp
+from shardq8.parallel.zero1.engine import Zero1Engine
 from shardq8.parallel.zero2 import in_backward
 from shardq8.parallel.zero2.in_backward import BackwardStepper
 from shardq8.parallel.zero2.reducer import Reducer
 from shardq8.parallel.zero2.sharded_grad import ShardedGrad, spent_error, unreduced_error
-from shardq8.parallel.zero2.sparse import sparse_parameters
 
 
 @dataclass(frozen=True)
@@ -34,74 +43,64 @@ class _WithItsGradient(Placement):
     is_direct = False
 
     def local_grad(self, param: Tensor, grad: Tensor) -> Tensor:
-        if not isinstance(grad, ShardedGrad) or grad.share.unreduced is not None:
+        if not isinstance(grad, ShardedGrad) or grad.shard.unreduced is not None:
             error = unreduced_error()
             error.add_note(f"It is the gradient of parameter {self.name!r}.")
             raise error
-        return grad.share.values
+        return grad.shard.values
 
     def grad_for_norm(self, param: Tensor, grad: Tensor, order: float) -> Tensor:
         values = self.local_grad(param, grad)
-        if isinstance(grad, ShardedGrad) and grad.share.spent is not None:
+        if isinstance(grad, ShardedGrad) and grad.shard.spent is not None:
             if order != 2:
                 raise spent_error()
-            return grad.share.for_norm
+            return grad.shard.for_norm
         return values
 
     def knows_norm(self, grad: Tensor) -> bool:
-        return isinstance(grad, ShardedGrad) and grad.share.norm is not None
+        return isinstance(grad, ShardedGrad) and grad.shard.norm is not None
 
     def grad_shape(self, param: Tensor) -> tuple[int, ...]:
         return (self.stop - self.start,)
 
 
-class Zero2Engine(BucketedEngine):
+class Zero2Engine(Zero1Engine):
     stage = 2
+    sharded = "state and its gradients"
 
-    def __init__(
-        self, module: nn.Module, groups: Groups, bucket_bytes: int, settings: Settings
-    ) -> None:
-        super().__init__(module, groups, bucket_bytes)
-        self.stepper, self._compresses = None, settings.compress
-        if settings.step_in_backward:
-            self.stepper = BackwardStepper(self.group, self.shard_sets)
-            self.stepper.clip_value = settings.clip_value
-        step_count = functools.partial(_step_count, self.shard_sets) if settings.compress else None
+    def __init__(self, module: nn.Module, config: Config, groups: Groups) -> None:
+        super().__init__(module, config, groups)
+        self.stepper = None
+        if config.step_in_backward:
+            weakly = weakref.proxy(self)
+            self.stepper = BackwardStepper(weakly, self.group, self.shard_sets, config.clip_value)
+        step_count = functools.partial(_step_count, self.shard_sets) if config.compress else None
         # With several groups the slow links are those between them, and one coding is enough.
         self._step_count = step_count if self.replicas == 1 else None
-        self.reducer = Reducer(groups, self.stepper, step_count)
+        self.reducer = Reducer(groups, self.scheduler, self.stepper, step_count)
         self.reducer.home.move_to_current(device_of(module))
         self._replicated: set[Tensor] = set()
-        """Those whose whole gradient every rank gets."""
+        """The parameters whose whole gradient every rank gets."""
+
+    def _new_wrapper(self) -> nn.Module:
+        return Stage2Model(self)
 
     @property
     def description(self) -> str:
-        options = ", stepping in backward" * bool(self.stepper) + ", compressed" * self._compresses
+        options = (
+            ", stepping in backward" * bool(self.stepper) + ", compressed" * self.config.compress
+        )
         return super().description + options
 
-    def check(self, optimizer: Optimizer) -> None:
+    def check_converted(self, optimizer: Optimizer) -> None:
         if self.stepper:
             in_backward.check_groups(optimizer.param_groups)
-        if self._compresses and shard_set_of(optimizer).needs_matrices and self.group.rank == 0:
+        if self.config.compress and shard_set_of(optimizer).needs_matrices and self.group.rank == 0:
             warnings.warn(
                 "compress=True leaves Muon's matrices uncompressed, since Newton-Schulz would "
                 "amplify the error. The parameters of other optimizers are compressed.",
                 stacklevel=1,
             )
-
-    def before_forward(self) -> None:
-        """Parameters may have been added to an optimizer, or unfrozen, since the last pass."""
-        self.reducer.abandon_failed_pass()
-        self.reducer.home.move_to_current(device_of(self.module))
-        for optimizer in list(self.unconverted):
-            self.leave_whole(optimizer)
-        for shard_set in list(self.shard_sets):
-            shard_set.admit()
-        # Those that no optimizer steps are reduced too, or norms would differ from rank to rank.
-        if spare := [p for p in self._names if p.requires_grad and not self.reducer.watches(p)]:
-            self._replicate(set(sparse_parameters(self.module)).intersection(spare))
-            self._spare.update(spare)
-            self._place(dict.fromkeys(p for p in spare if p not in self._replicated), False)
 
     def leave_whole(self, optimizer: Optimizer) -> None:
         super().leave_whole(optimizer)
@@ -119,6 +118,38 @@ class Zero2Engine(BucketedEngine):
             lane.start, lane.stop, lane.owners, owners, lane.bucket, self.name(param)
         )
 
+    def before_forward(self) -> AbstractContextManager[object] | None:
+        """Returns what must surround the forward pass, if anything must."""
+        if self.stepper:
+            self.stepper.note_forward(self.reducer.has_unobserved)
+        if not torch.is_grad_enabled():
+            return None
+        self.reducer.abandon_failed_pass()
+        self.reducer.home.move_to_current(device_of(self.module))
+        self._follow_parameters()
+        if self.stepper is None:
+            return None
+        kind = (device_of(self.module) or torch.device("cpu")).type
+        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
+            raise RuntimeError(in_backward.NO_LOSS_SCALING)
+        return self.stepper.use_watcher if self.reducer.has_unobserved else None
+
+    def _follow_parameters(self) -> None:
+        """Parameters may have been added to an optimizer, or unfrozen, since the last pass."""
+        for optimizer in list(self.unconverted):
+            self.leave_whole(optimizer)
+        for shard_set in list(self.shard_sets):
+            shard_set.admit()
+        # Those that no optimizer steps are reduced too, or norms would differ from rank to rank.
+        if spare := [p for p in self._names if p.requires_grad and not self.reducer.watches(p)]:
+            self._replicate(set(sparse_parameters(self.module)).intersection(spare))
+            self._spare.update(spare)
+            self._place(dict.fromkeys(p for p in spare if p not in self._replicated), False)
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Each pass is reduced, since whole gradients would undo what this stage saves."""
+        return self.stepper.accumulating() if self.stepper else nullcontext()
+
     def require_ready(self) -> None:
         require_outside_backward()
         self.reducer.require_idle()
@@ -130,11 +161,12 @@ class Zero2Engine(BucketedEngine):
     def is_stepped(self, param: Tensor) -> bool:
         grad = param.grad
         if isinstance(grad, ShardedGrad):
-            return grad.share.spent is not None and grad.share.unreduced is None
+            return grad.shard.spent is not None and grad.shard.unreduced is None
         return grad is None
 
-    def stop(self) -> None:
+    def release(self) -> None:
         self.reducer.stop()
+        super().release()
 
     def _replicate(self, params: Iterable[Tensor]) -> None:
         if not (new := {p for p in params if p not in self._replicated and p in self._names}):
@@ -168,6 +200,52 @@ class Zero2Engine(BucketedEngine):
             self._replicated.discard(param)
             self.reducer.forget(param)
         super()._remove(param, undivided)
+
+
+class Stage2Model(WithoutDdp):
+    def __init__(self, engine: Zero2Engine) -> None:
+        config = engine.config
+        super().__init__(
+            engine.module, engine.group, engine.inputs_to, config.shares_buffers_each_pass
+        )
+        self._engine, self._is_last_pass = engine, True
+        self._broadcast(self.module.named_parameters())
+        self._broadcast(self.module.named_buffers() if config.shares_buffers else iter(()))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (watcher := self._before_forward()) is None:
+            return super().forward(*args, **kwargs)
+        with watcher:
+            return super().forward(*args, **kwargs)
+
+    @torch_private.eager
+    def _before_forward(self) -> AbstractContextManager[object] | None:
+        self._share_buffers(self._engine.reducer.enabled)
+        return self._engine.before_forward()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside keep whole local gradients: fewer bytes sent, more held."""
+        reducer = self._engine.reducer
+        enabled, reducer.enabled = reducer.enabled, False
+        try:
+            yield
+        finally:
+            reducer.enabled = enabled
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """DDP's flag, by which nanoGPT marks its last micro-batch. Only that pass may step."""
+        return self._is_last_pass
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, is_last: bool) -> None:
+        self._is_last_pass = is_last
+        if stepper := self._engine.stepper:
+            stepper.is_accumulating = not is_last
+
+    def __getstate__(self) -> NoReturn:
+        raise RuntimeError("A stage 2 model cannot be copied or pickled. Use its .module.")
 
 
 def _step_count(shard_sets: Iterable[ShardSet], param: Tensor) -> Tensor | None:

@@ -1,9 +1,8 @@
 """`step_in_backward`: each bucket is stepped, and its gradients freed, as its reduction lands."""
 
 import contextlib
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from torch import Tensor
 from shardq8._compat import torch_private
 from shardq8._log import log
 from shardq8.comm.group import Group
+from shardq8.optim.engine import Engine
 from shardq8.optim.shard_set import ShardSet
 from shardq8.parallel.buckets import Bucket
-from shardq8.parallel.scheduler import Job, Pipeline
+from shardq8.parallel.scheduler import Collectives, Operation, Scheduler
 from shardq8.parallel.zero2.late_uses import UseWatcher
-from shardq8.parallel.zero2.sharded_grad import ShardedGrad
+from shardq8.parallel.zero2.sharded_grad import GradShard, ShardedGrad
 
 
 def refusal(what: str, instead: str) -> str:
@@ -39,15 +39,17 @@ def check_groups(groups: Iterable[Mapping[str, Any]]) -> None:
 
 
 class BackwardStepper:
-    """What lasts from pass to pass."""
+    """Holds what `step_in_backward` remembers from one pass to the next."""
 
-    def __init__(self, world: Group, shard_sets: Iterable[ShardSet]) -> None:
-        self.world, self.shard_sets = world, shard_sets
-        self.clip_value: float | None = None
+    def __init__(
+        self, engine: Engine, world: Group, shard_sets: Iterable[ShardSet], clip_value: float | None
+    ) -> None:
+        self.engine, self.world, self.shard_sets = engine, world, shard_sets
+        self.clip_value = clip_value
         self.is_accumulating = False
         self.held: set[Bucket] = set()
-        """Those that wait for the end of the pass, on every rank."""
-        self.uses = UseWatcher()
+        """The buckets that every rank steps only at the end of the pass."""
+        self.use_watcher = UseWatcher()
         self._needed_late: set[int] = set()
         self.has_begun = False
         """Whether a backward pass that steps is under way."""
@@ -63,8 +65,10 @@ class BackwardStepper:
             self.is_accumulating = before
 
     def seems_unused(self, param: Tensor) -> bool:
-        """In the backward pass that is beginning."""
-        return not (self.uses.has_hidden_use(param) or torch_private.will_get_gradient(param))
+        """Whether the backward pass that is beginning will give this parameter no gradient."""
+        return not (
+            self.use_watcher.has_hidden_use(param) or torch_private.will_get_gradient(param)
+        )
 
     def note_forward(self, is_first_pass: bool) -> None:
         """A gradient-cached loss runs the model without gradients, and with them during backward.
@@ -90,9 +94,9 @@ class BackwardStepper:
                 )
 
     def note_uses(self, named: Iterable[tuple[str | None, Tensor]]) -> None:
-        """When a backward pass begins, whose forward passes are then all over."""
-        if self.uses.has_seen_any:
-            late = {id(p): name for name, p in named if self.uses.may_be_needed_late(p)}
+        """Finds the weights that are needed late, once a backward pass has begun."""
+        if self.use_watcher.has_seen_any:
+            late = {id(p): name for name, p in named if self.use_watcher.may_be_needed_late(p)}
             if self.world.rank == 0 and late.keys() - self._needed_late:
                 log.info(
                     f"shardq8 steps {len(late)} parameters, such as "
@@ -100,10 +104,10 @@ class BackwardStepper:
                     "since they are used more than once and not always with a gradient."
                 )
             self._needed_late.update(late)
-            self.uses.clear()
+            self.use_watcher.clear()
 
     def agree_on_held(self, buckets: Sequence[Bucket], unawaited: set[Bucket]) -> None:
-        """A collective that waits for the device. `unawaited` ones may get a gradient late."""
+        """Sets `held` on every rank, and waits for the device. `unawaited` buckets may be late."""
         own = [
             self._loss_replays
             or bucket in unawaited
@@ -120,16 +124,16 @@ class SteppingPass:
     """One backward pass that steps. It refuses what it can before any weight changes."""
 
     def __init__(
-        self, stepper: BackwardStepper, buckets: Sequence[Bucket], pipeline: Pipeline
+        self, stepper: BackwardStepper, buckets: Sequence[Bucket], scheduler: Scheduler
     ) -> None:
-        self._stepper, self._pipeline, self._buckets = stepper, pipeline, buckets
+        self._stepper, self._scheduler, self._buckets = stepper, scheduler, buckets
         stepper.has_begun = True
         holders: dict[int, list[ShardSet]] = defaultdict(list)
         for shard_set in stepper.shard_sets:
             for key in set(map(id, shard_set.params())):
                 holders[key].append(shard_set)
         self._params: dict[Bucket, dict[ShardSet, list[Tensor]]] = {}
-        """Those of two optimizers are left for `step`, as those of an unconverted one are."""
+        """What this pass steps. Parameters of two optimizers, or of an unconverted one, wait."""
         for bucket in buckets:
             for param in () if bucket.is_replicated else bucket.members.values():
                 if len(shard_sets := holders[id(param)]) == 1 and param.requires_grad:
@@ -139,7 +143,8 @@ class SteppingPass:
         )
         for shard_set in sets_at_work:
             check_groups(shard_set.groups())
-        self._steps = {shard_set: shard_set.begin_in_backward() for shard_set in sets_at_work}
+        for shard_set in sets_at_work:
+            shard_set.begin_in_backward()
         self._users: dict[Bucket, Tensor] = {}
         self._changed: set[ShardSet] = set()
         self.stepped: set[Bucket] = set()
@@ -154,8 +159,7 @@ class SteppingPass:
             counts = torch.ones(len(used), dtype=torch.int32, device=device)
         else:
             counts = self._users[bucket] = torch.tensor(used, dtype=torch.int32, device=device)
-        start = functools.partial(self._stepper.world.start_sum, counts, None)
-        self._pipeline.add(Job("users", len(self._buckets), start))
+        self._scheduler.add(Operation("users", len(self._buckets), self._count_users(counts)))
 
     def on_reduced(self, bucket: Bucket) -> None:
         if self.has_failed or bucket not in self._params or bucket in self._stepper.held:
@@ -167,13 +171,13 @@ class SteppingPass:
         self._step(bucket)
 
     def finish(self) -> None:
-        """Once every gradient is final."""
+        """Steps the buckets that were held, now that every gradient is final."""
         self._stepper.has_begun = False
         for bucket in self._params:
             if bucket not in self.stepped:
                 self._step(bucket)
-                self._pipeline.send()
-        self._pipeline.drain()
+                self._scheduler.send()
+        self._scheduler.drain()
         if self._stepper.clip_value is not None:
             self._clamp([p for bucket in self._buckets for p in bucket.members.values()])
         for shard_set in self._changed:
@@ -181,40 +185,31 @@ class SteppingPass:
 
     def _step(self, bucket: Bucket) -> None:
         self.stepped.add(bucket)
-        bucket.before_update()
+        engine, updaters = self._stepper.engine, []
+        spent: list[tuple[GradShard, Tensor | None]] = []
         for shard_set, params in self._params[bucket].items():
-            shares = [p.grad.share for p in params if isinstance(p.grad, ShardedGrad)]
-            if not shares:
+            shards = [p.grad.shard for p in params if isinstance(p.grad, ShardedGrad)]
+            if not shards:
                 continue
-            filled = [share.values for share in shares if share.count]
+            filled = [shard.values for shard in shards if shard.count]
             norms = iter(torch_private.each_norm(filled) if filled else ())
+            spent += ((shard, next(norms) if shard.count else None) for shard in shards)
             self._clamp(params)
-            self._steps[shard_set](bucket.number, params)
+            updaters.append(shard_set.start_in_backward(bucket.number, params))
             self._changed.add(shard_set)
-            for share in shares:
-                share.spend(next(norms) if share.count else None, self._stepper.clip_value)
-        for gather in bucket.gathers():
-            start = functools.partial(self._start_gather, bucket, gather)
-            self._pipeline.follow_with(Job("gather", bucket.most_in_flight, start))
+        engine.step_bucket(bucket.number if engine.ranks > 1 else 0, updaters)
+        for shard, norm in spent:
+            shard.spend(norm, self._stepper.clip_value)
+
+    def _count_users(self, counts: Tensor) -> Collectives[None]:
+        pending = self._stepper.world.start_sum(counts, None)
+        yield
+        pending.wait()
 
     def _clamp(self, params: Sequence[Tensor]) -> None:
         if (bound := self._stepper.clip_value) is None:
             return
         grads = [param.grad for param in params if param.grad is not None]
-        held = [grad.share.values if isinstance(grad, ShardedGrad) else grad for grad in grads]
+        held = [grad.shard.values if isinstance(grad, ShardedGrad) else grad for grad in grads]
         if filled := [values for values in held if values.numel()]:
             torch_private.foreach_clamp_(filled, bound)
-
-    def _start_gather(
-        self, bucket: Bucket, gather: Callable[[], Callable[[], object]]
-    ) -> Callable[[], None]:
-        finish = gather()
-
-        def finish_unless_failed() -> None:
-            # By the time a failed pass is cleared away, a checkpoint may have been loaded.
-            kept = [(p, p.clone()) for p in bucket.members.values()] if self.has_failed else []
-            finish()
-            for param, values in kept:
-                param.data.copy_(values)
-
-        return finish_unless_failed

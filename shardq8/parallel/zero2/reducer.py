@@ -12,7 +12,7 @@ on only if that pass was irregular.
 import functools
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -22,17 +22,16 @@ from torch.utils.hooks import RemovableHandle
 from shardq8._compat import torch_private
 from shardq8.comm.hybrid import Groups
 from shardq8.optim import checks
-from shardq8.parallel import replicas
+from shardq8.parallel import replicas, sparse
 from shardq8.parallel.buckets import Bucket
+from shardq8.parallel.home_stream import HomeStream
 from shardq8.parallel.hooks import move_last, on_each_gradient
-from shardq8.parallel.scheduler import Job, Pipeline
+from shardq8.parallel.scheduler import Collectives, Operation, Scheduler
 from shardq8.parallel.wires import compressed
-from shardq8.parallel.wires.base import Grads, Reduced, Wire, copy_each
-from shardq8.parallel.zero2 import sparse
-from shardq8.parallel.zero2.home_stream import HomeStream
+from shardq8.parallel.wires.base import Reduced, copy_each
 from shardq8.parallel.zero2.in_backward import BackwardStepper, SteppingPass
-from shardq8.parallel.zero2.sharded_grad import GradShare, Norm, ShardedGrad, nothing
-from shardq8.parallel.zero2.tally import Facts, tally
+from shardq8.parallel.zero2.pass_facts import PassFacts, sum_over_ranks
+from shardq8.parallel.zero2.sharded_grad import GradShard, Norm, ShardedGrad, nothing
 
 _AFTER_ITS_STEP = (
     "A gradient came after step_in_backward=True had stepped its weight. If the model runs again "
@@ -52,7 +51,7 @@ class _Watched:
     param: Tensor
     name: str | None
     bucket: Bucket
-    run: tuple[int, int]
+    span: tuple[int, int]
     hooks: list[RemovableHandle]
     expected: int | None = None
     """The most gradients that one pass has brought it, once that is known."""
@@ -66,7 +65,7 @@ class _Watched:
 class _Backward:
     buckets: list[Bucket]
     waiting: deque[Bucket]
-    """Those whose gradients have not all come."""
+    """The buckets whose gradients have not all come."""
     missing: dict[Bucket, int]
     all_listen: bool
     task: int
@@ -75,11 +74,10 @@ class _Backward:
     clock: int = 0
     arrivals: dict[_Watched, int] = field(default_factory=dict)
     completed_at: dict[Bucket, int] = field(default_factory=dict)
-    shares: dict[_Watched, GradShare] = field(default_factory=dict)
+    shards: dict[_Watched, GradShard] = field(default_factory=dict)
     blank: set[_Watched] = field(default_factory=set)
-    """Those whose share is new, and is overwritten rather than added to."""
+    """The parameters whose shard is new, and is overwritten rather than added to."""
     used: set[_Watched] = field(default_factory=set)
-    pipeline: Pipeline = field(default_factory=Pipeline)
     on_their_way: Counter[Bucket] = field(default_factory=Counter)
     """How many of each bucket's transfers have yet to land."""
     stepping: SteppingPass | None = None
@@ -89,13 +87,14 @@ class Reducer:
     def __init__(
         self,
         groups: Groups,
+        scheduler: Scheduler,
         stepper: BackwardStepper | None,
         step_count: compressed.StepCount | None,
     ) -> None:
         """With `step_count`, what crosses between the groups is compressed."""
-        self.enabled, self.stepper = True, stepper
+        self.enabled, self.stepper, self._scheduler = True, stepper, scheduler
         self.home = HomeStream()
-        self._group, self._shards, self._replicas = groups
+        self._group, self._shard_group, self._replicas = groups
         self._step_count = step_count
         self._watched: dict[int, _Watched] = {}
         self._members: dict[Bucket, dict[int, _Watched]] = {}
@@ -107,14 +106,14 @@ class Reducer:
         self._is_irregular = False
 
     def watch(self, bucket: Bucket, names: Mapping[Tensor, str]) -> None:
-        """`names` holds the model's parameters, in order. One that is watched already stays so."""
+        """Hooks the bucket's parameters that have no hook yet. `names` is in model order."""
         self._members[bucket] = {}
         for member, param in bucket.members.items():
             if self.watches(param):
                 continue
             hooks = on_each_gradient([param], weakref.WeakMethod(self._on_gradient))
-            run = bucket.lanes.run(member, self._shards.rank)
-            watched = _Watched(param, names.get(param), bucket, run, hooks)
+            span = bucket.lanes.shard(member, self._shard_group.rank)
+            watched = _Watched(param, names.get(param), bucket, span, hooks)
             self._watched[id(param)] = self._members[bucket][member] = watched
         members = set(bucket.members.values())
         self._turn[bucket] = -next((at for at, param in enumerate(names) if param in members), 0)
@@ -157,10 +156,11 @@ class Reducer:
             if self._backward.stepping:
                 self._backward.stepping.has_failed = True
             with self.home.entered(is_awaited=True):
-                self._backward.pipeline.abandon()
+                # By now a checkpoint may have been loaded.
+                self._scheduler.abandon(keeps_weights=True)
                 for watched in self._backward.blank:
-                    if (share := self._backward.shares[watched]).spent is None:
-                        share.values = share.values.new_zeros(share.count)
+                    if (shard := self._backward.shards[watched]).spent is None:
+                        shard.values = shard.values.new_zeros(shard.count)
             self._backward = None
 
     def _on_sparse(self, param: Tensor) -> None:
@@ -173,7 +173,7 @@ class Reducer:
             self._receive(param)
             return
         grad = param.grad
-        self.home.keep(grad.share.unreduced if isinstance(grad, ShardedGrad) else grad)
+        self.home.keep(grad.shard.unreduced if isinstance(grad, ShardedGrad) else grad)
         with self.home.entered(is_awaited=False):
             self._receive(param)
 
@@ -194,13 +194,13 @@ class Reducer:
             return  # a gradient may come twice, and the others would not hear of it
         if has_hooks_to_come:
             return
-        pipeline, waiting = backward.pipeline, backward.waiting
-        if pipeline.has_jobs or (waiting and not backward.missing[waiting[0]]):
+        scheduler, waiting = self._scheduler, backward.waiting
+        if scheduler.has_unsent or (waiting and not backward.missing[waiting[0]]):
             with torch.no_grad():
-                pipeline.send(backward.clock)
+                scheduler.send(backward.clock)
                 while waiting and not backward.missing[waiting[0]]:
                     self._queue(backward, waiting.popleft())
-                    pipeline.send(backward.clock)
+                    scheduler.send(backward.clock)
 
     def _begin(self, first: Tensor) -> _Backward:
         for watched in self._watched.values():  # the user's hooks must see the local gradient
@@ -219,7 +219,7 @@ class Reducer:
         task = torch_private.backward_id()
         backward = _Backward(buckets, deque(buckets), missing, first.is_cpu or is_in_doubt, task)
         if self.stepper and not self.stepper.is_accumulating:
-            backward.stepping = SteppingPass(self.stepper, buckets, backward.pipeline)
+            backward.stepping = SteppingPass(self.stepper, buckets, self._scheduler)
         self._backward = backward
         torch_private.after_backward(self._on_end)
         return backward
@@ -228,41 +228,40 @@ class Reducer:
         members = self._members[bucket]
         grads: dict[int, Tensor | None] = dict.fromkeys(bucket.members)
         grads |= {member: self._take(backward, watched) for member, watched in members.items()}
-        dtypes = {backward.shares[w].values.dtype for w in members.values() if w in backward.shares}
+        dtypes = {backward.shards[w].values.dtype for w in members.values() if w in backward.shards}
         dtype = functools.reduce(torch.promote_types, dtypes)
         if backward.stepping:
             unused = {
-                m for m, w in members.items() if w in backward.shares and w not in backward.used
+                m for m, w in members.items() if w in backward.shards and w not in backward.used
             }
             backward.stepping.before_reducing(bucket, [m not in unused for m in bucket.members])
         backward.on_their_way[bucket] += len(bucket.wires)
         for wire in bucket.wires:
-            start = functools.partial(self._reduce, backward, bucket, wire, grads, dtype)
-            backward.pipeline.add(Job("reduce", bucket.most_in_flight, start))
+            reducing = self._reduce(backward, bucket, wire.reduce(grads, dtype))
+            self._scheduler.add(Operation("reduce", bucket.most_in_flight, reducing))
 
     def _reduce(
-        self, backward: _Backward, bucket: Bucket, wire: Wire, grads: Grads, dtype: torch.dtype
-    ) -> Callable[[], None]:
-        finish = wire.reduce(grads, dtype)
-        is_final = self._replicas.size == 1 or bucket.is_replicated
-        return lambda: (self._land if is_final else self._cross)(backward, bucket, finish())
+        self, backward: _Backward, bucket: Bucket, reducing: Collectives[Reduced]
+    ) -> Collectives[None]:
+        reduced = yield from reducing
+        if self._replicas.size == 1 or bucket.is_replicated:
+            self._land(backward, bucket, reduced)
+        else:
+            averaging = self._average_replicas(backward, bucket, reduced)
+            self._scheduler.follow_with(Operation("replicas", bucket.most_in_flight, averaging))
 
-    def _cross(self, backward: _Backward, bucket: Bucket, reduced: Reduced) -> None:
-        """Sends the mean of this group's gradients on to the other groups."""
-        places, pieces = [each[:2] for each in reduced], [values for *_, values in reduced]
-        means: list[Tensor] = []
+    def _average_replicas(
+        self, backward: _Backward, bucket: Bucket, reduced: Reduced
+    ) -> Collectives[None]:
+        """With `shard_size`, turns the means over this group into those over all groups."""
+        places, grads = [each[:2] for each in reduced], [values for *_, values in reduced]
+        del reduced
         if self._step_count and bucket.is_compressible:
             origins = [(start, self._step_count(bucket.members[m])) for m, start in places]
-            stages = compressed.mean_across(self._replicas, pieces, means, origins)
+            means = yield from compressed.mean_of_replicas(self._replicas, grads, origins)
         else:
-            stages = replicas.mean_across(self._replicas, pieces, means)
-
-        def land() -> None:
-            self._land(
-                backward, bucket, [(*p, mean) for p, mean in zip(places, means, strict=True)]
-            )
-
-        backward.pipeline.follow_with_stages("across", bucket.most_in_flight, stages, land)
+            means = yield from replicas.mean_of_replicas(self._replicas, grads)
+        self._land(backward, bucket, [(*p, mean) for p, mean in zip(places, means, strict=True)])
 
     def _take(self, backward: _Backward, watched: _Watched) -> Tensor | None:
         """Returns the local gradient, and leaves a ShardedGrad in its place."""
@@ -270,45 +269,46 @@ class Reducer:
         if not param.requires_grad:
             return None
         grad = param.grad
-        if isinstance(grad, ShardedGrad) and watched not in backward.shares:
-            if grad.share.is_unwritten_zero:
+        if isinstance(grad, ShardedGrad) and watched not in backward.shards:
+            if grad.shard.is_unwritten_zero:
                 backward.used.add(watched)
-            if grad.share.is_unwritten_zero or grad.share.spent is not None:
-                grad = grad.share.unreduced  # there is nothing to add it to
+            if grad.shard.is_unwritten_zero or grad.shard.spent is not None:
+                grad = grad.shard.unreduced  # there is nothing to add it to
         if isinstance(grad, ShardedGrad):
-            if watched not in backward.shares:
+            if watched not in backward.shards:
                 backward.used.add(watched)
             backward.blank.discard(watched)
-            share = grad.share
-            grad, share.unreduced, share.norm = share.unreduced, None, None
+            shard = grad.shard
+            grad, shard.unreduced, shard.norm = shard.unreduced, None, None
         else:
-            start, stop = watched.run
+            start, stop = watched.span
             empty = nothing(param.grad_dtype or param.dtype, param.device)
-            share = GradShare(self._shards, start, stop - start, empty)
+            shard = GradShard(self._shard_group, start, stop - start, empty)
             backward.blank.add(watched)
-            param.grad = ShardedGrad.standing_for(param, share)
+            param.grad = ShardedGrad.standing_for(param, shard)
         if grad is not None:
             if type(grad) is not Tensor or grad.layout != torch.strided:
                 checks.check_grad(grad, f"parameter {watched.name!r}")
             backward.used.add(watched)
             grad = torch_private.with_memory(grad)
-        backward.shares[watched] = share
+        backward.shards[watched] = shard
         return grad
 
     def _land(self, backward: _Backward, bucket: Bucket, reduced: Reduced) -> None:
+        """Stores this rank's shards of the mean gradients, or adds them to those it has."""
         copies: list[tuple[Tensor, Tensor]] = []
         sums: list[tuple[Tensor, Tensor]] = []
         for member, start, mean in reduced:
             watched = self._members[bucket].get(member)
-            if watched is None or (share := backward.shares.get(watched)) is None:
+            if watched is None or (shard := backward.shards.get(watched)) is None:
                 continue
             is_blank = watched in backward.blank
-            if is_blank and mean.numel() == share.count:
-                share.values = mean.to(share.values.dtype)
+            if is_blank and mean.numel() == shard.count:
+                shard.values = mean.to(shard.values.dtype)
                 continue
-            if share.values.numel() != share.count:
-                share.values = share.values.new_empty(share.count)
-            target = share.values.narrow(0, start - share.start, mean.numel())
+            if shard.values.numel() != shard.count:
+                shard.values = shard.values.new_empty(shard.count)
+            target = shard.values.narrow(0, start - shard.start, mean.numel())
             (copies if is_blank else sums).append((target, mean))
         copy_each(copies)
         if sums:
@@ -328,16 +328,16 @@ class Reducer:
         assert backward is not None
         unsent = list(backward.waiting)
         while True:
-            backward.pipeline.send()
+            self._scheduler.send()
             for bucket in unsent:
                 self._queue(backward, bucket)
-                backward.pipeline.send()
-            backward.pipeline.drain()
-            if not (backward.shares and (unsent := self._settle(backward))):
+                self._scheduler.send()
+            self._scheduler.drain()
+            if not (backward.shards and (unsent := self._settle(backward))):
                 break
-        for watched, share in backward.shares.items():
+        for watched, shard in backward.shards.items():
             if watched.bucket.is_replicated and watched.param.grad is not None:
-                watched.param.grad = _laid_out_like(watched.param, share.values)
+                watched.param.grad = _laid_out_like(watched.param, shard.values)
         for param in self._sparse:
             if param.requires_grad:
                 sparse.average(param, self._group)
@@ -347,28 +347,28 @@ class Reducer:
 
     def _settle(self, backward: _Backward) -> list[Bucket]:
         """Sums what the ranks know, and returns the buckets that must travel again."""
-        shares, buckets = backward.shares, backward.buckets
+        shards, buckets = backward.shards, backward.buckets
         late = {
             watched.bucket
-            for watched, share in shares.items()
-            if share.unreduced is not None or type(watched.param.grad) is Tensor
+            for watched, shard in shards.items()
+            if shard.unreduced is not None or type(watched.param.grad) is Tensor
         }
-        arrivals = [backward.arrivals.get(watched, 0) for watched in shares]
+        arrivals = [backward.arrivals.get(watched, 0) for watched in shards]
         irregular = backward.nested or arrivals.count(1) != len(arrivals)
-        own = Facts(
-            [watched in backward.used for watched in shares],
+        own = PassFacts(
+            [watched in backward.used for watched in shards],
             [bucket in late for bucket in buckets],
             [backward.completed_at.get(bucket, backward.clock + 1) for bucket in buckets],
             irregular,
             listeners=backward.all_listen or irregular,
         )
         # torch's own functions measure whole gradients, and the first group speaks for all.
-        empty = nothing(torch.float32, next(iter(shares)).param.device)
+        empty = nothing(torch.float32, next(iter(shards)).param.device)
         parts = [
-            empty if watched.bucket.is_replicated or self._replicas.rank else share.for_norm
-            for watched, share in shares.items()
+            empty if watched.bucket.is_replicated or self._replicas.rank else shard.for_norm
+            for watched, shard in shards.items()
         ]
-        norms, sums = tally(self._group, parts, own)
+        norms, sums = sum_over_ranks(self._group, parts, own)
         if sums is not None:
             again = [bucket for bucket, count in zip(buckets, sums.late, strict=True) if count]
             if backward.stepping and not backward.stepping.stepped.isdisjoint(again):
@@ -379,24 +379,24 @@ class Reducer:
                 raise RuntimeError(_ON_SOME_RANKS_ONLY)
             if again:
                 return again
-            for watched, users in zip(shares, sums.used, strict=True):
+            for watched, users in zip(shards, sums.used, strict=True):
                 if not users:
                     watched.param.grad = None
-        for index, share in enumerate(shares.values()):
-            share.norm = Norm(norms, index)
+        for index, shard in enumerate(shards.values()):
+            shard.norm = Norm(norms, index)
         return []
 
-    def _learn(self, backward: _Backward, sums: Facts, arrivals: list[int]) -> None:
-        """Only from sums that every rank has read, so that all stay in step."""
+    def _learn(self, backward: _Backward, sums: PassFacts, arrivals: list[int]) -> None:
+        """Adapts later passes to this one. Every rank has read these sums, so all stay in step."""
         self._turn |= dict(zip(backward.buckets, sums.completed_at, strict=True))
         self._unobserved.difference_update(backward.buckets)
         self._is_irregular |= bool(sums.irregular)
-        for watched, count in zip(backward.shares, arrivals, strict=True):
+        for watched, count in zip(backward.shards, arrivals, strict=True):
             watched.expected = max(count, watched.expected or 0)
 
 
 def _laid_out_like(param: Tensor, flat: Tensor) -> Tensor:
-    """As under DDP. Fused optimizers rely on it."""
+    """Gives a gradient its parameter's strides, as DDP does. Fused optimizers rely on that."""
     grad = flat.view(param.shape)
     return grad if param.is_contiguous() else torch.empty_like(param, dtype=flat.dtype).copy_(grad)
 

@@ -21,17 +21,17 @@ class Norm(NamedTuple):
 
 class Spent(NamedTuple):
     own_norm: Tensor
-    """Of this rank's run, before any clipping. It is empty if the run is."""
+    """Of this rank's shard, before any clipping. It is empty if the shard is."""
     clip_value: float | None
 
 
 @dataclass(eq=False, slots=True)
-class GradShare:
+class GradShard:
     group: Group
     start: int
     count: int
     values: Tensor
-    """This rank's run of the reduced gradient. It is empty until the reduction lands."""
+    """This rank's shard of the reduced gradient. It is empty until the reduction lands."""
     norm: Norm | None = None
     """The L2 norm of the whole gradient, while it is known."""
     unreduced: Tensor | None = None
@@ -45,7 +45,7 @@ class GradShare:
 
     @property
     def for_norm(self) -> Tensor:
-        """A tensor with the L2 norm of this rank's run."""
+        """A tensor with the L2 norm of this rank's shard."""
         return self.values if self.spent is None else self.spent.own_norm
 
     def spend(self, own_norm: Tensor | None, clip_value: float | None) -> None:
@@ -56,13 +56,13 @@ class GradShare:
 
 @functools.cache
 def nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The values of every share that is empty, or has not landed yet."""
+    """The values of every shard that is empty, or has not landed yet."""
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=device)
 
 
 class ShardedGrad(Tensor):
-    """A gradient of which this rank holds one run.
+    """A gradient of which this rank holds one shard.
 
     It has the parameter's shape and no storage. It answers exactly what needs no communication:
     scaling, clamping, zeroing and the L2 norm. That is all that torch's clipping functions,
@@ -70,14 +70,14 @@ class ShardedGrad(Tensor):
     would have given a wrong number.
     """
 
-    share: GradShare
+    shard: GradShard
     __torch_function__ = torch_private.disabled_torch_function
 
     @classmethod
-    def standing_for(cls, like: Tensor, share: GradShare) -> "ShardedGrad":
+    def standing_for(cls, like: Tensor, shard: GradShard) -> "ShardedGrad":
         torch_private.allow_foreach(cls)
-        grad = torch_private.tensor_without_storage(cls, like, share.values.dtype)
-        grad.share = share
+        grad = torch_private.tensor_without_storage(cls, like, shard.values.dtype)
+        grad.shard = shard
         return grad
 
     @property
@@ -86,16 +86,16 @@ class ShardedGrad(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not isinstance(value, ShardedGrad) or value.share is not self.share:
+        if not isinstance(value, ShardedGrad) or value.shard is not self.shard:
             raise _misuse("an assignment to .data")
 
     def full_tensor(self) -> Tensor:
         """A copy of the whole gradient. Call it on every rank."""
-        share = _reduced(self)
-        share.group.meet("p.grad.full_tensor")
-        whole = share.values.new_zeros(self.numel())
-        whole[share.start : share.start + share.values.numel()] = share.values
-        share.group.all_reduce(whole)
+        shard = _reduced(self)
+        shard.group.meet("p.grad.full_tensor")
+        whole = shard.values.new_zeros(self.numel())
+        whole[shard.start : shard.start + shard.values.numel()] = shard.values
+        shard.group.all_reduce(whole)
         return whole.view(self.shape)
 
     def numpy(self, **_: Any) -> NoReturn:
@@ -108,7 +108,7 @@ class ShardedGrad(Tensor):
     tolist = __dlpack__ = __array__
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"ShardedGrad(shape={list(self.shape)}, held={self.share.values.numel()})"
+        return f"ShardedGrad(shape={list(self.shape)}, held={self.shard.values.numel()})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -133,9 +133,9 @@ def _apply(name: str, grad: Any, arguments: list[Any], options: dict[str, Any]) 
             raise _misuse(name)
         return getattr(grad, name)(*arguments, **options)  # a plain gradient in a foreach list
     if name == "add_" and torch_private.in_backward():
-        share = grad.share  # autograd is accumulating
-        share.unreduced = (
-            arguments[0] if share.unreduced is None else share.unreduced + arguments[0]
+        shard = grad.shard  # autograd is accumulating
+        shard.unreduced = (
+            arguments[0] if shard.unreduced is None else shard.unreduced + arguments[0]
         )
         return grad
     if name not in _OPERATIONS or any(isinstance(v, Tensor) and v.numel() != 1 for v in arguments):
@@ -145,36 +145,36 @@ def _apply(name: str, grad: Any, arguments: list[Any], options: dict[str, Any]) 
 
 
 def _alias(grad: ShardedGrad, _: str) -> Tensor:
-    return ShardedGrad.standing_for(grad, grad.share)
+    return ShardedGrad.standing_for(grad, grad.shard)
 
 
 def _zero(grad: ShardedGrad, _: str) -> None:
-    share = grad.share
-    if share.spent is not None:  # real zeros would take the memory back
-        share.values, share.spent = share.values.new_zeros(1).expand(share.count), None
-    share.values.zero_()
-    share.norm, share.unreduced = Norm(share.values.new_zeros(1, dtype=torch.float32), 0), None
+    shard = grad.shard
+    if shard.spent is not None:  # real zeros would take the memory back
+        shard.values, shard.spent = shard.values.new_zeros(1).expand(shard.count), None
+    shard.values.zero_()
+    shard.norm, shard.unreduced = Norm(shard.values.new_zeros(1, dtype=torch.float32), 0), None
 
 
 def _scale(grad: ShardedGrad, name: str, factor: Tensor | float) -> None:
-    share = _reduced(grad)
+    shard = _reduced(grad)
     factor = factor.reshape(()) if isinstance(factor, Tensor) else factor
-    if share.count:
-        getattr(share.values, name)(factor)
-    if share.norm is not None:
-        vector, at = share.norm
-        share.norm = Norm(getattr(vector[at : at + 1].clone(), name)(abs(factor)), 0)
+    if shard.count:
+        getattr(shard.values, name)(factor)
+    if shard.norm is not None:
+        vector, at = shard.norm
+        shard.norm = Norm(getattr(vector[at : at + 1].clone(), name)(abs(factor)), 0)
 
 
 def _multiply_all(grads: Sequence[ShardedGrad], factor: Tensor | float) -> None:
     """A few launches, however many gradients there are."""
-    shares = list(map(_reduced, grads))
-    if filled := [share.values for share in shares if share.count]:
+    shards = list(map(_reduced, grads))
+    if filled := [shard.values for shard in shards if shard.count]:
         torch_private.foreach_mul_(filled, factor)
-    known = [(share, share.norm) for share in shares if share.norm is not None]
+    known = [(shard, shard.norm) for shard in shards if shard.norm is not None]
     scaled = _once_per_vector([norm for _, norm in known], lambda vector: (vector * factor).abs_())
-    for (share, norm), vector in zip(known, scaled, strict=True):
-        share.norm = Norm(vector, norm.at)
+    for (shard, norm), vector in zip(known, scaled, strict=True):
+        shard.norm = Norm(vector, norm.at)
 
 
 def _once_per_vector(norms: Sequence[Norm], change: Callable[[Tensor], Any]) -> list[Any]:
@@ -184,13 +184,13 @@ def _once_per_vector(norms: Sequence[Norm], change: Callable[[Tensor], Any]) -> 
 
 
 def _each_element(grad: ShardedGrad, name: str, *arguments: Any, **options: Any) -> None:
-    if (spent := grad.share.spent) and (bound := spent.clip_value) is not None:
+    if (spent := grad.shard.spent) and (bound := spent.clip_value) is not None:
         done = {"clamp_": (-bound, bound), "clamp_min_": (-bound,), "clamp_max_": (bound,)}
         if arguments == done.get(name):
             return
-    share = _reduced(grad)
-    getattr(share.values, name)(*arguments, **options)
-    share.norm = None
+    shard = _reduced(grad)
+    getattr(shard.values, name)(*arguments, **options)
+    shard.norm = None
 
 
 def _norm(
@@ -237,20 +237,20 @@ _OPERATIONS: dict[str, Callable[..., Tensor | None]] = {
 }
 
 
-def _reduced(grad: ShardedGrad) -> GradShare:
-    if grad.share.unreduced is not None:
+def _reduced(grad: ShardedGrad) -> GradShard:
+    if grad.shard.unreduced is not None:
         raise unreduced_error()
-    if grad.share.spent is not None:
+    if grad.shard.spent is not None:
         raise spent_error()
-    return grad.share
+    return grad.shard
 
 
 def _known_norm(grad: ShardedGrad, is_l2: bool) -> Norm:
     if not is_l2:
         raise _misuse("a norm other than the whole L2 norm")
-    if grad.share.unreduced is not None:
+    if grad.shard.unreduced is not None:
         raise unreduced_error()
-    norm = grad.share.norm
+    norm = grad.shard.norm
     if norm is None:
         raise _misuse("a norm after clamping or during backward")
     return norm

@@ -47,7 +47,7 @@ class LogsNorm(Observed):
 class HoldsShards(LogsNorm):
     def on_after_backward(self):
         if getattr(self.trainer.strategy, "stage", 1) == 2:
-            assert all(param.grad.share.unreduced is None for param in self.parameters())
+            assert all(param.grad.shard.unreduced is None for param in self.parameters())
 
 
 class LogsRates(Scheduled):

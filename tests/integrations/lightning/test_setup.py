@@ -176,7 +176,7 @@ def test_lightning_cli(tmp_path, monkeypatch):
         "optimizer.codec": "dynamic",
     }
     cli = LightningCLI(Configurable, args=["fit", *(f"--{k}={v}" for k, v in arguments.items())])
-    assert (cli.trainer.strategy.stage, cli.trainer.strategy.fp32_state) == (2, ("net.0",))
+    assert (cli.trainer.strategy.stage, cli.trainer.strategy._config.fp32_state) == (2, ("net.0",))
     group = cli.trainer.optimizers[0].param_groups[0]
     assert (group["lr"], group["codec"]) == (0.5, "dynamic")
     assert next(tmp_path.rglob("last.ckpt")).is_dir()

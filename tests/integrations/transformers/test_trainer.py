@@ -128,7 +128,7 @@ def _micro_batches(folder):
 
     class Watcher(TrainerCallback):
         def on_substep_end(self, args, state, control, model, **_):
-            shares = [param.grad.share for param in model.parameters()]
+            shares = [param.grad.shard for param in model.parameters()]
             assert all(share.unreduced is None for share in shares)
             held.append(sum(share.values.numel() for share in shares) / model.num_parameters())
 

@@ -15,7 +15,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200)
 def test_ranks_own_whole_blocks_and_every_element_once(sizes, block, ranks):
     lanes = Lanes(sizes, block, ranks)
     for member, size in enumerate(sizes):
-        runs = [lanes.run(member, rank) for rank in range(ranks)]
+        runs = [lanes.shard(member, rank) for rank in range(ranks)]
         assert [i for run in runs for i in range(*run)] == list(range(size))
         assert all(edge % block == 0 or edge == size for run in runs for edge in run)
 
@@ -32,7 +32,7 @@ def test_transfers_carry_each_element_once_in_its_owners_row(sizes, ranks, capac
             assert patch.column + patch.length <= transfer.columns
             for row in range(patch.rows):
                 start = patch.start + row * lanes.width
-                first, last = lanes.run(patch.member, patch.rank + row)
+                first, last = lanes.shard(patch.member, patch.rank + row)
                 assert first <= start <= last - patch.length
                 carried[patch.member][start : start + patch.length] += 1
                 buffer[patch.rank + row, patch.column : patch.column + patch.length] += 1

@@ -73,9 +73,9 @@ class Thread(Engine, Owners):
         self.sums += 1
         return sum(self.gather(tensor))
 
-    def step(self, buckets, update):
-        update(1)
-        update(2)
+    def step(self, updater):
+        updater.update(1)
+        updater.update(2)
         for param in self.params:
             for rank, theirs in enumerate(self.gather(param.data)):
                 run = slice(*self.run(param, rank))

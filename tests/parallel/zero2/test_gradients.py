@@ -329,7 +329,7 @@ def _freed_as_they_go():
     model, _ = shardq8.shard(module, optimizer, 2, bucket_cap_mb=2 * 64 * 64 * 4 / 2**20)
     model(torch.randn(4, 64).to(device())).sum().backward()
     assert 2 <= most_alive <= 4, "one bucket fills while another travels"
-    assert sum(param.grad.share.values.numel() for param in module.parameters()) == 6 * 64 * 64
+    assert sum(param.grad.shard.values.numel() for param in module.parameters()) == 6 * 64 * 64
 
 
 def test_stage_2_frees_gradients_during_backward(on_each_transport):

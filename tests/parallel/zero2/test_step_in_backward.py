@@ -198,7 +198,7 @@ def test_other_optimizers_and_options(on_devices, tmp_path):
 
 def _gradient_bytes(module):
     grads = [param.grad for param in module.parameters() if param.grad is not None]
-    held = [grad.share.values if hasattr(grad, "share") else grad for grad in grads]
+    held = [grad.shard.values if hasattr(grad, "shard") else grad for grad in grads]
     return sum(values.untyped_storage().nbytes() for values in held)
 
 

@@ -1,0 +1,118 @@
+"""One step of one optimizer, a bucket at a time. Nothing here makes the host wait for a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardq8.kernels import census
+from shardq8.kernels.interface import PLAIN, Controls, Hyper
+from shardq8.optim.update import norms
+from shardq8.optim.update.plan import Batch, BoundPlan, States, StepPlan
+
+
+class SkipCount:
+    """Counts skipped steps on the device, which needs no wait and works in a CUDA graph."""
+
+    def __init__(self) -> None:
+        self._count = torch.zeros((), dtype=torch.int64, device="cpu")
+
+    def count(self, skipped: Tensor) -> None:
+        self._count = self._count.to(skipped.device).add_(skipped)
+
+    def reset(self, count: int) -> None:
+        self._count.fill_(count)
+
+    def __int__(self) -> int:
+        return int(self._count)
+
+
+class Updater(ABC):
+    """One kind of update. All that can be refused is refused before `start`."""
+
+    def __init__(
+        self,
+        plan: StepPlan,
+        bound: BoundPlan,
+        states: States,
+        groups: Sequence[Mapping[str, Any]],
+        hypers: Sequence[Hyper],
+    ) -> None:
+        self.plan, self.bound, self._hypers = plan, bound, hypers
+        self._controls = dict.fromkeys((batch.device for batch in bound.batches), PLAIN)
+
+    def scale_gradients(
+        self, clip: Tensor | None, loss_scale: Tensor | None, found_inf: Tensor | None
+    ) -> None:
+        """Has the kernels clip and unscale the gradients, and skip the step after an overflow."""
+        for device in self._controls:
+            self._controls[device] = Controls(
+                _scalar(clip, device), _scalar(loss_scale, device), _scalar(found_inf, device)
+            )
+
+    def take_census(self, needs_norms: bool, skipped: SkipCount | None) -> None:
+        """Measures all gradients. With `skipped`, one that is not finite will skip the step."""
+        if not (shards := self.plan.shards):
+            return
+        parameters = (shards[-1].position + 1) * needs_norms
+        # A rank without gradients still takes part in the sum.
+        devices = self._controls or [shards[0].param.device]
+        counts = {device: census.empty(parameters, device) for device in devices}
+        for device, own in counts.items():
+            controls = self._controls.get(device, PLAIN)
+            self._controls[device] = controls._replace(
+                census=own, skips_nonfinite=skipped is not None
+            )
+        for batch in self.bound.batches:
+            measuring = self._controls[batch.device]._replace(measuring=True)
+            batch.start(self._grads_of(batch), self._census_hypers, measuring)(
+                0, len(batch.members)
+            )
+        total, *others = counts.values()
+        for other in others:
+            total += other.to(total.device)
+        norms.sum_census_(total, self.plan.by_owners)
+        for other in others:
+            other.copy_(total)
+        if skipped is not None:
+            skipped.count(total[0] > 0)
+
+    @abstractmethod
+    def start(self) -> None:
+        """Counts the step. From here on, weights may change."""
+
+    @abstractmethod
+    def update(self, bucket: int) -> None:
+        """Leaves the new weights in this rank's shards of the bucket."""
+
+    @property
+    def _census_hypers(self) -> Sequence[Hyper]:
+        return self._hypers
+
+    def _grads_of(self, batch: Batch) -> list[Tensor]:
+        return list(map(self.bound.grads.__getitem__, batch.members))
+
+
+class ElementwiseUpdater(Updater):
+    """Runs a rule whose one fused kernel reads the gradient and writes the state and weights."""
+
+    def start(self) -> None:
+        self._started = [
+            (batch.start(self._grads_of(batch), self._hypers, self._controls[batch.device]), batch)
+            for batch in self.bound.batches
+        ]
+
+    def update(self, bucket: int) -> None:
+        for update_rows, batch in self._started:
+            if bucket in batch.rows:
+                update_rows(*batch.rows[bucket])
+
+
+def _scalar(value: Tensor | float | None, device: torch.device) -> Tensor | None:
+    if value is None:
+        return None
+    if not isinstance(value, Tensor):
+        return torch.full((), value, dtype=torch.float32, device=device)
+    return value.detach().to(device, torch.float32).reshape(())
