@@ -11,7 +11,7 @@ from shardq8._plain import plain
 from shardq8.codecs import dynamic
 from shardq8.kernels import quantizer
 from shardq8.kernels.interface import NATIVE_DTYPES, is_plain
-from shardq8.kernels.quantizer import Pass, Task
+from shardq8.kernels.quantizer import Call, Pass
 
 _CODE_BOOKS = ("dynamic", "linear", "quantile")
 _BLOCK_SHIFTS = {1 << shift: shift for shift in range(6, 13)} | {None: 62}
@@ -51,13 +51,13 @@ def quantize(
         raise ValueError(f"Unknown code book {code_book!r}. Choose one of {_CODE_BOOKS}.")
     block_size = plain(block_size)
     shift, values = _block_shift(block_size), _flat(tensor)
-    run = kernels.quantizer_for(backend, tensor.dtype, tensor.device)
+    run = kernels.kernel_for(backend, quantizer.Quantizer(tensor.dtype), tensor.device)
     if not signed and values.numel() and values.min() < 0:
         raise ValueError("The tensor has negative values, which signed=False cannot hold.")
 
     codes = values.new_empty(len(values), dtype=torch.uint8)
     scales = values.new_zeros(-(-len(values) >> shift), dtype=torch.float32)
-    run(Task(Pass.FIND_SCALES, values, codes, scales, scales, shift))
+    run(Call(Pass.FIND_SCALES, values, codes, scales, scales, shift))
     if not scales.isfinite().all():
         raise ValueError("The tensor has NaN or infinite values, which would ruin their blocks.")
 
@@ -68,7 +68,7 @@ def quantize(
     else:
         steps = torch.arange(256, dtype=torch.float32, device=values.device)
         book = (steps - 128) / 127 if signed else steps / 255
-    run(Task(Pass.ENCODE, values, codes, scales, quantizer.edges(book), shift))
+    run(Call(Pass.ENCODE, values, codes, scales, quantizer.edges(book), shift))
     return Quantized(codes.view(tensor.shape), scales, book, block_size, tensor.dtype)
 
 
@@ -96,8 +96,8 @@ def dequantize(quantized: Quantized, *, backend: str = "auto") -> Tensor:
 
     values = codes.new_empty(codes.numel(), dtype=dtype)
     flat_codes, scales, book = map(_flat, (codes, scales, book))
-    run = kernels.quantizer_for(backend, dtype, codes.device)
-    run(Task(Pass.DECODE, values, flat_codes, scales, book, shift))
+    run = kernels.kernel_for(backend, quantizer.Quantizer(dtype), codes.device)
+    run(Call(Pass.DECODE, values, flat_codes, scales, book, shift))
     return values.view(codes.shape)
 
 

@@ -19,7 +19,7 @@ _LOCK_TIMEOUT_SECONDS = 600
 
 @functools.cache
 def sources() -> dict[str, bytes]:
-    """Every file of csrc, by the name that an #include uses."""
+    """Returns every file of csrc, by the name that an #include uses."""
     return {
         path.relative_to(_SOURCE_ROOT).as_posix(): path.read_bytes()
         for path in sorted(_SOURCE_ROOT.rglob("*"))
@@ -41,7 +41,7 @@ def directory() -> Path:
 
 
 def cached(recipe: Sequence[str], suffix: str, build: Callable[[Path], bytes]) -> Path:
-    """The file that `build` makes from the sources, given an empty folder to work in.
+    """Returns the file that `build` makes from the sources, given an empty folder to work in.
 
     `recipe` names all else that the result depends on. Ranks start together, so one builds while
     the others wait, and the result appears by a rename.
@@ -70,7 +70,7 @@ def _find_or_build(path: Path, build: Callable[[Path], bytes]) -> Path:
 
 
 def _is_whole(path: Path) -> bool:
-    """Loading a truncated library would crash the process."""
+    """Compares a file with its checksum, since loading a truncated library would crash."""
     try:
         return _digest(path.read_bytes()) == path.with_suffix(".sha256").read_bytes()
     except FileNotFoundError:

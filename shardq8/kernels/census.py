@@ -1,4 +1,4 @@
-"""What a step must know of all gradients before it starts: whether they are finite, and norms.
+"""A census holds what a step must know before it starts: whether gradients are finite, and norms.
 
 A census is int64, so its sum over threads and ranks does not depend on their order. Word 0 is not
 zero if a gradient is not finite. Then each parameter has two sums of squares, of its weights and of
@@ -21,12 +21,12 @@ def empty(parameters: int, device: torch.device) -> Tensor:
 
 
 def sums_of(census: Tensor, parameter: int) -> Tensor:
-    """Two rows of digits: the weights', and the direction's."""
+    """Returns two rows of digits, which sum the squares of the weights and of the direction."""
     return census[1:].view(-1, 2, _DIGITS)[parameter]
 
 
-def tally_squares(digits: Tensor, values: Tensor) -> None:
-    """Leaves out what is not finite, so that a NaN harms its own weight alone."""
+def add_squares(digits: Tensor, values: Tensor) -> None:
+    """Adds the squares of the finite values only, so that a NaN harms no other weight."""
     values = values.abs()
     values = values.where((values >= 2.0**-126) & values.isfinite(), 0.0)
     lowest = (int(bits(values).max()) >> 23) // 12

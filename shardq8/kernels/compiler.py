@@ -39,7 +39,7 @@ class Compiler(NamedTuple):
 
 
 def instruction_set() -> str:
-    """torch's choice, which ATEN_CPU_CAPABILITY overrides."""
+    """Returns the instruction set that torch has chosen, which ATEN_CPU_CAPABILITY overrides."""
     if platform.machine().lower() in {"aarch64", "arm64"}:
         return "NEON"
     capability = torch.backends.cpu.get_cpu_capability()

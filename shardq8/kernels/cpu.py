@@ -3,19 +3,22 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardq8.kernels import compiler, packets, quantizer
+from shardq8.kernels import compiler
 from shardq8.kernels.interface import (
     BackendError,
     Controls,
+    Convert,
+    Converter,
     Hyper,
     Kernel,
     Rows,
-    Start,
     Update,
     Variant,
 )
@@ -36,52 +39,44 @@ def describe(device: torch.device) -> str:
 
 def load(variant: Variant, device: torch.device) -> Kernel:
     library = _library("cpu/kernel.cpp", defines(variant))
-    prepare, step = library.shardq8_prepare, library.shardq8_step
-    prepare.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
-    step.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_int, ctypes.c_void_p]
+    library.shardq8_prepare.argtypes = [c_void_p, c_int64, c_int64]
+    library.shardq8_step.argtypes = [c_void_p, *[c_int64] * 4, ctypes.c_int, c_void_p]
+    return Kernel("cpu", lambda rows: _Plan(library, rows, variant, device).start)
 
-    def plan(rows: Rows) -> Start:
-        table = Table(rows, variant, device, CHUNK)
+
+class _Plan:
+    def __init__(
+        self, library: ctypes.CDLL, rows: Rows, variant: Variant, device: torch.device
+    ) -> None:
+        self._prepare, self._step = library.shardq8_prepare, library.shardq8_step
+        self._table = table = Table(rows, variant, device, CHUNK)
         words = ctypes.byref(ctypes.c_char.from_buffer(table.words))
+        self._arguments = words, table.segments, table.scratch
 
-        def update(first: int, stop: int) -> None:
-            begin, end = table.chunks_before[first], table.chunks_before[stop]
-            weights = table.weights_before[stop] - table.weights_before[first]
-            threads = min(torch.get_num_threads(), end - begin, weights // _WEIGHTS_PER_THREAD)
-            step(words, table.segments, table.scratch, begin, end, threads, _torch_thread_pool())
+    def start(self, grads: Sequence[Tensor], hypers: Sequence[Hyper], controls: Controls) -> Update:
+        self._table.fill(grads, hypers, controls)
+        self._prepare(*self._arguments)
+        return self._update
 
-        def start(grads: Sequence[Tensor], hypers: Sequence[Hyper], controls: Controls) -> Update:
-            table.fill(grads, hypers, controls)
-            prepare(words, table.segments, table.scratch)
-            return update
-
-        return start
-
-    return Kernel("cpu", plan)
+    def _update(self, first: int, stop: int) -> None:
+        table = self._table
+        begin, end = table.chunks_before[first], table.chunks_before[stop]
+        weights = table.weights_before[stop] - table.weights_before[first]
+        threads = min(torch.get_num_threads(), end - begin, weights // _WEIGHTS_PER_THREAD)
+        self._step(*self._arguments, begin, end, threads, _torch_thread_pool())
 
 
-def load_quantizer(dtype: torch.dtype, device: torch.device) -> quantizer.Quantizer:
-    entry = _library("cpu/quantize.cpp", quantizer.defines(dtype)).shardq8_quantize
-    entry.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]
+def load_converter(converter: Converter, device: torch.device) -> Convert:
+    library = _library(f"cpu/{converter.name}.cpp", converter.defines(CHUNK))
+    entry, pool = library[f"shardq8_{converter.name}"], c_void_p(_torch_thread_pool())
 
-    def run(task: quantizer.Task) -> None:
-        words = task.words()
-        threads = min(torch.get_num_threads(), task.values.numel() // _WEIGHTS_PER_THREAD)
-        entry((ctypes.c_int64 * len(words))(*words), threads, _torch_thread_pool())
-
-    return run
-
-
-def load_coder(dtype: torch.dtype, device: torch.device) -> packets.Coder:
-    entry = _library("cpu/packets.cpp", packets.defines(dtype, CHUNK)).shardq8_packets
-    entry.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p]
-
-    def run(task: packets.Task) -> None:
-        for chunks, words in task.calls(CHUNK):
+    def convert(call: Any) -> None:
+        for chunks, words in call.launches(CHUNK):
+            count = [c_int64(chunks)] if converter.is_chunked else []
             threads = min(torch.get_num_threads(), chunks)
-            entry((ctypes.c_int64 * len(words))(*words), chunks, threads, _torch_thread_pool())
+            entry((c_int64 * len(words))(*words), *count, threads, pool)
 
-    return run
+    return convert
 
 
 def _library(source: str, defines: list[str]) -> ctypes.CDLL:
@@ -93,9 +88,9 @@ def _library(source: str, defines: list[str]) -> ctypes.CDLL:
 
 @functools.cache
 def _torch_thread_pool() -> int | None:
-    """The entry to torch's OpenMP runtime. Without it the kernel starts threads of its own."""
+    """Returns the entry to torch's OpenMP runtime. With None, a kernel starts its own threads."""
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-        return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
+        return ctypes.cast(library.GOMP_parallel, c_void_p).value
     except (OSError, AttributeError):
         return None

@@ -1,9 +1,9 @@
-"""What a back end is asked to do."""
+"""The types through which the optimizers call a kernel, and which every back end implements."""
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 class Variant(NamedTuple):
-    """All that a kernel is specialised for."""
+    """A step's kernel is compiled once for each combination of these."""
 
     rule: Rule
     codec: Codec
@@ -38,7 +38,6 @@ class Variant(NamedTuple):
 
     @property
     def rounds_stochastically(self) -> bool:
-        """fp32 weights have nothing to round."""
         return self.stochastic and self.weight != torch.float32 and not self.corrected
 
     def fields(self) -> list[Field]:
@@ -65,16 +64,16 @@ class Hyper(NamedTuple):
 
 
 class Controls(NamedTuple):
-    """What holds for a whole call. The kernel itself reads the tensors, which are on its device."""
+    """These apply to all segments of a call. The tensors must be on the kernel's device."""
 
     clip: Tensor | None = None
-    """One fp32 number that multiplies the gradients."""
+    """The gradients are multiplied by this fp32 number."""
     loss_scale: Tensor | None = None
-    """One that divides them."""
+    """The gradients are divided by this fp32 number."""
     found_inf: Tensor | None = None
-    """One that skips the step unless it is zero."""
+    """The step is skipped unless this fp32 number is zero."""
     census: Tensor | None = None
-    """Layer-wise rules and `skips_nonfinite` need one."""
+    """Layer-wise rules and `skips_nonfinite` read these sums, which census.py describes."""
     skips_nonfinite: bool = False
     measuring: bool = False
     """The call adds to the census, and takes no step."""
@@ -84,7 +83,7 @@ PLAIN = Controls()
 
 
 class Segment:
-    """A run of whole blocks of one parameter, with its state. It may be empty.
+    """A row of a kernel's table: consecutive blocks of one parameter, or none, and their state.
 
     It records the state's addresses, so whoever keeps one must replace it when they change.
     Where `weight` is a DTensor's shard, `offset` is its first index in the whole parameter.
@@ -117,11 +116,13 @@ class Segment:
         self.fixed_words = struct.pack(f"{len(words)}q", *words)
 
 
-Work = Sequence[tuple[Segment, Tensor, Hyper]]
-"""Each segment with its gradient: the whole parameter's, or a flat one for the segment alone."""
-
 Rows = Sequence[tuple[Segment, Tensor, int]]
-"""The same, with the number of a param group in place of its hyperparameters."""
+"""Each row has a segment, its gradient and the number of its param group.
+
+The gradient is the whole parameter's, or a flat one for the segment alone.
+"""
+
+RowsWithHypers = Sequence[tuple[Segment, Tensor, Hyper]]
 
 Update = Callable[[int, int], None]
 """Updates the weights and state of a range of rows in place, or measures them."""
@@ -134,16 +135,39 @@ Start = Callable[[Sequence[Tensor], Sequence[Hyper], Controls], Update]
 class Kernel:
     back_end: str
     plan: Callable[[Rows], Start]
-    """Its result serves every step in which only the gradients' addresses have changed."""
+    """The plan can start any step in which only the gradients' addresses have changed."""
 
-    def __call__(self, work: Work, controls: Controls = PLAIN) -> None:
-        """A whole step, with a plan that is used once."""
-        if work:
-            rows, grads, hypers = split(work)
-            self.plan(rows)(grads, hypers, controls)(0, len(rows))
+    def __call__(self, rows: RowsWithHypers, controls: Controls = PLAIN) -> None:
+        """Takes a whole step, with a plan that is used once."""
+        if rows:
+            numbered, grads, hypers = split(rows)
+            self.plan(numbered)(grads, hypers, controls)(0, len(rows))
 
 
-def split(work: Work) -> tuple[Rows, list[Tensor], list[Hyper]]:
-    """Gives every row a group of its own."""
-    rows = [(segment, grad, number) for number, (segment, grad, _) in enumerate(work)]
-    return rows, [grad for _, grad, _ in work], [hyper for *_, hyper in work]
+def split(rows: RowsWithHypers) -> tuple[Rows, list[Tensor], list[Hyper]]:
+    """Gives every row a param group of its own."""
+    numbered = [(segment, grad, number) for number, (segment, grad, _) in enumerate(rows)]
+    return numbered, [grad for _, grad, _ in rows], [hyper for *_, hyper in rows]
+
+
+Convert = Callable[[Any], None]
+"""Runs a converter. The argument's `launches` gives the C structs that the kernel takes."""
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Describes a kernel that turns values of one dtype into 8-bit codes and back."""
+
+    dtype: torch.dtype
+    name: ClassVar[str]
+    """The sources are csrc/cpu/NAME.cpp and csrc/cuda/NAME.cu."""
+    is_chunked: ClassVar[bool] = False
+    """Whether the kernel takes values in chunks of the back end's size, and not one by one."""
+    reference: ClassVar[Convert]
+
+    def defines(self, chunk: int) -> list[str]:
+        return [f"-DSQ_VALUE={NATIVE_DTYPES[self.dtype]}", "-DSQ_STOCHASTIC=0"]
+
+    def check(self, convert: Convert, device: torch.device) -> None:
+        """Raises BackendError if the kernel's results are not the reference's."""
+        raise NotImplementedError

@@ -6,7 +6,7 @@ Rounding is dithered, so that on average it is exact.
 """
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from shardq8 import _rowmajor
 from shardq8.codecs.rounding import bits, from_bits
-from shardq8.kernels.interface import NATIVE_DTYPES, BackendError
+from shardq8.kernels.interface import BackendError, Convert, Converter
 
 VALUES, BLOCK = 256, 32
 BYTES = VALUES + 2 * VALUES // BLOCK
 MOST_ROWS = 80
-"""In one call. On a GPU they travel as the kernel's arguments, of which every card takes 4 KiB."""
+"""One launch takes so many segments. They are its arguments, of which every card takes 4 KiB."""
 _TOP, _NOT_FINITE = 127.0**2, -128
 _LEAST_SCALE, _LARGEST_SCALE = 0x0880, 0x7F7F  # 2^-110, and the largest finite bfloat16
 _CHUNK = 1 << 18  # bounds the reference's temporaries
@@ -35,8 +35,8 @@ class Pass(enum.IntEnum):
     """Adds what the packets hold to the values."""
 
 
-class Run(NamedTuple):
-    """Consecutive elements of a contiguous tensor."""
+class Segment(NamedTuple):
+    """A row of the kernel's table: consecutive elements of a contiguous tensor."""
 
     values: Tensor | None
     """None encodes as zeros."""
@@ -49,36 +49,28 @@ class Run(NamedTuple):
     """The dither follows `step`, and an element's index counted from here."""
 
 
-class Task(NamedTuple):
+class Call(NamedTuple):
     which: Pass
-    runs: Sequence[Run]
+    segments: Sequence[Segment]
     packets: Tensor
     phase: int = 0
     sources: int = 1
-    """The packets of each lie end to end."""
+    """So many ranks have sent packets, which lie one rank's after another's."""
     before: Tensor | None = None
-    """Laid out as the packets' values are."""
+    """It holds each value from before the change, at the value's place in the packets."""
 
-    def calls(self, chunk: int) -> Iterator[tuple[int, list[int]]]:
-        """The number of chunks and the words of each Task in csrc/packets.h."""
-        runs = [run for run in self.runs if run.count]
+    def launches(self, chunk: int) -> Iterator[tuple[int, list[int]]]:
+        """Yields the number of chunks, and the struct of csrc/packets.h, for each launch."""
+        segments = [segment for segment in self.segments if segment.count]
         stride = len(self.packets) // BYTES // self.sources
         shared = self.which, self.packets.data_ptr(), _address(self.before), self.phase
-        for first, stop in _rowmajor.spans(0, len(runs), MOST_ROWS):
+        for first, stop in _rowmajor.spans(0, len(segments), MOST_ROWS):
             words, chunks = [*shared, self.sources, stride, stop - first], 0
-            for values, start, count, place, step, origin in runs[first:stop]:
+            for values, start, count, place, step, origin in segments[first:stop]:
                 address = 0 if values is None else values.data_ptr() + start * values.itemsize
                 words += address, count, place // VALUES, _address(step), origin + start, chunks
                 chunks -= -count // chunk
             yield chunks, words + [0] * 6 * (MOST_ROWS - (stop - first))
-
-
-Coder = Callable[[Task], None]
-
-
-def defines(dtype: torch.dtype, chunk: int) -> list[str]:
-    sizes = f"-DSQ_ROWS={MOST_ROWS}", f"-DSQ_CHUNK={chunk}"
-    return [f"-DSQ_VALUE={NATIVE_DTYPES[dtype]}", "-DSQ_STOCHASTIC=0", *sizes]
 
 
 def empty(values: int, device: torch.device) -> Tensor:
@@ -90,28 +82,28 @@ def _address(tensor: Tensor | None) -> int:
 
 
 @torch.no_grad()
-def reference(task: Task) -> None:
-    by_source = task.packets.view(task.sources, -1, BYTES)
-    for run in task.runs:
-        for begin, end in _rowmajor.spans(0, run.count, _CHUNK):
-            place = run.place + begin
-            held = by_source[:, place // VALUES : -(-(run.place + end) // VALUES)]
-            if run.values is None:
+def _reference(call: Call) -> None:
+    by_source = call.packets.view(call.sources, -1, BYTES)
+    for segment in call.segments:
+        for begin, end in _rowmajor.spans(0, segment.count, _CHUNK):
+            place = segment.place + begin
+            held = by_source[:, place // VALUES : -(-(segment.place + end) // VALUES)]
+            if segment.values is None:
                 values = torch.zeros(end - begin, device=held.device)
             else:
-                values = run.values.data.view(-1)[run.start + begin : run.start + end]
-            if task.which >= Pass.MEAN:
-                total = sum(_decoded(each, 1 / task.sources) for each in held)[: end - begin]  # type: ignore[index]
-                values.copy_(values.float() + total if task.which is Pass.ADD else total)
+                values = segment.values.data.view(-1)[segment.start + begin : segment.start + end]
+            if call.which >= Pass.MEAN:
+                total = sum(_decoded(each, 1 / call.sources) for each in held)[: end - begin]  # type: ignore[index]
+                values.copy_(values.float() + total if call.which is Pass.ADD else total)
                 continue
             exact = values.float()
-            if task.before is not None:
-                before = task.before[place : place + end - begin]
+            if call.before is not None:
+                before = call.before[place : place + end - begin]
                 exact = (exact - before).where(values != before, 0.0)  # an infinity may stay one
                 values.copy_(before)
-            index = torch.arange(begin, end, device=held.device) + (run.origin + run.start)
-            step = 0 if run.step is None else run.step & 0xFFFFFFFF
-            noise = (index & 0xFFFFFFFF) * 0x510E527F - step * 0x5AB00AC5 + task.phase
+            index = torch.arange(begin, end, device=held.device) + (segment.origin + segment.start)
+            step = 0 if segment.step is None else segment.step & 0xFFFFFFFF
+            noise = (index & 0xFFFFFFFF) * 0x510E527F - step * 0x5AB00AC5 + call.phase
             held[0] = _encoded(exact, noise & 0xFFFFFFFF)
 
 
@@ -139,21 +131,26 @@ def _decoded(packets: Tensor, factor: float) -> Tensor:
     return values.where(codes != _NOT_FINITE, torch.nan).view(-1)
 
 
-def check(coder: Coder, dtype: torch.dtype, device: torch.device) -> None:
-    """Takes a change through every pass. A GPU's approximate division may move a code by one."""
-    generator = torch.Generator().manual_seed(0)
-    sample = torch.randn(2, 1024, generator=generator, dtype=torch.float32, device="cpu")
+class Coder(Converter):
+    name, is_chunked, reference = "packets", True, staticmethod(_reference)
 
-    def results(run: Coder, where: torch.device) -> Tensor:
-        before, values = sample.to(where, dtype, copy=True)
-        sent, step = empty(2048, where), torch.full((), 3, device=where)
-        first = [Run(values, 1, 1000, 0, step)]
-        run(Task(Pass.ENCODE, [Run(values, 0, 1000, 1024, step)], sent, 5))
-        run(Task(Pass.ENCODE_CHANGE, first, sent, 7, before=before))
-        run(Task(Pass.ADD, first, sent))
-        run(Task(Pass.MEAN, [Run(before, 0, 1000, 0)], sent, sources=2))
+    def defines(self, chunk: int) -> list[str]:
+        return [*super().defines(chunk), f"-DSQ_ROWS={MOST_ROWS}", f"-DSQ_CHUNK={chunk}"]
+
+    def check(self, convert: Convert, device: torch.device) -> None:
+        """Runs every pass. A GPU's approximate division may move a code by one."""
+        actual, expected = self._results(convert, device), self._results(_reference, "cpu")
+        if not (actual - expected).norm() <= 2e-3 * expected.norm():
+            raise BackendError("the compression kernel failed its self-check")
+
+    def _results(self, convert: Convert, device: torch.device | str) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        sample = torch.randn(2, 1024, generator=generator, dtype=torch.float32, device="cpu")
+        before, values = sample.to(device, self.dtype)
+        sent, step = empty(2048, values.device), torch.full((), 3, device=device)
+        first = [Segment(values, 1, 1000, 0, step)]
+        convert(Call(Pass.ENCODE, [Segment(values, 0, 1000, 1024, step)], sent, 5))
+        convert(Call(Pass.ENCODE_CHANGE, first, sent, 7, before=before))
+        convert(Call(Pass.ADD, first, sent))
+        convert(Call(Pass.MEAN, [Segment(before, 0, 1000, 0)], sent, sources=2))
         return torch.cat([before, values]).cpu().float()
-
-    actual, expected = results(coder, device), results(reference, sample.device)
-    if not (actual - expected).norm() <= 2e-3 * expected.norm():
-        raise BackendError("the compression kernel failed its self-check")

@@ -1,14 +1,14 @@
 """The passes behind `quantize` and `dequantize`, and their specification in torch."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardq8 import _rowmajor
-from shardq8.kernels.interface import NATIVE_DTYPES, BackendError
+from shardq8.kernels.interface import BackendError, Convert, Converter
 
 # Bounds the reference's temporaries.
 _CHUNK = 1 << 18
@@ -21,27 +21,22 @@ class Pass(enum.IntEnum):
     DECODE = 2
 
 
-class Task(NamedTuple):
-    """Flat, dense tensors on one device, as csrc/quantize.h takes them."""
+class Call(NamedTuple):
+    """The tensors must be flat, dense and on one device."""
 
     which: Pass
     values: Tensor
     codes: Tensor
     scales: Tensor
     table: Tensor
-    """The code book to decode, and the edges between its values to encode."""
+    """Decoding takes the code book, and encoding takes the edges between its values."""
     block_shift: int
 
-    def words(self) -> tuple[int, ...]:
+    def launches(self, chunk: int) -> Iterator[tuple[int, list[int]]]:
+        """Yields the number of chunks and the struct of csrc/quantize.h, if there are values."""
         addresses = map(Tensor.data_ptr, (self.values, self.codes, self.scales, self.table))
-        return self.which, *addresses, self.values.numel(), self.block_shift
-
-
-Quantizer = Callable[[Task], None]
-
-
-def defines(dtype: torch.dtype) -> list[str]:
-    return [f"-DSQ_VALUE={NATIVE_DTYPES[dtype]}", "-DSQ_STOCHASTIC=0"]
+        if count := self.values.numel():
+            yield -(-count // chunk), [self.which, *addresses, count, self.block_shift]
 
 
 def edges(book: Tensor) -> Tensor:
@@ -52,30 +47,32 @@ def normalised(values: Tensor, scales: Tensor) -> Tensor:
     return values.float() / scales.clamp(min=2.0**-126)
 
 
-def reference(task: Task) -> None:
-    for start, stop in _rowmajor.spans(0, task.values.numel(), _CHUNK):
-        values, codes = task.values[start:stop], task.codes[start:stop]
-        blocks = torch.arange(start, stop, device=values.device) >> task.block_shift
-        if task.which is Pass.FIND_SCALES:
-            task.scales.scatter_reduce_(0, blocks, values.float().abs(), "amax")
-        elif task.which is Pass.ENCODE:
-            codes.copy_(torch.bucketize(normalised(values, task.scales[blocks]), task.table))
+def _reference(call: Call) -> None:
+    for start, stop in _rowmajor.spans(0, call.values.numel(), _CHUNK):
+        values, codes = call.values[start:stop], call.codes[start:stop]
+        blocks = torch.arange(start, stop, device=values.device) >> call.block_shift
+        if call.which is Pass.FIND_SCALES:
+            call.scales.scatter_reduce_(0, blocks, values.float().abs(), "amax")
+        elif call.which is Pass.ENCODE:
+            codes.copy_(torch.bucketize(normalised(values, call.scales[blocks]), call.table))
         else:
-            values.copy_(task.table[codes.int()] * task.scales[blocks])
+            values.copy_(call.table[codes.int()] * call.scales[blocks])
 
 
-def check(quantizer: Quantizer, dtype: torch.dtype, device: torch.device) -> None:
-    """Every operation is exactly rounded, so a kernel must give the reference's bits."""
-    generator = torch.Generator().manual_seed(0)
-    sample = torch.randn(1000, generator=generator, dtype=torch.float32, device="cpu")
-    book = sample[:256].tanh().sort().values
+class Quantizer(Converter):
+    name, reference = "quantize", staticmethod(_reference)
 
-    def round_trip(run: Quantizer, where: torch.device) -> Tensor:
-        values, scales = sample.to(where, dtype, copy=True), sample.new_zeros(8, device=where)
+    def check(self, convert: Convert, device: torch.device) -> None:
+        """Every operation is exactly rounded, so a kernel must give the reference's bits."""
+        if not torch.equal(self._round_trip(convert, device), self._round_trip(_reference, "cpu")):
+            raise BackendError("the quantization kernel failed its self-check")
+
+    def _round_trip(self, convert: Convert, device: torch.device | str) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        sample = torch.randn(1000, generator=generator, dtype=torch.float32, device="cpu")
+        book = sample[:256].tanh().sort().values
+        values, scales = sample.to(device, self.dtype), sample.new_zeros(8, device=device)
         codes = torch.zeros_like(values, dtype=torch.uint8)
         for which, table in zip(Pass, (book, edges(book), book), strict=True):
-            run(Task(which, values, codes, scales, table.to(where), 7))
+            convert(Call(which, values, codes, scales, table.to(device), 7))
         return values.cpu()
-
-    if not torch.equal(round_trip(quantizer, device), round_trip(reference, sample.device)):
-        raise BackendError("the quantization kernel failed its self-check")

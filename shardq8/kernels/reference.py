@@ -1,5 +1,6 @@
 """The step in plain torch operations. It runs on any device."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from shardq8 import _rowmajor
 from shardq8.codecs import CORRECTION, rounding
 from shardq8.kernels import census
-from shardq8.kernels.interface import Controls, Hyper, Kernel, Rows, Segment, Start, Update, Variant
+from shardq8.kernels.interface import Controls, Hyper, Kernel, Rows, Segment, Update, Variant
 from shardq8.rules import Layerwise
 
 # Bounds the fp32 temporaries. It is a multiple of every codec's block.
@@ -26,26 +27,32 @@ class _Chunk(NamedTuple):
 
 
 def load(variant: Variant) -> Kernel:
-    def plan(rows: Rows) -> Start:
-        segments = [(segment, group) for segment, _, group in rows]
+    return Kernel("reference", lambda rows: _Plan(variant, rows).start)
 
-        def start(grads: Sequence[Tensor], hypers: Sequence[Hyper], controls: Controls) -> Update:
-            run = _measure if controls.measuring else _step
-            skipped = not controls.measuring and _skips(controls)
 
-            @torch.no_grad()
-            def update(first: int, stop: int) -> None:
-                for row in () if skipped else range(first, stop):
-                    segment, group = segments[row]
-                    factor = _grad_factor(hypers[group], controls)
-                    chunks = _chunks(variant, segment, grads[row], factor)
-                    run(variant, segment, chunks, hypers[group], controls)
+class _Plan:
+    def __init__(self, variant: Variant, rows: Rows) -> None:
+        self._variant, self._segments = variant, [(segment, group) for segment, _, group in rows]
 
-            return update
+    def start(self, grads: Sequence[Tensor], hypers: Sequence[Hyper], controls: Controls) -> Update:
+        if not controls.measuring and _skips(controls):
+            return lambda first, stop: None
+        return functools.partial(self._update, grads, hypers, controls)
 
-        return start
-
-    return Kernel("reference", plan)
+    @torch.no_grad()
+    def _update(
+        self,
+        grads: Sequence[Tensor],
+        hypers: Sequence[Hyper],
+        controls: Controls,
+        first: int,
+        stop: int,
+    ) -> None:
+        visit = _measure if controls.measuring else _step
+        for row, (segment, group) in enumerate(self._segments[first:stop], first):
+            factor = _grad_factor(hypers[group], controls)
+            chunks = _chunks(self._variant, segment, grads[row], factor)
+            visit(self._variant, segment, chunks, hypers[group], controls)
 
 
 def _skips(controls: Controls) -> bool:
@@ -90,8 +97,8 @@ def _measure(
             state = variant.codec.decode(rule, stored)
             direction = rule.direction(weight, grad, state, hyper.rest, step)[0]
             sums = census.sums_of(controls.census, segment.parameter)
-            census.tally_squares(sums[0], weight)
-            census.tally_squares(sums[1], direction)
+            census.add_squares(sums[0], weight)
+            census.add_squares(sums[1], direction)
 
 
 def _step(

@@ -1,4 +1,4 @@
-"""Holds a freshly loaded kernel to the reference, before it touches a model."""
+"""Compares a freshly loaded kernel with the reference, before it touches a model."""
 
 import torch
 from torch import Tensor

@@ -20,7 +20,7 @@ class Table:
     def __init__(self, rows: Rows, variant: Variant, device: torch.device, chunk: int) -> None:
         self.segments, self._device = len(rows), device
         self.chunks_before, self.weights_before = [0], [0]
-        """For each row, and for the end."""
+        """These running totals have an entry for each row, and one for the end."""
         self._hyper = struct.Struct(f"q{2 + len(variant.rule.example)}d")
         self._hyper_at: dict[int, int] = {}
         self._extras: list[int] = []
@@ -60,19 +60,19 @@ class Table:
         _CONTROLS.pack_into(self.words, 8 * self.scratch - _CONTROLS.size, *addresses, *flags)
 
     def _append(self, words: Sequence[int]) -> int:
-        """Puts them after the rows, and returns their offset."""
+        """Puts the words after the rows, and returns their offset."""
         self._extras += words
         return self.segments * _ROW_WORDS + len(self._extras) - len(words)
 
     def _weight_words(self, segment: Segment) -> tuple[int, int]:
-        """The address, and the offset of the strides."""
+        """Returns the weight's address, and the offset of its strides in the table."""
         weight = segment.weight
         if weight.is_contiguous():
             return weight.data_ptr() + segment.start * weight.itemsize, 0
         return weight.data_ptr(), self._append(_stride_words(weight.shape, weight.stride()))
 
     def _grad_words(self, segment: Segment, grad: Tensor) -> tuple[int, int]:
-        """What to add to the gradient's address, and the offset of its strides."""
+        """Returns what to add to the gradient's address, and the offset of its strides."""
         start, is_whole = segment.start, grad.numel() != segment.count
         if grad.is_contiguous():
             return start * grad.itemsize * is_whole, 0

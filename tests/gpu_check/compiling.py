@@ -8,7 +8,7 @@ import os
 import torch
 
 from shardq8.codecs import CODECS
-from shardq8.kernels import compiler, cpu, cuda
+from shardq8.kernels import compiler, cpu, cuda, packets
 from shardq8.kernels.cuda import nvrtc, runtime
 from shardq8.kernels.interface import NATIVE_DTYPES
 from tests.kernels.cases import ALL, Case
@@ -25,7 +25,12 @@ def _builds(is_brief):
         cases = self_checked = self_checked[:1]
     target = nvrtc.target_for(runtime.capability(torch.device("cuda", 0)))
     for dtype in [] if is_brief else NATIVE_DTYPES:
-        yield _for_gpu, tuple(cuda.coder_defines(dtype)), target, "cuda/packets.cu"
+        yield (
+            _for_gpu,
+            tuple(cuda.converter_defines(packets.Coder(dtype))),
+            target,
+            "cuda/packets.cu",
+        )
     for case in cases:
         yield _for_gpu, tuple(cuda.defines(case.variant)), target, "cuda/kernel.cu"
     for case in self_checked:

@@ -8,19 +8,19 @@ from hypothesis import strategies as st
 
 from shardq8 import kernels
 from shardq8.kernels import packets
-from shardq8.kernels.packets import Pass, Run, Task
+from shardq8.kernels.packets import Call, Pass, Segment
 from tests.kernels.harness import CPU, random, raw
 
 
 def coder(backend, dtype=torch.float32):
-    return kernels.coder_for(backend.name, dtype, backend.device)
+    return kernels.kernel_for(backend.name, packets.Coder(dtype), backend.device)
 
 
 def encoded(backend, values, step=0, phase=0):
     values, step = values.to(backend.device), torch.tensor(step, device=backend.device)
     sent = packets.empty(len(values) + -len(values) % 256, backend.device)
-    run = Run(values, 0, len(values), 0, step)
-    coder(backend, values.dtype)(Task(Pass.ENCODE, [run], sent, phase))
+    run = Segment(values, 0, len(values), 0, step)
+    coder(backend, values.dtype)(Call(Pass.ENCODE, [run], sent, phase))
     return sent
 
 
@@ -54,7 +54,7 @@ def test_each_pass_at_every_edge(backend, dtype):
     before = random((places[-1],), 0, dtype, device)
     # Every other run starts at an odd address.
     tensors = [random((size + at % 2,), 1 + at, dtype, device) for at, size in enumerate(sizes)]
-    runs = [Run(t, at % 2, sizes[at], places[at]) for at, t in enumerate(tensors)]
+    runs = [Segment(t, at % 2, sizes[at], places[at]) for at, t in enumerate(tensors)]
     exact = [each.values[each.start :].double() for each in runs]
     old = [before[each.place :][: each.count].double() for each in runs]
     sent = packets.empty(2 * places[-1], device)
@@ -63,8 +63,8 @@ def test_each_pass_at_every_edge(backend, dtype):
     def part(row, each):
         return row[each.place // 256 * 272 :]
 
-    run(Task(Pass.ENCODE, runs, plain))
-    run(Task(Pass.ENCODE_CHANGE, runs, changes, before=before))
+    run(Call(Pass.ENCODE, runs, plain))
+    run(Call(Pass.ENCODE_CHANGE, runs, changes, before=before))
     for each, now, then in zip(runs, exact, old, strict=True):
         assert_coded(part(plain, each), now)
         assert_coded(part(changes, each), now - then)
@@ -75,9 +75,9 @@ def test_each_pass_at_every_edge(backend, dtype):
             wanted = expected[each.place :][: each.count].to(dtype)
             torch.testing.assert_close(each.values[each.start :].cpu(), wanted)
 
-    run(Task(Pass.ADD, runs, changes))
+    run(Call(Pass.ADD, runs, changes))
     assert_rounded_from(before.cpu().double() + next(read(changes)))
-    run(Task(Pass.MEAN, runs, sent, sources=2))
+    run(Call(Pass.MEAN, runs, sent, sources=2))
     assert_rounded_from((next(read(plain)) + next(read(changes))) / 2)
     for at, each in enumerate(tensors):
         assert at % 2 == 0 or each[0] == random(each.shape, 1 + at, dtype)[0]
@@ -88,8 +88,8 @@ def test_back_ends_agree_on_the_dither(backend):
     for each in (backend, backend._replace(name="reference", device=CPU)):
         step = torch.tensor(2**33 + 7, device=each.device)
         sent.append(packets.empty(3072, each.device))
-        run = Run(values.to(each.device), 100, 2900, 0, step, origin=2**35 + 5)
-        coder(each)(Task(Pass.ENCODE, [run], sent[-1], 2**31 + 9))
+        run = Segment(values.to(each.device), 100, 2900, 0, step, origin=2**35 + 5)
+        coder(each)(Call(Pass.ENCODE, [run], sent[-1], 2**31 + 9))
     assert (raw(sent[0]) != raw(sent[1])).sum() <= 2
 
 
@@ -113,18 +113,18 @@ def test_what_is_not_finite_harms_no_neighbour(backend):
     values[[3, 70, 599]] = torch.tensor([torch.inf, torch.nan, -torch.inf])
     sent = encoded(backend, values)
     result = torch.empty(600, device=backend.device)
-    coder(backend)(Task(Pass.MEAN, [Run(result, 0, 600, 0)], sent))
+    coder(backend)(Call(Pass.MEAN, [Segment(result, 0, 600, 0)], sent))
     assert result.isnan().nonzero().flatten().tolist() == [3, 70, 599]
     torch.testing.assert_close(result.cpu().nan_to_num(), clean[:600].float())
 
 
 def test_a_missing_gradient_is_zero_and_an_infinite_weight_stays(backend):
     run, sent = coder(backend), packets.empty(512, backend.device).fill_(0x55)
-    run(Task(Pass.ENCODE, [Run(None, 0, 300, 0)], sent))
+    run(Call(Pass.ENCODE, [Segment(None, 0, 300, 0)], sent))
     assert not next(read(sent)).any()
     weights = torch.full((512,), -torch.inf, device=backend.device)
-    run(Task(Pass.ENCODE_CHANGE, [Run(weights, 0, 512, 0)], sent, before=weights.clone()))
-    run(Task(Pass.ADD, [Run(weights, 0, 512, 0)], sent))
+    run(Call(Pass.ENCODE_CHANGE, [Segment(weights, 0, 512, 0)], sent, before=weights.clone()))
+    run(Call(Pass.ADD, [Segment(weights, 0, 512, 0)], sent))
     assert weights.isneginf().all()
 
 

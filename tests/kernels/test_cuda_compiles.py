@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from shardq8.kernels import cuda
+from shardq8.kernels import cuda, packets, quantizer
 from shardq8.kernels.cuda import nvrtc
 from shardq8.kernels.interface import BackendError
 from tests.kernels import machine_code, nvidia
@@ -41,14 +41,15 @@ def test_every_variant_compiles(case, major):
 
 @both_versions
 def test_the_quantizer_compiles():
-    image = nvrtc.build(cuda.quantizer_defines(torch.float16), "sm_75", "cuda/quantize.cu")
+    defines = cuda.converter_defines(quantizer.Quantizer(torch.float16))
+    image = nvrtc.build(defines, "sm_75", "cuda/quantize.cu")
     assert image.startswith(ELF)
 
 
 @both_versions
 def test_the_compression_kernel_compiles_with_wide_loads_and_no_local_memory(major):
     for dtype in (torch.float32, torch.bfloat16) if major == 13 else (torch.float16,):
-        defines = cuda.coder_defines(dtype)
+        defines = cuda.converter_defines(packets.Coder(dtype))
         assert nvrtc.build(defines, "sm_75", "cuda/packets.cu").startswith(ELF)
         ptx = nvrtc.build(defines, "compute_90", "cuda/packets.cu").decode()
         assert re.search(r"ld\.(global\.)?v4\.[ub]32", ptx)

@@ -106,8 +106,8 @@ def test_parts_that_do_not_fit_are_refused(change, message):
 
 def test_the_self_check_sees_a_wrong_tail():
     def faulty(task):
-        quantizer.reference(task)
+        quantizer.Quantizer.reference(task)
         task.codes[-1] = 0
 
     with pytest.raises(BackendError, match="self-check"):
-        quantizer.check(faulty, torch.float32, CPU)
+        quantizer.Quantizer(torch.float32).check(faulty, CPU)

@@ -18,18 +18,18 @@ _launching = threading.local()
 
 
 def install(module):
-    launch = driver.Module._launch
+    launch = driver.Module.launch
 
-    def noting_stream(self, function, blocks, threads, stream, words, arguments):
+    def noting_stream(self, function, blocks, threads, stream, words, as_struct=False):
         _launching.last = stream, words[0]
-        launch(self, function, blocks, threads, stream, words, arguments)
+        launch(self, function, blocks, threads, stream, words, as_struct)
 
-    driver.Module._launch = noting_stream
+    driver.Module.launch = noting_stream
     for back_end in (cpu, cuda):
         back_end.load = functools.partial(_load, module, back_end.load)
-        for name, spans in (("load_coder", _of_packets), ("load_quantizer", _of_quantizing)):
-            load = functools.partial(_load_simple, module, getattr(back_end, name), spans)
-            setattr(back_end, name, load)
+        back_end.load_converter = functools.partial(
+            _load_converter, module, back_end.load_converter
+        )
 
 
 def _declared(module, device, name, spans, call, *arguments, writes_table=None):
@@ -93,8 +93,9 @@ def _load(module, load, variant, device):
     return dataclasses.replace(kernel, plan=plan)
 
 
-def _load_simple(module, load, spans_of, dtype, device):
-    run = load(dtype, device)
+def _load_converter(module, load, converter, device):
+    run = load(converter, device)
+    spans_of = _of_packets if isinstance(converter, packets.Coder) else _of_quantizing
     return lambda task: _declared(
         module, device, *spans_of(functools.partial(_span, module), task), run, task
     )
@@ -102,7 +103,7 @@ def _load_simple(module, load, spans_of, dtype, device):
 
 def _of_packets(span, task):
     spans = [span(task.packets, task.which < packets.Pass.MEAN)]
-    for values, start, count, place, step, _ in task.runs:
+    for values, start, count, place, step, _ in task.segments:
         if values is not None:
             spans.append(span(values, task.which != packets.Pass.ENCODE, start, count))
         if task.before is not None:

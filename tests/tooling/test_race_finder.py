@@ -155,11 +155,12 @@ def weight_read_during_the_step(side, is_safe):
 @planted("shardq8_packets reads")
 def encoding_too_early(side, is_safe):
     device = ranks.device()
-    encode, sent = kernels.coder_for("cuda", torch.float32, device), packets.empty(256, device)
+    encode = kernels.kernel_for("cuda", packets.Coder(torch.float32), device)
+    sent = packets.empty(256, device)
     torch.cuda.synchronize()
     values = _ones(256)
     with _follow(side, is_safe):
-        encode(packets.Task(packets.Pass.ENCODE, [packets.Run(values, 0, 256, 0)], sent))
+        encode(packets.Call(packets.Pass.ENCODE, [packets.Segment(values, 0, 256, 0)], sent))
     side.synchronize()
 
 

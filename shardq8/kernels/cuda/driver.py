@@ -10,7 +10,7 @@ from shardq8.kernels.interface import BackendError
 
 
 class Module:
-    """Code in one device's primary context, which is the one that torch uses."""
+    """Holds compiled code in a device's primary context, which is the one that torch uses."""
 
     def __init__(self, image: bytes, ordinal: int) -> None:
         self._driver = libraries.driver()
@@ -23,7 +23,7 @@ class Module:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """The calling thread may be on another device, or on none."""
+        """Switches this thread to the module's device, whichever device it was on."""
         self._call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
@@ -37,26 +37,19 @@ class Module:
         return function
 
     def launch(
-        self, function: c_void_p, blocks: int, threads: int, stream: int, words: Sequence[int]
-    ) -> None:
-        """Queues a kernel whose arguments are all 64 bits wide. Call it inside `current()`."""
-        self._launch(function, blocks, threads, stream, words, len(words))
-
-    def launch_with_struct(
-        self, function: c_void_p, blocks: int, threads: int, stream: int, words: Sequence[int]
-    ) -> None:
-        """Queues a kernel whose one argument is a struct of exactly these 64-bit words."""
-        self._launch(function, blocks, threads, stream, words, 1)
-
-    def _launch(
         self,
         function: c_void_p,
         blocks: int,
         threads: int,
         stream: int,
         words: Sequence[int],
-        arguments: int,
+        as_struct: bool = False,
     ) -> None:
+        """Queues a kernel. Call it inside `current()`.
+
+        The 64-bit words are the kernel's arguments, or the fields of its only argument.
+        """
+        arguments = 1 if as_struct else len(words)
         values = (c_int64 * len(words))(*words)
         first = ctypes.addressof(values)
         addresses = (c_void_p * arguments)(*range(first, first + 8 * arguments, 8))

@@ -32,7 +32,7 @@ def architectures() -> list[int]:
 
 
 def target_for(capability: int) -> str:
-    """Machine code if NVRTC knows the card, and otherwise PTX for the driver to finish."""
+    """Picks machine code if NVRTC knows the card, and otherwise PTX for the driver to finish."""
     known = architectures()
     if capability in known:
         return f"sm_{capability}"

@@ -1,4 +1,4 @@
-"""All that the CUDA back end asks of torch.cuda."""
+"""The CUDA back end calls torch.cuda only through these functions."""
 
 import torch
 from torch import Tensor

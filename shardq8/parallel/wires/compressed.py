@@ -10,7 +10,7 @@ from torch import Tensor
 from shardq8 import _rowmajor, kernels
 from shardq8.comm.group import Group
 from shardq8.kernels import packets
-from shardq8.kernels.packets import Pass, Run, Task
+from shardq8.kernels.packets import Call, Pass, Segment
 from shardq8.parallel.scheduler import Collectives
 from shardq8.parallel.wires.base import Grads, Reduced, Wire, copy_each
 
@@ -29,10 +29,10 @@ class CompressedWire(Wire):
     def reduce(self, grads: Grads, dtype: torch.dtype) -> Collectives[Reduced]:
         group, columns = self.group, self.transfer.columns
         sent = packets.empty(group.size * columns, self._device)
-        runs = self._all_runs(_dense(grads, dtype))
-        _run(dtype, Task(Pass.ENCODE, runs, sent, _phase_of(group)))
+        segments = self._all_segments(_dense(grads, dtype))
+        _launch(dtype, Call(Pass.ENCODE, segments, sent, _phase_of(group)))
         pending = group.all_to_all(sent, duplex=True)
-        del grads, runs
+        del grads, segments
         yield
         lane = _mean_of(pending.wait(), group.size, dtype)
         return [(m, start, lane[at : at + count]) for m, start, at, count in self.own_shards]
@@ -53,18 +53,18 @@ class CompressedWire(Wire):
         changes = packets.empty(self.group.size * self.transfer.columns, self._device)
         own = changes.view(self.group.size, -1)[self.group.rank]
         weights = _dense({m: self.members[m] for m, *_ in self.own_shards}, self._dtype)
-        runs = [
-            Run(weights[m], start, count, column, self.step_count(self.members[m]))
+        segments = [
+            Segment(weights[m], start, count, column, self.step_count(self.members[m]))
             for m, start, column, count in self.own_shards
         ]
-        _run(self._dtype, Task(Pass.ENCODE_CHANGE, runs, own, _SECOND_PHASE, before=before))
+        _launch(self._dtype, Call(Pass.ENCODE_CHANGE, segments, own, _SECOND_PHASE, before=before))
         self._put_back(weights)
         pending = self.group.all_gather_into(changes, own, duplex=True)
-        del before, weights, runs
+        del before, weights, segments
         yield
         pending.wait()
         weights = _dense(self.members, self._dtype)
-        _run(self._dtype, Task(Pass.ADD, self._all_runs(weights), changes))
+        _launch(self._dtype, Call(Pass.ADD, self._all_segments(weights), changes))
         self._put_back(weights)
 
     @property
@@ -87,9 +87,11 @@ class CompressedWire(Wire):
             for row in range(rows if member in self.members else 0)
         ]
 
-    def _all_runs(self, tensors: Grads) -> list[Run]:
+    def _all_segments(self, tensors: Grads) -> list[Segment]:
         steps = {member: self.step_count(param) for member, param in self.members.items()}
-        return [Run(tensors[m], start, count, at, steps[m]) for m, start, count, at in self._places]
+        return [
+            Segment(tensors[m], start, count, at, steps[m]) for m, start, count, at in self._places
+        ]
 
     def _put_back(self, weights: Grads) -> None:
         pairs = ((self.members[member], values) for member, values in weights.items())
@@ -107,22 +109,22 @@ def mean_of_replicas(
     if not grads:
         yield from (None, None)
         return []
-    dtype, size, runs, end = grads[0].dtype, replicas.size, [], 0
+    dtype, size, segments, end = grads[0].dtype, replicas.size, [], 0
     for grad, (origin, step) in zip(grads, origins, strict=True):
-        runs.append(Run(grad, 0, len(grad), end, step, origin))
+        segments.append(Segment(grad, 0, len(grad), end, step, origin))
         end += len(grad) + -len(grad) % packets.VALUES
     sent = packets.empty(end + -end % (size * packets.VALUES), grads[0].device)
-    _run(dtype, Task(Pass.ENCODE, runs, sent, _phase_of(replicas)))
-    places = [slice(run.place, run.place + run.count) for run in runs]
+    _launch(dtype, Call(Pass.ENCODE, segments, sent, _phase_of(replicas)))
+    places = [slice(segment.place, segment.place + segment.count) for segment in segments]
     del grad
     grads.clear()
-    runs.clear()
+    segments.clear()
     pending = replicas.all_to_all(sent, duplex=True)
     yield
     mean, own = _mean_of(pending.wait(), size, dtype), sent.view(size, -1)[replicas.rank]
-    run = Run(mean, 0, len(mean), 0, origins[0][1], replicas.rank * len(mean))
-    _run(dtype, Task(Pass.ENCODE, [run], own, _SECOND_PHASE))
-    del mean, run
+    segment = Segment(mean, 0, len(mean), 0, origins[0][1], replicas.rank * len(mean))
+    _launch(dtype, Call(Pass.ENCODE, [segment], own, _SECOND_PHASE))
+    del mean, segment
     pending = replicas.all_gather_into(sent, own, duplex=True)
     yield
     return list(map(_mean_of(pending.wait(), 1, dtype).__getitem__, places))
@@ -137,7 +139,7 @@ def _mean_of(received: Tensor, sources: int, dtype: torch.dtype) -> Tensor:
     mean = received.new_empty(
         len(received) // sources // packets.BYTES * packets.VALUES, dtype=dtype
     )
-    _run(dtype, Task(Pass.MEAN, [Run(mean, 0, len(mean), 0)], received, sources=sources))
+    _launch(dtype, Call(Pass.MEAN, [Segment(mean, 0, len(mean), 0)], received, sources=sources))
     return mean
 
 
@@ -152,5 +154,5 @@ def _dense(tensors: Mapping[int, Tensor | None], dtype: torch.dtype) -> Grads:
     return {**tensors, **copies}
 
 
-def _run(dtype: torch.dtype, task: Task) -> None:
-    kernels.coder_for("auto", dtype, task.packets.device)(task)
+def _launch(dtype: torch.dtype, task: Call) -> None:
+    kernels.kernel_for("auto", packets.Coder(dtype), task.packets.device)(task)

@@ -111,12 +111,12 @@ def emulated_cuda():
             is_capturing=lambda: gpu.capturing,
         ),
     ):
-        _forget_kernels()
+        kernels.kernel_for.cache_clear()
         gpu.take_calls()
         try:
             yield gpu
         finally:
-            _forget_kernels()
+            kernels.kernel_for.cache_clear()
 
 
 def stand_in_for_the_driver(hollow):
@@ -126,14 +126,8 @@ def stand_in_for_the_driver(hollow):
     if hollow:
         double.double_hollow()
         nvrtc.build = lambda *_: b"nothing"
-        selfcheck.check = packets.check = lambda *_: None
+        selfcheck.check = packets.Coder.check = lambda *_: None
     return EmulatedGpu(double)
-
-
-def _forget_kernels():
-    kernels.kernel_for.cache_clear()
-    kernels.quantizer_for.cache_clear()
-    kernels.coder_for.cache_clear()
 
 
 @functools.cache
