@@ -1,1 +1,1 @@
-"""The two checkpoint layouts, which docs/format.md specifies."""
+"""Saves and loads checkpoints, in the layouts that docs/format.md specifies."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from shardq8._compat import torch_private
 from shardq8._plain import plain_settings
-from shardq8.checkpoint import row_weights, tree
+from shardq8.checkpoint import tree
 from shardq8.checkpoint.arguments import Optimizers, all_ranks, listed
 from shardq8.checkpoint.background import BACKGROUND, finished
 from shardq8.checkpoint.format import sharded_write, single
@@ -21,7 +21,7 @@ from shardq8.comm.group import Group
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.placement import dtensor
 from shardq8.optim.shard_set import require_finished_steps
-from shardq8.optim.state.saved import TensorShard
+from shardq8.optim.state.saved import CodecRecord, TensorShard, is_shard
 from shardq8.optim.state_dict import saving
 from shardq8.parallel.engine import group_of
 from shardq8.parallel.wrappers import unwrapped
@@ -77,13 +77,13 @@ def check_layout(layout: object, background: bool = False) -> None:
 
 
 def replicated_weights(module: nn.Module) -> list[Tensor]:
-    """Those that every rank holds alike, so that each can write a part."""
+    """Returns the weights that are the same on every rank, so that all can help to write them."""
     ignored = torch_private.names_ignored_by_ddp(module)
     return [param for name, param in module.named_parameters() if name not in ignored]
 
 
 def optimizer_state(optimizer: Optimizer, group: Group, replicated: bool) -> dict[str, Any]:
-    """The state dict, with the part of each tensor that this rank is to save.
+    """Returns the optimizer's state dict, with the shard of each tensor that this rank saves.
 
     An optimizer that is not sharded has all of its state on every rank. If that is `replicated`,
     the ranks take turns by tensor. Otherwise rank 0's counts, as its weights do.
@@ -94,20 +94,20 @@ def optimizer_state(optimizer: Optimizer, group: Group, replicated: bool) -> dic
     sharded_over = group_of(optimizer)
     if group.size == 1 or (sharded_over and sharded_over.size > 1):
         return state_dict
-    total = sum(each.values.nbytes for each in tree.find(state_dict, single.is_shard).values())
+    total = sum(each.values.nbytes for each in tree.find(state_dict, is_shard).values())
     done = 0
 
-    def own_part(_: tree.Path, share: TensorShard) -> TensorShard:
+    def own_turn(_: tree.Path, shard: TensorShard) -> TensorShard:
         nonlocal done
-        writer = (done + share.values.nbytes // 2) * group.size // (total + 1) if replicated else 0
-        done += share.values.nbytes
-        return share if writer == group.rank else TensorShard(share.values[:0], 0, share.total)
+        writer = (done + shard.values.nbytes // 2) * group.size // (total + 1) if replicated else 0
+        done += shard.values.nbytes
+        return shard if writer == group.rank else TensorShard(shard.values[:0], 0, shard.total)
 
-    return tree.replace(state_dict, single.is_shard, own_part)
+    return tree.replace(state_dict, is_shard, own_turn)
 
 
 def _as_under_ddp(optimizer: Any, group: Group) -> dict[str, Any]:
-    """Rank 0's counts, but for the shares of any optimizer of ours that it wraps."""
+    """Returns another library's state dict, with shards for any optimizer of ours inside it."""
     if hasattr(optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer's collective
         optimizer.consolidate_state_dict()
         if group.rank:
@@ -128,6 +128,7 @@ def write(
     replicated: Sequence[Tensor] = (),
     background: bool = False,
 ) -> Future[None] | None:
+    """Writes rank 0's `content`, with every rank's shards in it. All ranks must call it."""
     with group.together():
         if background:
             BACKGROUND.make_room()
@@ -142,27 +143,54 @@ def write(
                 "shardq8.shard do the sharding with stage=3."
             )
     # Rank 0 decides, since a path with a time in it differs from rank to rank.
-    has_rows = bool(dtensors or tree.find(content, row_weights.is_part_of_codec))
+    has_rows = bool(dtensors or tree.find(content, _is_record))
     inner_path, layout, background, has_rows = group.rank_zeros(
         (target.path, layout, background, has_rows)
     )
     target = Location(target.fs, inner_path)
     if has_rows:
-        content = row_weights.as_shards(content, group)
+        content = _rows_as_shards(content, group)
 
     if layout == "single":
         single.save(content, group, functools.partial(single.write_file, target))
         return None
-    job = sharded_write.plan(content, replicated, group)
+    plan = sharded_write.make_plan(content, replicated, group)
     if (side := side_group.if_reachable(group) if background else None) is None:
-        sharded_write.write(job, target, group)
+        sharded_write.write(plan, target, group)
         return finished() if background else None
     with group.together():
-        job = job.snapshot()
-    work = functools.partial(sharded_write.write, job, target, side)
-    return BACKGROUND.save(target.path, work)
+        plan = plan.snapshot()
+    return BACKGROUND.submit(
+        target.path, functools.partial(sharded_write.write, plan, target, side)
+    )
+
+
+def _rows_as_shards(content: Any, group: Group) -> Any:
+    """Turns stage 3's weights into TensorShards, and joins the ranks' records of their scales."""
+    shards: dict[object, TensorShard] = {}
+
+    def shard_of(_: tree.Path, weight: Tensor) -> TensorShard:
+        rows = dtensor.local(weight).detach()
+        start = dtensor.box(weight).origin(weight.shape) if rows.numel() else 0
+        shard = TensorShard(rows.reshape(-1), start, weight.numel(), tuple(weight.shape))
+        # Tied weights get one object. Only rank 0's choice counts, and it has rows of each.
+        identity = (rows.data_ptr(), weight.shape) if rows.numel() else id(weight)
+        return shards.setdefault(identity, shard.divided(*dtensor.replica_of(weight)))
+
+    content = tree.replace(content, dtensor.is_stage_3, shard_of)
+    own = {path: record.more for path, record in tree.find(content, _is_record).items()}
+    everyones = group.collect(own)
+
+    def joined(path: tree.Path, record: CodecRecord) -> str:
+        return record.joined([each[path] for each in everyones if path in each])
+
+    return tree.replace(content, _is_record, joined)
+
+
+def _is_record(node: object) -> bool:
+    return isinstance(node, CodecRecord)
 
 
 def remove(path: PathLike) -> None:
-    """Waits its turn, since an older checkpoint may go only once its successor is whole."""
+    """Removes a checkpoint, once the background saves that may succeed it are whole."""
     BACKGROUND.after_saves(functools.partial(folders.remove, Location.of(path)))

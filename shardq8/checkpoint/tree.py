@@ -8,7 +8,7 @@ Path = tuple[Any, ...]
 
 
 def replace(tree: Any, select: Callable[[Any], bool], new: Callable[[Path, Any], Any]) -> Any:
-    """Swaps the selected nodes. Only containers that hold one are copied."""
+    """Returns the tree with the selected nodes replaced. Only their containers are copied."""
 
     def visit(path: Path, node: Any) -> Any:
         if select(node):

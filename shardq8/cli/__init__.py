@@ -18,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _one_line(message: str) -> str:
-    """A name from a file can have any length. The advice comes last, so the middle is cut."""
+    """Cuts the middle out of a long message, so that the advice at its end is kept."""
     if len(message) > _LONGEST_LINE:
         message = f"{message[: _LONGEST_LINE // 2]} ... {message[-_LONGEST_LINE // 2 :]}"
     return printable(message)

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Fails if any device would fall back to the reference."""
+    """Returns 1 if any device would fall back to the reference kernels."""
     rows = [("shardq8", __version__), ("python", platform.python_version())]
     rows += [(name, _version(name)) for name in ("torch", "lightning", "ninja")]
     print(format_table([*rows, ("kernel cache", cache.directory())], text_columns=2))

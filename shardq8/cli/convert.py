@@ -8,15 +8,17 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from shardq8.checkpoint import leftovers, save, tree
+from shardq8.checkpoint import save, tree
 from shardq8.checkpoint.format import lines, safetensors
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
+from shardq8.checkpoint.store import folders
 from shardq8.checkpoint.store.location import Location
 from shardq8.cli import limits, reading, trainer_folder
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim.export import export_state_dict
 from shardq8.optim.state import schema
+from shardq8.optim.state.saved import TensorShard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +62,7 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
     converters = {
         "torch": export_state_dict,
         "single": lines.materialise,
-        "sharded": _shared,
+        "sharded": _as_shards,
     }
     ours = [state for state in reading.optimizers(content).values() if schema.HEADER in state]
     with tqdm(desc="writing", total=len(ours) + 1, unit="part", disable=None) as bar:
@@ -82,13 +84,13 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
         bar.update()
 
 
-def _shared(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """What other code keeps in an entry lies deeper than the codec's fields, and stays whole."""
+def _as_shards(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Marks the codec's fields for the ranks' files. What other code keeps lies deeper."""
     whole = lines.materialise(state_dict)
     state = tree.replace(
         whole["state"],
         lambda node: isinstance(node, Tensor) and node.dim() == 1,
-        lambda path, flat: flat if len(path) > 2 else schema.TensorShard(flat, 0, len(flat)),
+        lambda path, flat: flat if len(path) > 2 else TensorShard(flat, 0, len(flat)),
     )
     return {**whole, "state": state}
 
@@ -115,5 +117,5 @@ def _write_weights(content: Any, output: Location) -> None:
             )
             for name, values in weights.items()
         ]
-        with leftovers.replacing_with_file(output) as file:
+        with folders.replacing_with_file(output) as file:
             safetensors.write(entries, file)

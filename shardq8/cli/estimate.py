@@ -15,10 +15,12 @@ GATHERED = 1 / 8
 
 
 class Job(NamedTuple):
+    """A user's training job: the model, and the cards that it is to run on."""
+
     parameters: int
     weight_bytes: int
     largest_bytes: int
-    """Of one parameter, whose gradient is whole before it is reduced. 0 if unknown."""
+    """The size of the largest parameter, whose gradient is whole for a time. 0 if unknown."""
     ranks: int
     card: int
     needs_loss_scaling: bool = False
@@ -31,7 +33,8 @@ class Job(NamedTuple):
 
 
 class Setting(NamedTuple):
-    engine: str
+    method: str
+    """How the job is sharded, as a key of `formulas.FORMULAS`."""
     codec: str = "lattice"
     offload: bool = False
 
@@ -41,22 +44,22 @@ class Setting(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.engine + f", {self.codec}" * self.is_lossier + ", offload" * self.offload
+        return self.method + f", {self.codec}" * self.is_lossier + ", offload" * self.offload
 
     @property
     def options(self) -> dict[str, Any] | None:
-        """The keywords of `shard` and of the strategies. None for another engine."""
-        if self.engine not in _OPTIONS:
+        """The keywords of `shard` and of the strategies. It is None for DDP."""
+        if self.method not in _OPTIONS:
             return None
         codec = {"codec": self.codec} if self.is_lossier else {}
-        return _OPTIONS[self.engine] | codec | ({"offload": True} if self.offload else {})
+        return _OPTIONS[self.method] | codec | ({"offload": True} if self.offload else {})
 
     def device_bytes(self, job: Job) -> int:
         state = 0 if self.offload else formulas.STATE_BYTES[self.codec]
-        each = formulas.FORMULAS[self.engine](job.weight_bytes / job.parameters, state, job.ranks)
-        in_flight = formulas.buckets_in_flight(self.engine, job.ranks) * job.bucket_bytes
+        each = formulas.FORMULAS[self.method](job.weight_bytes / job.parameters, state, job.ranks)
+        in_flight = formulas.buckets_in_flight(self.method, job.ranks) * job.bucket_bytes
         copies = 2 * job.parameters
-        if self.engine == "stage 3" and job.ranks > 1:
+        if self.method == "stage 3" and job.ranks > 1:
             in_flight += round(GATHERED * job.weight_bytes)
             # Blocks are gathered in 16 bits. What is in no block is mostly one large matrix.
             copies = job.largest_bytes // 2
@@ -101,14 +104,14 @@ def first_that_fits(job: Job, settings: Iterable[Setting] = OURS) -> Setting | N
 
 
 def fewest_ranks(job: Job, setting: Setting) -> int | None:
-    """On which it fits, from the job's own number up."""
+    """Returns the fewest ranks, from the job's own number up, on which the setting fits."""
     numbers = range(job.ranks, MOST_RANKS + 1)
     at = bisect.bisect_left(numbers, True, key=lambda n: setting.fits(job._replace(ranks=n)))
     return numbers[at] if at < len(numbers) else None
 
 
 def smallest_card(job: Job) -> int:
-    """On which one of our settings fits, in bytes that make whole GiB."""
+    """Returns the bytes of the smallest card, in whole GiB, on which a setting of ours fits."""
     cards = range(1 << 30, 1 << 80, 1 << 30)
     return cards[
         bisect.bisect_left(cards, True, key=lambda c: bool(first_that_fits(job._replace(card=c))))

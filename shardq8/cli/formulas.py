@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 STATE_BYTES = {"lattice": 2 + 4 / 128, "lattice4": 1 + 4 / 32}
-"""Per parameter, by codec."""
+"""The bytes of state for each parameter, by codec."""
 
 # Bytes per parameter, of a weight's bytes w, our state's bytes s, and the number of ranks n.
 FORMULAS: dict[str, Callable[[float, float, int], float]] = {
@@ -23,8 +23,8 @@ FORMULAS: dict[str, Callable[[float, float, int], float]] = {
 }
 
 
-def buckets_in_flight(engine: str, ranks: int) -> int:
-    """How many buckets a GPU holds beyond the formula. Stage 1 needs them only to gather."""
-    if engine == "stage 1":
+def buckets_in_flight(method: str, ranks: int) -> int:
+    """Counts the buckets that a GPU holds beyond the formula. Stage 1 needs them to gather."""
+    if method == "stage 1":
         return 2 if ranks > 1 else 0
-    return 4 if engine.startswith("stage 2") else 0
+    return 4 if method.startswith("stage 2") else 0

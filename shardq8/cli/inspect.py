@@ -86,7 +86,7 @@ def _optimizer(path: tree.Path, state_dict: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _bytes(content: Any) -> int:
-    """Tied weights count once."""
+    """Adds up the tensors' sizes, counting tied weights once."""
     found = tree.find(content, lambda node: isinstance(node, Tensor | Deferred)).values()
     distinct = {(t.data_ptr(), t.numel()) if reading.is_dense(t) else id(t): t for t in found}
     return sum(map(_stored_bytes, distinct.values()))

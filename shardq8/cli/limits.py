@@ -18,7 +18,7 @@ _OLD_PICKLES = 4
 
 
 def check_shape(shape: Any) -> int:
-    """Returns its number of elements."""
+    """Checks a shape from a file, and returns its number of elements."""
     if not isinstance(shape, list | tuple) or len(shape) > manifest.MOST_DIMENSIONS:
         raise CheckpointError(f"a shape is no list of up to {manifest.MOST_DIMENSIONS} sizes")
     are_sizes = all(type(size) is int and 0 <= size < 2**63 for size in shape)
@@ -28,13 +28,13 @@ def check_shape(shape: Any) -> int:
 
 
 def check_growth(stored: int, unpacked: int, allowance: int = 1 << 28) -> None:
-    """Compression, and tensors that repeat their memory, can make a small file huge."""
+    """Refuses a small file that compression, or tensors that repeat memory, would make huge."""
     if unpacked > allowance + 20 * stored:
         raise CheckpointError(f"its {stored:,} bytes unpack to {unpacked:,}. {_OR_TRUST}")
 
 
 def check_checkpoint(location: Location) -> None:
-    """Takes either layout. It leaves a missing or damaged file for the reader to explain."""
+    """Checks a checkpoint's torch file. A missing or damaged one is left to the reader."""
     if location.is_folder():
         index = location / folders.MANIFEST
         if not index.is_file():
@@ -72,7 +72,7 @@ def check_torch_file(file: IO[bytes]) -> None:
 
 
 def _check_pickle(file: IO[bytes]) -> None:
-    """Hashing a tuple walks it too, so this cannot wait until the pickle is loaded."""
+    """Bounds a pickle's nesting and repeats before loading it, since hashing walks tuples."""
     roots, operations = _outline(file)
     budget, ancestors = 10**6 + 10 * operations, set[int]()
 

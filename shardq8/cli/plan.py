@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _model(arguments: argparse.Namespace, chosen: str | None) -> tuple[Counter[str], int]:
-    """The parameters by dtype, and the bytes of the largest."""
+    """Returns the number of parameters in each dtype, and the bytes of the largest."""
     if count := quantities.parameter_count(arguments.model):
         return Counter({chosen or "fp32": count}), 0
     location = Location.of(arguments.model)
@@ -129,13 +129,13 @@ def _as_text(job: Job, dtypes: list[str]) -> str:
         if job.largest_bytes
         else "but not the largest parameter's gradient, for which you must pass the model's file"
     )
-    method = (
+    notes = (
         f"Computed for one rank, with AdamW on every parameter. It counts buckets in flight of "
         f"{bucket} each, {largest}. For the blocks that stage 3 has gathered it counts "
         f"{estimate.GATHERED:.1%} of the weights, which suits a model of 32 blocks. A setting fits "
         f"if it leaves {estimate.HEADROOM:.0%} of the card."
     )
-    parts = [format_table(facts, text_columns=2), format_table(rows), textwrap.fill(method, 80)]
+    parts = [format_table(facts, text_columns=2), format_table(rows), textwrap.fill(notes, 80)]
     if job.autocast:
         parts.append(
             "It counts autocast's 16-bit copy of the weights, which stage 3 makes only of those\n"

@@ -25,7 +25,7 @@ def _read(text: str, units: dict[str, int]) -> Fraction | None:
 
 
 def parameter_count(text: str) -> int | None:
-    """None if the text is no number, and so may be a path."""
+    """Reads a count like 7B. It returns None for any other text, which may be a path."""
     count = _read(text, _COUNTS)
     if count is not None and (count.denominator != 1 or not 0 < count < 2**63):
         raise ValueError(f"A model cannot have {text} parameters. Write a count like 7B or 350M.")

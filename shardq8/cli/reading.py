@@ -33,7 +33,7 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
 
 
 def read(arguments: argparse.Namespace, keep: bool) -> reading.Loaded:
-    """Its progress bar appears only on a terminal."""
+    """Reads and checks the command's checkpoint, with a progress bar on a terminal."""
     if not arguments.trust:
         limits.check_checkpoint(Location.of(arguments.path))
     with tqdm(desc="checking", unit="B", unit_scale=True, disable=None) as bar:
@@ -57,13 +57,13 @@ def is_optimizer(node: Any) -> bool:
 
 
 def optimizers(content: Any) -> dict[tree.Path, Any]:
-    """Wherever they are: Fabric lets users choose their own keys."""
+    """Finds optimizers' state dicts under any key, since Fabric lets users choose their own."""
     return tree.find(content, is_optimizer)
 
 
 @contextlib.contextmanager
 def blaming(location: object) -> Iterator[None]:
-    """A file can hold anything in any place, so an error in using it is the file's."""
+    """Reports an error in using a file's content as a fault of that file."""
     with sealed.blaming(location):
         try:
             yield
@@ -77,7 +77,7 @@ def blaming(location: object) -> Iterator[None]:
 
 
 def is_dense(values: Any) -> bool:
-    """Whether it is a tensor with one number in memory for each element."""
+    """Says whether this is a tensor with one number in memory for each element."""
     return (
         type(values) in (Tensor, torch.nn.Parameter)
         and values.layout == torch.strided

@@ -35,7 +35,7 @@ _OR_COUNT = "or the number of parameters, like 7B"
 class Weight(NamedTuple):
     name: str
     dtype: str
-    """As safetensors names it."""
+    """The dtype's name in safetensors."""
     shape: tuple[int, ...]
 
     @property
@@ -44,7 +44,7 @@ class Weight(NamedTuple):
 
 
 def read(location: Location, trust: bool) -> list[Weight]:
-    """Tied weights come once. Only the sharded layout tells parameters from buffers."""
+    """Lists a model's weights, tied ones once. Only the sharded layout leaves out buffers."""
     kind = location.kind()
     if kind is None:
         raise FileNotFoundError(
@@ -145,7 +145,7 @@ def _in_safetensors(file: Location, header_bytes: int) -> list[Weight]:
 
 
 def _in_content(content: Any) -> list[Weight]:
-    """Without one of the usual keys, all that is outside optimizers counts, as under Fabric."""
+    """Lists the tensors under the usual key, or else all that are outside optimizers."""
     content = tree.replace(content, lambda x: isinstance(x, nn.Module), lambda _, x: x.state_dict())
     if isinstance(content, Mapping):
         usual = (content[key] for key in WEIGHT_KEYS if isinstance(content.get(key), Mapping))
@@ -163,7 +163,7 @@ def _in_content(content: Any) -> list[Weight]:
 
 
 def _without_tied_head(weights: list[Weight], config: Location) -> list[Weight]:
-    """safetensors cannot share memory, so some Hugging Face models store a tied head twice."""
+    """Drops the second copy of a tied head, which some Hugging Face models store."""
     head = next((weight for weight in weights if weight.name == "lm_head.weight"), None)
     others = [weight for weight in weights if weight is not head]
     if head is None or all(weight.shape != head.shape for weight in others):

@@ -26,7 +26,6 @@ from tests.models import assert_identical
 _WATCHED = (
     "location.py",
     "atomic.py",
-    "leftovers.py",
     "folders.py",
     "sealed.py",
     "single.py",

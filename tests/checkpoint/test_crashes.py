@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint.store import folders, location
+from shardq8.checkpoint.store import atomic, folders
 from shardq8.checkpoint.store.location import Location
 from tests import ranks
 from tests.checkpoint import kills
@@ -163,7 +163,7 @@ def test_a_link_to_another_place_is_written_through(layout, tmp_path):
 
 def test_layouts_replace_each_other_where_names_cannot_be_swapped(tmp_path):
     run = sharded_run(1)
-    with mock.patch.object(location, "_exchange", return_value=False):
+    with mock.patch.object(atomic, "_exchange", return_value=False):
         for layout in ("single", "sharded", "single"):
             shardq8.save(tmp_path / "ckpt", *run, layout, layout)
             assert shardq8.load(tmp_path / "ckpt", *run) == layout

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import shardq8
-from shardq8.checkpoint.store import atomic, location
+from shardq8.checkpoint.store import atomic
 from tests import ranks
 from tests.checkpoint import s3
 from tests.checkpoint.common import sharded_run
@@ -24,8 +24,8 @@ def _bytes_in(folder):
 
 
 def _before_publishing(action):
-    publish = location.publish
-    return mock.patch.object(location, "publish", lambda *places: (action(), publish(*places)))
+    publish = atomic.publish
+    return mock.patch.object(atomic, "publish", lambda *places: (action(), publish(*places)))
 
 
 def _before_committing_an_upload(action):

@@ -41,7 +41,7 @@ def _interrupted(place, action):
         caller = frame.f_back.f_code.co_filename if frame.f_back else ""
         is_local = event == "c_call" and function.__name__ in {*_BY_NAME, "flock"}
         is_remote = event == "call" and "fsspec" in frame.f_code.co_filename
-        if is_local or (is_remote and caller.endswith("checkpoint/location.py")):
+        if is_local or (is_remote and "/checkpoint/store/" in caller):
             if len(operations) == place:
                 action()
             operations.append(function)

@@ -27,15 +27,15 @@ _READ_BYTES = 1 << 22
 
 class Verified(NamedTuple):
     checksum: int | None
-    """Of the whole file, or of its records' checksums. None if it carries none."""
+    """The checksum of the whole file, or of its records' checksums, if it has either."""
     version: int | None
-    """None without a seal."""
+    """The format version in the seal, if there is one."""
     plain: bool
     """Whether it is a zip archive whose records take no more memory than they take on disk."""
 
 
 class _Sealer:
-    """Holds back the archive's last two bytes, which are the length of its comment."""
+    """A file that checksums what torch writes, and holds back the length of the zip comment."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._held = file, b""
@@ -72,7 +72,7 @@ class _Sealer:
 
 
 def write(content: Any, file: IO[bytes]) -> int:
-    """Returns the checksum."""
+    """Saves as torch.save does, adds the seal, and returns the checksum."""
     sealer: Any = _Sealer(file)
     torch.save(content, sealer)
     return sealer.seal()
@@ -80,6 +80,7 @@ def write(content: Any, file: IO[bytes]) -> int:
 
 @contextlib.contextmanager
 def blaming(location: object) -> Iterator[None]:
+    """Adds the file's name to a CheckpointError that the block raises."""
     try:
         yield
     except CheckpointError as error:
@@ -95,7 +96,7 @@ def blaming(location: object) -> Iterator[None]:
 
 
 def checksum(file: IO[bytes], size: int) -> int:
-    """Of the first `size` bytes."""
+    """Returns the CRC-32 of the file's first `size` bytes."""
     file.seek(0)
     crc, buffer = 0, memoryview(bytearray(min(size, _READ_BYTES)))
     for offset in range(0, size, _READ_BYTES):

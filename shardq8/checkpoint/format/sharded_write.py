@@ -16,23 +16,23 @@ import torch
 from torch import Tensor, nn
 
 from shardq8 import _rowmajor
-from shardq8.checkpoint import leftovers, tree
+from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import manifest, safetensors, sealed, single
 from shardq8.checkpoint.format.manifest import File, Manifest, Piece, Stored
-from shardq8.checkpoint.store import atomic, folders, location
+from shardq8.checkpoint.store import atomic, folders
 from shardq8.checkpoint.store.location import Location
 from shardq8.comm.group import Group
-from shardq8.optim.state.saved import TensorShard
+from shardq8.optim.state.saved import TensorShard, is_shard
 
 
 @dataclass(frozen=True)
-class _Part:
-    """Elements `start` to `stop` of a tensor, which `source` holds from element `first` on."""
+class _Slice:
+    """Elements `start` to `stop` of a whole tensor. `held` begins at its element `first`."""
 
     key: str
     start: int
     stop: int
-    source: Tensor
+    held: Tensor
     first: int
 
     @property
@@ -40,39 +40,39 @@ class _Part:
         return f"{self.key}@{self.start}"
 
     def values(self) -> Tensor:
-        return _rowmajor.read(self.source.detach(), self.start - self.first, self.stop - self.first)
+        return _rowmajor.read(self.held.detach(), self.start - self.first, self.stop - self.first)
 
 
 @dataclass(frozen=True)
-class Job:
+class Plan:
     """What one rank has to write."""
 
-    parts: list[_Part]
+    slices: list[_Slice]
     tensors: dict[str, Stored]
-    """Still without their pieces."""
+    """The manifest's records, whose pieces are added once they are written."""
     rest: Any
     rest_crc32: int | None = None
     """Set once `rest` has been turned into bytes."""
 
-    def snapshot(self) -> "Job":
-        """A copy on the host, which training cannot change."""
-        parts = [
-            dataclasses.replace(part, source=part.values().to("cpu", copy=True), first=part.start)
-            for part in self.parts
+    def snapshot(self) -> "Plan":
+        """Returns a copy on the host, which training cannot change."""
+        slices = [
+            dataclasses.replace(each, held=each.values().to("cpu", copy=True), first=each.start)
+            for each in self.slices
         ]
         rest = io.BytesIO()
         crc32 = sealed.write(self.rest, rest)
         # Not getbuffer(): Python 3.12.1 crashes when it collects such a view in a failed save.
-        return Job(parts, self.tensors, rest.getvalue(), crc32)
+        return Plan(slices, self.tensors, rest.getvalue(), crc32)
 
 
-def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
-    """Rank 0's `content` counts. The others add their shares, and their part of the weights."""
+def make_plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Plan:
+    """Divides rank 0's `content`: each rank writes its shards, and 1/N of the `replicated`."""
     numbers = {_identity(t): number for number, t in enumerate(replicated) if _is_storable(t)}
     tensors: dict[str, Stored] = {}
     weights: dict[int, str] = {}
     states: dict[tree.Path, str] = {}
-    shares: dict[int, str] = {}
+    shards: dict[int, str] = {}
 
     def describe(path: tree.Path, values: Tensor, shape: list[int], kind: str) -> str:
         key = "/".join(map(str, path))
@@ -82,14 +82,14 @@ def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
         return key
 
     def is_spread(node: object) -> bool:
-        return single.is_shard(node) or (_is_storable(node) and _identity(node) in numbers)
+        return is_shard(node) or (_is_storable(node) and _identity(node) in numbers)
 
     def mark(path: tree.Path, node: TensorShard | Tensor) -> dict[str, str]:
         if isinstance(node, TensorShard):
-            if id(node) not in shares:
+            if id(node) not in shards:
                 shape, kind = list(node.shape or [node.total]), "weight" if node.shape else "state"
-                states[path] = shares[id(node)] = describe(path, node.values, shape, kind)
-            return {manifest.MARKER: shares[id(node)]}
+                states[path] = shards[id(node)] = describe(path, node.values, shape, kind)
+            return {manifest.MARKER: shards[id(node)]}
         number = numbers[_identity(node)]
         if number not in weights:  # tied weights are stored once
             weights[number] = describe(path, node, list(node.shape), "weight")
@@ -98,19 +98,19 @@ def plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Job:
     rest = tree.replace(content, is_spread, mark) if group.rank == 0 else None
     weights, states = group.rank_zeros((weights, states))
 
-    parts = []
-    for path, share in tree.find(content, single.is_shard).items():
+    slices = []
+    for path, shard in tree.find(content, is_shard).items():
         if path in states:
-            stop = share.start + share.values.numel()
-            parts += _cut(states[path], share.values, share.start, share.start, stop)
+            stop = shard.start + shard.values.numel()
+            slices += _cut(states[path], shard.values, shard.start, shard.start, stop)
     total = sum(replicated[number].nbytes for number in weights)
     edges = [total * rank // group.size for rank in (group.rank, group.rank + 1)]
     for number, key in weights.items():
         weight = replicated[number]
         start, stop = (min(max(edge, 0), weight.nbytes) // weight.itemsize for edge in edges)
-        parts += _cut(key, weight, 0, start, stop)
+        slices += _cut(key, weight, 0, start, stop)
         edges = [edge - weight.nbytes for edge in edges]
-    return Job(parts, tensors, rest)
+    return Plan(slices, tensors, rest)
 
 
 def _is_storable(node: Any) -> bool:
@@ -123,15 +123,18 @@ def _identity(tensor: Any) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _cut(key: str, source: Tensor, first: int, start: int, stop: int) -> list[_Part]:
-    spans = _rowmajor.spans(start, stop, manifest.MOST_PIECE_BYTES // source.itemsize)
-    return [_Part(key, begin, end, source, first) for begin, end in spans]
+def _cut(key: str, held: Tensor, first: int, start: int, stop: int) -> list[_Slice]:
+    spans = _rowmajor.spans(start, stop, manifest.MOST_PIECE_BYTES // held.itemsize)
+    return [_Slice(key, begin, end, held, first) for begin, end in spans]
 
 
-def write(job: Job, target: Location, group: Group) -> None:
+def write(plan: Plan, target: Location, group: Group) -> None:
     with contextlib.ExitStack() as claims:
         with group.together():
-            draft = _begin(target, claims) if group.rank == 0 else None
+            draft = None
+            if group.rank == 0:
+                in_place = folders.writes_in_place(target)
+                draft = folders.claim_folder(target, folders.MANIFEST, in_place, claims)
         path, tag = group.rank_zeros(draft and (draft.target.parent.path, draft.tag))
         folder = Location(target.fs, path)
         own, rest = f"rank-{group.rank:05d}-{tag}.safetensors", f"rest-{tag}.pt"
@@ -139,13 +142,13 @@ def write(job: Job, target: Location, group: Group) -> None:
             with group.together():
                 if folder.is_local and group.rank:  # it may have a disk of its own, as found below
                     folder.make_folder()
-                receipt = _write_parts(job.parts, folder, own, group.rank)
-                rest_file = _write_rest(job, folder, rest) if group.rank == 0 else None
+                receipt = _write_slices(plan.slices, folder, own, group.rank)
+                rest_file = _write_rest(plan, folder, rest) if group.rank == 0 else None
             receipts = group.collect(receipt)
             with group.together():
                 if draft and rest_file:
                     _require_visible([file for file, _ in receipts], draft)
-                    contents = _assemble(job, rest_file, receipts)
+                    contents = _assemble(plan, rest_file, receipts)
         except OSError:
             # Rank 0 removes only what it sees. After a lost connection it may yet commit this file.
             with contextlib.suppress(OSError):
@@ -157,49 +160,30 @@ def write(job: Job, target: Location, group: Group) -> None:
                     file.write(contents)
                 draft.publish()
                 if folder != target:
-                    location.publish(folder, target)
+                    atomic.publish(folder, target)
 
 
-def _begin(target: Location, claims: contextlib.ExitStack) -> atomic.Draft:
-    """Returns the draft of the manifest. What is not needed any more goes when `claims` closes."""
-    target.refresh()
-    target.require_bucket()
-    folder = target
-    in_place = folders.writes_in_place(target)
-    (target if in_place else target.parent).make_folder()
-    leftovers.clear_around(target)
-    if not in_place:
-        folder = claims.enter_context(atomic.claiming(target)).spare
-        folder.make_folder()
-    elif target.parent.path:
-        # After a kill this tells saves to other names to look inside. The parent may be read-only.
-        with contextlib.suppress(OSError):
-            claims.enter_context(atomic.claiming(target))
-    claims.callback(leftovers.clear_inside, target)
-    return claims.enter_context(atomic.claiming(folder / folders.MANIFEST))
-
-
-def _write_parts(
-    parts: list[_Part], folder: Location, name: str, rank: int
+def _write_slices(
+    slices: list[_Slice], folder: Location, name: str, rank: int
 ) -> tuple[File, list[tuple[str, Piece]]]:
     entries = [
-        safetensors.Entry(p.name, p.source.dtype, [p.stop - p.start], p.values) for p in parts
+        safetensors.Entry(p.name, p.held.dtype, [p.stop - p.start], p.values) for p in slices
     ]
     with (folder / name).create() as file:
         written = safetensors.write(entries, file)
-    folder.sync_folder()
+    folder.sync()
     pieces = [
-        (p.key, Piece(p.start, p.stop - p.start, rank, *written.entries[p.name])) for p in parts
+        (p.key, Piece(p.start, p.stop - p.start, rank, *written.entries[p.name])) for p in slices
     ]
     return File(name, written.size, written.header_size, written.header_crc32), pieces
 
 
-def _write_rest(job: Job, folder: Location, name: str) -> File:
+def _write_rest(plan: Plan, folder: Location, name: str) -> File:
     with (folder / name).create() as file:
-        if (crc32 := job.rest_crc32) is None:
-            crc32 = sealed.write(job.rest, file)
+        if (crc32 := plan.rest_crc32) is None:
+            crc32 = sealed.write(plan.rest, file)
         else:
-            file.write(job.rest)
+            file.write(plan.rest)
     return File(name, (folder / name).size(), 0, crc32)
 
 
@@ -215,12 +199,12 @@ def _require_visible(files: list[File], draft: atomic.Draft) -> None:
             )
 
 
-def _assemble(job: Job, rest: File, receipts: list[Any]) -> bytes:
-    tensors = {key: dataclasses.replace(stored, pieces=[]) for key, stored in job.tensors.items()}
+def _assemble(plan: Plan, rest: File, receipts: list[Any]) -> bytes:
+    tensors = {key: dataclasses.replace(stored, pieces=[]) for key, stored in plan.tensors.items()}
     for _, pieces in receipts:
         for key, piece in pieces:
             tensors[key].pieces.append(piece)
     for key, stored in tensors.items():
-        runs = ((piece.start, piece.count) for piece in stored.pieces)
-        single.require_covered(repr(key), math.prod(stored.shape), runs)
+        ranges = ((piece.start, piece.count) for piece in stored.pieces)
+        single.require_covered(repr(key), math.prod(stored.shape), ranges)
     return Manifest(rest, [file for file, _ in receipts], tensors).to_bytes()

@@ -1,9 +1,13 @@
-"""Which folders are ours to overwrite or remove. A user's own files are never deleted."""
+"""Prepares, clears and removes a checkpoint's path. A user's own files are never deleted."""
 
+import contextlib
+import functools
 import os
 import re
+from collections.abc import Iterator
+from typing import IO
 
-from shardq8.checkpoint.store import atomic, location
+from shardq8.checkpoint.store import atomic
 from shardq8.checkpoint.store.location import Location
 from shardq8.errors import CheckpointError
 
@@ -13,7 +17,7 @@ SIGNATURE = b'{"format":"shardq8"'
 
 
 def tag_of(name: str) -> str | None:
-    """What the files of one sharded save have in common. None for any other name."""
+    """Returns the random tag that the files of one save share, or None for any other name."""
     found = _DATA_FILE.fullmatch(name)
     return (found[1] or found[2]) if found else None
 
@@ -23,7 +27,7 @@ def is_data_file(name: str) -> bool:
 
 
 def committed_tags(folder: Location) -> set[str]:
-    """Those in the manifest. It is only searched, since parsing a large one takes seconds."""
+    """Searches the manifest for tags, since parsing a large one takes seconds."""
     folder.refresh()
     try:
         text = (folder / MANIFEST).read()
@@ -44,7 +48,7 @@ def _own_names(folder: Location, names: list[str]) -> list[str]:
 
 
 def is_part(file: Location) -> bool:
-    """Whether it is one of a sharded checkpoint's files."""
+    """Says whether this is one of a sharded checkpoint's files."""
     manifest = file.parent / MANIFEST
     ours = file.name == MANIFEST or is_data_file(file.name)
     return ours and manifest.is_file() and _is_signed(manifest)
@@ -73,7 +77,7 @@ def _require_ordinary(target: Location) -> None:
 
 
 def require_replaceable(target: Location) -> None:
-    """For putting a file or a link where there may be a folder."""
+    """Raises unless a file or a link can take the target's place without harm."""
     _require_ordinary(target)
     if target.is_link() or not target.is_folder():
         return
@@ -85,7 +89,9 @@ def require_replaceable(target: Location) -> None:
 
 
 def writes_in_place(target: Location) -> bool:
-    """For a sharded save. Otherwise it is written beside the target, and moved there."""
+    """Says whether a sharded save can go into the target, or must be moved there when whole."""
+    target.refresh()
+    target.require_bucket()
     _require_ordinary(target)
     if target.is_link() or not target.is_folder():
         if not target.is_local and target.is_file():
@@ -119,7 +125,81 @@ def link(source: Location, target: Location) -> None:
     require_replaceable(target)
     target.parent.make_folder()
     with atomic.claiming(target) as draft:
-        # The way leads from where the link really lies, which may be behind another link.
+        # A relative link starts from its real folder, which may be behind another link.
         start, end = (os.path.realpath(each.parent.path) for each in (target, source))
         os.symlink(os.path.relpath(os.path.join(end, source.name), start), draft.spare.path)
-        location.publish(draft.spare, target)
+        atomic.publish(draft.spare, target)
+
+
+def clear_around(target: Location) -> None:
+    """Removes what killed saves left in the target, beside it and in its neighbours.
+
+    Other jobs may be saving there meanwhile. What cannot be removed is left for the next save.
+    """
+    clear_inside(target, saving=True)
+    with contextlib.suppress(OSError):
+        for claim, its_target in atomic.abandoned(target.parent, target.name):
+            # Until then the claim is what tells later saves to look inside.
+            atomic.abort_stale_uploads(target.parent, functools.partial(atomic.is_claim_for, claim))
+            if its_target is None or clear_inside(its_target):
+                with contextlib.suppress(OSError):
+                    atomic.discard(claim) if claim.is_local else claim.delete()
+        atomic.remove_unclaimed_spares(target.parent)
+
+
+def clear_inside(folder: Location, saving: bool = False) -> bool:
+    """Removes the files that no save needs. Returns whether no save is under way there."""
+    try:
+        if folder.is_link() or not folder.is_folder():
+            return True
+        for claim, _ in atomic.abandoned(folder, MANIFEST if saving else None):
+            atomic.abort_stale_uploads(folder, is_data_file)
+            claim.delete()
+        # In this order. A save claims its tag before it writes, and its manifest is in place
+        # before the claim is gone. So a tag that is in neither place will never be needed.
+        tags = {name: tag for name in folder.names() if (tag := tag_of(name))}
+        claimed = atomic.claimed_tags(folder)
+        needed = claimed | committed_tags(folder)
+        folder.delete_files([name for name, tag in tags.items() if tag not in needed])
+    except OSError:
+        return False
+    return not claimed
+
+
+@contextlib.contextmanager
+def replacing_with_file(target: Location) -> Iterator[IO[bytes]]:
+    """Yields a file to write, which takes the target's place if the block succeeds."""
+    target.parent.make_folder()
+    require_replaceable(target)
+    clear_around(target)
+    with atomic.claiming(target) as draft:
+        if target.is_on_s3:
+            with atomic.uploading(target) as file:
+                yield file
+            return
+        with draft.create() as file:
+            draft.take_permissions()
+            yield file
+        draft.publish()
+
+
+def claim_folder(
+    target: Location, last_file: str, in_place: bool, claims: contextlib.ExitStack
+) -> atomic.Draft:
+    """Begins a save of several files, and returns the draft of the one that completes it.
+
+    Unless it writes `in_place`, the draft lies in a hidden folder, which the caller publishes.
+    The files that are no longer needed go when `claims` closes.
+    """
+    folder = target
+    (target if in_place else target.parent).make_folder()
+    clear_around(target)
+    if not in_place:
+        folder = claims.enter_context(atomic.claiming(target)).spare
+        folder.make_folder()
+    elif target.parent.path:
+        # After a kill this tells saves to other names to look inside. The parent may be read-only.
+        with contextlib.suppress(OSError):
+            claims.enter_context(atomic.claiming(target))
+    claims.callback(clear_inside, target)
+    return claims.enter_context(atomic.claiming(folder / last_file))

@@ -1,18 +1,16 @@
-"""Files and folders on any fsspec file system, and ways to change them in one step.
+"""A file or folder on any fsspec file system.
 
 Local paths go to the operating system directly. fsspec would expand `*` and `[` in a name, and
 cannot sync to disk.
 """
 
 import contextlib
-import ctypes
 import errno
 import glob
 import os
 import pathlib
 import posixpath
 import re
-import secrets
 import shutil
 import stat
 from collections.abc import Iterator
@@ -25,12 +23,11 @@ from fsspec.implementations.local import LocalFileSystem
 from shardq8._text import printable
 
 PathLike = str | os.PathLike[str]
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _URL = re.compile(r"[^/]*://")  # also a chain, such as simplecache::s3://
 
 
 def _absolute(path: str) -> str:
-    """`..` leads out of where a link points, and not out of the folder that holds the link."""
+    """Resolves `..` as the system does: from where a link points, not from where it lies."""
     parts = pathlib.PurePath(path).parts
     if ".." not in parts:
         return os.path.abspath(path)
@@ -52,7 +49,7 @@ class Location:
 
     @classmethod
     def of(cls, path: PathLike) -> "Location":
-        """A local path means what it does to `open`, except that `~` is the home folder."""
+        """Takes a URL, or a local path as `open` reads it, except that `~` is the home folder."""
         text = os.fsdecode(path)
         if not text:
             raise ValueError("The checkpoint's path is empty.")
@@ -97,7 +94,10 @@ class Location:
         return Location(self.fs, os.path.realpath(self.path)) if self.is_link() else self
 
     def destination(self) -> "Location":
-        """Where a save goes: through a link, unless that names a neighbour, as `last.ckpt` does."""
+        """Returns where a save to this path goes.
+
+        It follows a link, unless that points within its own folder, as `last.ckpt` does.
+        """
         real = self.resolved()
         if real != self and pathlib.Path(real.path).is_relative_to(
             os.path.realpath(self.parent.path)
@@ -106,7 +106,7 @@ class Location:
         return real
 
     def kind(self) -> str | None:
-        """ "file", "directory" or None. Unlike fsspec's `isfile`, it hides no refused login."""
+        """Returns "file", "directory" or None. Unlike in fsspec, a refused login raises."""
         try:
             if self.is_local:
                 kinds = {stat.S_IFDIR: "directory", stat.S_IFREG: "file"}
@@ -116,7 +116,7 @@ class Location:
             return None
 
     def is_special(self) -> bool:
-        """Whether it is a device, a pipe or a socket."""
+        """Says whether the path is a device, a pipe or a socket."""
         return self.is_local and os.path.exists(self.path) and self.kind() is None
 
     def is_file(self) -> bool:
@@ -126,7 +126,7 @@ class Location:
         return os.path.isdir(self.path) if self.is_local else self.kind() == "directory"
 
     def version(self) -> object:
-        """It changes when the file is replaced, and is None if there is no file."""
+        """Returns a value that changes when the file is replaced, or None if there is no file."""
         try:
             if not self.is_local:
                 self.refresh()
@@ -166,7 +166,7 @@ class Location:
             return file.read(-1 if stop is None else stop - start)
 
     def require_bucket(self) -> bool:
-        """Raises if the path is in a bucket that does not exist. False if we may not ask."""
+        """Raises if the path's bucket does not exist. Returns whether the login may check that."""
         bucket = self.path.partition("/")[0]  # empty where paths start at a root
         try:
             if bucket and Location(self.fs, bucket).kind() is None:
@@ -190,7 +190,7 @@ class Location:
 
     @contextlib.contextmanager
     def create(self, descriptor: int | None = None) -> Iterator[IO[bytes]]:
-        """A new file, or the empty one open as `descriptor`. It is on disk when the block ends."""
+        """Opens a new file, or the empty one behind `descriptor`, and syncs it at the end."""
         try:
             with (
                 open(self.path if descriptor is None else os.dup(descriptor), "wb")
@@ -206,7 +206,8 @@ class Location:
                 error.filename = self.path
             raise
 
-    def sync_folder(self) -> None:
+    def sync(self) -> None:
+        """Flushes a local file, or the list of names in a local folder, to disk."""
         if self.is_local:
             with contextlib.suppress(OSError):  # some file systems cannot, and do not need to
                 descriptor = os.open(self.path, os.O_RDONLY)
@@ -216,7 +217,7 @@ class Location:
                     os.close(descriptor)
 
     def delete_files(self, names: list[str]) -> None:
-        """Of this folder. An object store takes a thousand in one request."""
+        """Removes files of this folder, on an object store a thousand in one request."""
         paths = [(self / name).path for name in names]
         if paths and not self.is_local and not glob.has_magic(self.path):
             self.fs.rm(paths)
@@ -236,54 +237,3 @@ class Location:
                 for name in self.names():
                     (self / name).delete()
                 self.fs.rmdir(self.path)
-
-
-def publish(draft: Location, target: Location) -> None:
-    """Puts a finished file, folder or link in the place of whatever the target is.
-
-    The old target may be left under the draft's name.
-    """
-    if not target.is_local:
-        if glob.has_magic(draft.path + target.path):
-            target.fs.cp_file(draft.path, target.path)
-            draft.delete()
-        else:
-            target.fs.mv(draft.path, target.path)
-        return
-    folders = [each.is_folder() and not each.is_link() for each in (draft, target)]
-    if not os.path.lexists(target.path) or not any(folders):
-        try:
-            os.replace(draft.path, target.path)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EISDIR, errno.ENOTDIR):
-                raise
-            raise FileExistsError(
-                f"Cannot save to {target}: another job has just saved there. Save again, or give "
-                "each job a path of its own."
-            ) from error
-        target.parent.sync_folder()
-        return
-    if not _exchange(draft.path, target.path):
-        # Between these renames the old checkpoint is whole, under a name that says so.
-        old = f"{target.path}.previous-{secrets.token_hex(4)}"
-        os.rename(target.path, old)
-        try:
-            os.rename(draft.path, target.path)
-        except OSError:
-            os.rename(old, target.path)
-            raise
-        os.rename(old, draft.path)
-    target.parent.sync_folder()
-
-
-def _exchange(first: str, second: str) -> bool:
-    """Swaps two names atomically, where the system can."""
-    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if rename is None:
-        return False
-    if rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
-        return True
-    code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-        return False
-    raise OSError(code, os.strerror(code), second)

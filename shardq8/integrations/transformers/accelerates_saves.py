@@ -45,7 +45,7 @@ def finish(target: Path, group: Group, leads_node: bool) -> None:
                     final = target / path.relative_to(ready)
                     final.parent.mkdir(parents=True, exist_ok=True)
                     path.replace(final)
-                folder.at(target).sync_folder()
+                folder.at(target).sync()
                 folder.at(ready).delete()
 
 

@@ -1,6 +1,6 @@
-"""An optimizer's file: the state dict that the library would save, but gathered and sealed.
+"""Writes and loads an optimizer's file in the folder of a Trainer or an Accelerator.
 
-Each function is a collective.
+It holds what the library would save, but from all ranks and with a checksum. All ranks must call.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 from shardq8.checkpoint import reading, restoring, save
 from shardq8.comm.group import Group
-from shardq8.integrations.transformers import folder
+from shardq8.integrations.transformers import saves
 
 
 def bare(optimizer: Any) -> Any:
@@ -23,13 +23,13 @@ def bare(optimizer: Any) -> Any:
 
 def write(optimizer: Any, path: Path, group: Group) -> None:
     with group.together():
-        shares = save.optimizer_state(bare(optimizer), group, replicated=True)
-    save.write(shares, folder.at(path).path, group, "single")
+        shards = save.optimizer_state(bare(optimizer), group, replicated=True)
+    save.write(shards, saves.at(path).path, group, "single")
 
 
 @contextlib.contextmanager
 def loading(optimizer: Any, path: Path, group: Group, weights_only: bool = True) -> Iterator[None]:
     """Checks the file at once. The optimizer changes only if the block succeeds."""
-    content, location, *_ = reading.read(folder.at(path).path, group, weights_only)
+    content, location, *_ = reading.read(saves.at(path).path, group, weights_only)
     with restoring.restoring(location, group, optimizers=[(bare(optimizer), content)]):
         yield

@@ -1,1 +1,1 @@
-"""One parameter: its record, its state, and that state as it is saved."""
+"""One parameter's optimizer state: as a step holds it, as users see it, and as it was saved."""

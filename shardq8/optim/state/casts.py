@@ -16,7 +16,7 @@ _CONVERT_FIRST = "Call shardq8.convert(optimizer) before optimizer.load_state_di
 
 
 def holds(container: torch.dtype, dtype: torch.dtype) -> bool:
-    """Whether every value of `dtype` survives a cast to `container`."""
+    """Says whether every value of `dtype` survives a cast to `container`."""
     if container == dtype or not container.is_floating_point:
         return container == dtype
     if dtype.is_floating_point:
@@ -26,7 +26,7 @@ def holds(container: torch.dtype, dtype: torch.dtype) -> bool:
 
 
 def cast_back(values: Tensor | Deferred, field: Field) -> Tensor:
-    """Floats may have lost precision. Codes, and the integer scales, must have lost nothing."""
+    """Restores a field's dtype. Floats may have been rounded, but integers must be intact."""
     if not isinstance(values, Tensor):
         values = read(values, slice(0, values.numel()))
     if field.dtype.is_floating_point and values.is_floating_point():
@@ -42,7 +42,7 @@ def cast_back(values: Tensor | Deferred, field: Field) -> Tensor:
 
 
 def went_through_torch(entry: Mapping[str, Any]) -> bool:
-    """torch.optim's loader copies a string as it would a list, which gives a generator's repr."""
+    """Says whether torch.optim loaded this entry: it turns strings into a generator's repr."""
     return str(entry.get("codec")).startswith("<generator object")
 
 

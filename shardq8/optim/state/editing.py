@@ -1,4 +1,4 @@
-"""This process's part of a parameter's state in torch's form, and changes to it."""
+"""Reads and changes this rank's shard of a parameter's state, in the form that torch uses."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _CHUNK = 1 << 18
 
 
 def local_view(shard: Shard, whole: Tensor) -> Tensor:
-    """Of one value per weight, those that the placement's run counts in."""
+    """Returns the elements of a parameter-shaped tensor that match this rank's local tensor."""
     return (
         dtensor.local(whole) if dtensor.is_dtensor(whole) else dtensor.box(shard.param).take(whole)
     )
@@ -27,7 +27,7 @@ def local_view(shard: Shard, whole: Tensor) -> Tensor:
 def read_into(
     wholes: Mapping[str, Tensor], shard: Shard, codec: Codec, stored: Mapping[str, Any]
 ) -> None:
-    """Fills this process's part of tensors that have the parameter's shape and torch's names."""
+    """Fills this rank's shard of tensors that have the parameter's shape and torch's names."""
     for begin, _, _, shown in _chunks(shard, codec, stored):
         for name, values in zip(shard.rule.torch_names, shown, strict=True):
             # A sum over the ranks would turn -0 into 0, so one process does too.
@@ -37,7 +37,7 @@ def read_into(
 def write_from(
     wholes: Mapping[str, Tensor], shard: Shard, codec: Codec, stored: Mapping[str, Any]
 ) -> None:
-    """The way back, in place, for any of the names. A block with no change keeps its bits."""
+    """Encodes any of torch's moments into `stored`. A block with no change keeps its bits."""
     rule, start, origin = shard.rule, shard.placement.start, shard.placement.origin(shard.param)
     given = {name: local_view(shard, whole.detach()) for name, whole in wholes.items()}
     for begin, end, slots, shown in _chunks(shard, codec, stored):
@@ -46,9 +46,8 @@ def write_from(
             for name, old in zip(rule.torch_names, shown, strict=True)
         ]
         pairs = zip(edited, shown, strict=True)
-        changed = torch.stack([~new.isclose(old, 0, 0, equal_nan=True) for new, old in pairs]).any(
-            0
-        )
+        same = torch.stack([new.isclose(old, 0, 0, equal_nan=True) for new, old in pairs])
+        changed = ~same.all(0)
         pairs = zip(rule.from_torch(edited), slots, strict=True)
         slots = [new.where(changed, old) for new, old in pairs]
         slots = slots if codec == FP32 else consistent(rule, slots)
@@ -63,7 +62,7 @@ def write_from(
 def _chunks(
     shard: Shard, codec: Codec, stored: Mapping[str, Any]
 ) -> Iterator[tuple[int, int, list[Tensor], Sequence[Tensor]]]:
-    """A range of elements, its slots, and the same as torch would hold them."""
+    """Yields ranges of elements, each with its decoded slots in our form and in torch's."""
     rule, place = shard.rule, shard.placement
     saved = Saved(rule, codec, stored, 0, first=place.start)
     for begin, end in _rowmajor.spans(place.start, place.stop, _CHUNK) if rule.slots else ():

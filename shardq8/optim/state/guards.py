@@ -1,4 +1,4 @@
-"""Stored tensors and keys as users get them, where taking them for torch's would go wrong."""
+"""Tensors and keys that raise where user code would mistake our state for torch.optim's."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -17,12 +17,12 @@ _COPIES = {"clone", "copy_", "cpu", "cuda", "detach", "equal", "to", "zero_", "z
 
 
 class Guarded(Tensor):
-    """It shares the stored tensor's memory, and refuses some operations."""
+    """A view of a stored tensor that refuses some operations."""
 
     reason: ClassVar[str]
     in_loop = False
     rows: int | None = None
-    """The parameter's first size, where a search by its shape would find nothing."""
+    """The parameter's first dimension, if no tensor of the state has the parameter's shape."""
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -35,7 +35,7 @@ class Guarded(Tensor):
         return self.shape if dim is None else self.shape[dim]
 
     def is_floating_point(self) -> bool:
-        """A loop that picks floats would pass over the codes, and change some of the scales."""
+        """Raises in a loop over the state, which would skip the codes but change the scales."""
         if self.in_loop and not self.dtype.is_floating_point:
             raise RuntimeError(f"shardq8 keeps these moments as integer codes. {ADVICE}")
         return self.dtype.is_floating_point
@@ -60,7 +60,7 @@ class Guarded(Tensor):
 
 
 class _Length(int):
-    """Of a flat tensor. Looking for a moment by its parameter's shape would find nothing."""
+    """A flat tensor's length, which raises if code looks for a moment by its parameter's shape."""
 
     _rows: int
 
@@ -84,7 +84,7 @@ class _Length(int):
 
 
 class Key(str):
-    """A key from a loop over the state. Looking for a moment in that way would find nothing."""
+    """A key from a loop over the state, which raises if compared with an encoded moment's name."""
 
     _hidden: Sequence[str]
 
@@ -119,7 +119,7 @@ def unguarded(value: Any) -> Any:
 
 
 class OwnPart(Guarded):
-    """One rank's part of an fp32 moment, which goes by torch's name for the whole."""
+    """One rank's shard of an fp32 moment, stored under torch's name for the whole."""
 
     reason = "This tensor holds only a flat part of the parameter's state"
 

@@ -1,4 +1,4 @@
-"""Makes a parameter's state fit for a step, from a checkpoint or from whatever its dict holds."""
+"""Builds the state that a step works on, from a checkpoint or from whatever a dict holds."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,16 +16,16 @@ from shardq8.rules import Rule
 
 
 def restored(shard: Shard, saved: Saved, others: Mapping[str, Any]) -> ParamState:
-    """This process's part of what was saved, in the parameter's codec."""
-    run = shard.placement.start, shard.placement.stop, shard.state_device
-    stored = saved.restore(shard.codec, *run)
+    """Returns this rank's shard of what was saved, in the parameter's codec."""
+    where = shard.placement.start, shard.placement.stop, shard.state_device
+    stored = saved.restore(shard.codec, *where)
     if shard.corrected:
-        stored[CORRECTION.name] = saved.corrections(*run)
+        stored[CORRECTION.name] = saved.corrections(*where)
     return _state(shard, shard.codec, {**stored, **others})
 
 
 def usable(shard: Shard, held: Mapping[str, Any]) -> ParamState:
-    """The state for a step: created, moved to its device or re-encoded, as need be."""
+    """Returns the state for a step, which it creates, moves or re-encodes as need be."""
     start, stop, device = shard.placement.start, shard.placement.stop, shard.state_device
     count = shard.placement.local(shard.param).numel()
     if start < stop and any(edge % shard.codec.block and edge < count for edge in (start, stop)):
@@ -41,7 +41,7 @@ def usable(shard: Shard, held: Mapping[str, Any]) -> ParamState:
 
 
 def settled(shard: Shard, held: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`held`, or a copy in our form if other code has assigned to it in torch's."""
+    """Returns the state in our form, also where other code has assigned moments in torch's."""
     rule, stored = shard.rule, stored_in(held)
     if isinstance(stored.get("codec"), str) and "shape" in stored:
         # ZeroRedundancyOptimizer loads by putting a saved entry here as it is.
@@ -67,7 +67,7 @@ def _is_assigned(shard: Shard, codec: Codec | None, values: object) -> bool:
 def _with_assigned(
     shard: Shard, codec: Codec | None, stored: dict[str, Any], assigned: dict[str, Tensor]
 ) -> ParamState:
-    """DeepSpeed's universal loader assigns all of the moments, and users any of them."""
+    """Encodes assigned moments: DeepSpeed's universal loader assigns all, and users any."""
     rule, device = shard.rule, shard.state_device
     count = shard.placement.stop - shard.placement.start
     if all(slot.signed for slot in rule.slots):  # torch counts no steps for these
@@ -89,7 +89,7 @@ def _with_assigned(
 
 
 def _state(shard: Shard, codec: Codec, stored: Mapping[str, Any]) -> ParamState:
-    # Not by this rank's run: what users may do must not depend on the rank.
+    # Not by the size of this rank's shard: what users may do must not depend on the rank.
     is_whole = shard.placement.owners is ALONE
     return ParamState(stored, shard.rule, codec, shard.param.shape, is_whole, shard.offloaded_from)
 

@@ -1,6 +1,6 @@
 """State in pinned host memory, which a GPU's kernel reads and writes over the bus.
 
-Pinned memory has the same address on the host and on every GPU, so nothing is staged. But torch
+Pinned memory has the same address on the host and on every GPU, so nothing is copied. But torch
 does not know that a kernel is using it. The host must wait before it reads, changes or frees it.
 """
 
@@ -20,7 +20,7 @@ def pinned(values: Tensor, gpu: torch.device) -> Tensor:
 
 
 def wait_for(gpu: torch.device | None) -> None:
-    """For all of its streams, since the step may have run on any."""
+    """Waits for all of the GPU's streams, since the step may have run on any."""
     if gpu is not None:
         torch.cuda.synchronize(gpu)
 

@@ -41,7 +41,7 @@ class ParamState(dict[str, Any]):
         )
 
     def become(self, other: "ParamState") -> None:
-        """In place, since a user may hold this dict."""
+        """Takes another state's content in place, since a user may hold this dict."""
         self.clear()
         super().update(stored_in(other))
         vars(self).update(vars(other))
@@ -60,7 +60,7 @@ class ParamState(dict[str, Any]):
         return shown
 
     def __setitem__(self, key: str, value: Any) -> None:
-        """Any other value under one of torch's names is encoded before the next step or save."""
+        """Stores a value. A moment in torch's form is encoded before the next step or save."""
         key, value = guards.unguarded(key), guards.unguarded(value)
         if self._is_fp32_moment(key, value) and value.shape == self._shape:
             value = value.view(-1) if value.is_contiguous() else value
@@ -105,7 +105,7 @@ class ParamState(dict[str, Any]):
         return dict, (stored_in(self),)
 
     def _placed(self, key: str, value: Any) -> Any:
-        """Lightning assigns every tensor anew, on the GPU, where there may be no room."""
+        """Keeps offloaded state on the host, although Lightning moves each tensor to the GPU."""
         if key == noise.KEY and isinstance(value, Tensor):
             return value.cpu()  # the host reads it
         if self.offloaded_from is None or type(value) is not Tensor:
@@ -119,7 +119,7 @@ class ParamState(dict[str, Any]):
         return any(key == field.name for field in self.codec.fields(self.rule))
 
     def _is_encoded(self, key: object) -> bool:
-        """Whether it is torch's name for state that is here under other names."""
+        """Says whether this is torch's name for state that is here under other names."""
         if guards.unguarded(key) not in self.rule.torch_names or super().__contains__(key):
             return False
         slot = self.rule.slots[self.rule.torch_names.index(str(key))]
@@ -147,20 +147,20 @@ class ParamState(dict[str, Any]):
 
 
 def stored_in(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A plain dict that the host may read, also where a user has copied ours with its guards."""
+    """Returns the stored tensors in a plain dict, without guards and safe to read on the host."""
     if isinstance(state, ParamState):
         offload.wait_for(state.offloaded_from)
     return for_kernels(state)
 
 
 def for_kernels(state: Mapping[str, Any]) -> dict[str, Any]:
-    """As `stored_in`, without waiting for the kernels that are writing offloaded state."""
+    """Does as `stored_in`, but does not wait for kernels that are writing offloaded state."""
     items = dict.items(state) if isinstance(state, ParamState) else state.items()
     return {guards.unguarded(key): guards.unguarded(value) for key, value in items}
 
 
 def codec_of(rule: Rule, state: Mapping[str, Any]) -> Codec | None:
-    """The one on record. Where other code has rewritten the dict, any that fits its tensors."""
+    """Returns the state's codec, or any that fits its tensors if other code has rewritten it."""
     recorded, stored = [state.codec] if isinstance(state, ParamState) else [], stored_in(state)
     for codec in (*recorded, *codecs_for(rule)) if rule.slots else [FP32]:
         if all(getattr(stored.get(f.name), "dtype", None) == f.dtype for f in codec.fields(rule)):
@@ -169,7 +169,7 @@ def codec_of(rule: Rule, state: Mapping[str, Any]) -> Codec | None:
 
 
 def others_in(rule: Rule, state: Mapping[str, Any]) -> dict[str, Any]:
-    """What other code keeps there, as Lookahead keeps its slow weights."""
+    """Returns what other code keeps in the state, as Lookahead keeps its slow weights."""
     moments = [*_MAY_REST, *rule.torch_names, *(slot.name for slot in rule.slots)]
     ours = {"step", CORRECTION.name, lattice4.CODES}
     ours |= {name + end for name in moments for end in _SUFFIXES}
@@ -177,7 +177,7 @@ def others_in(rule: Rule, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_unstarted(rule: Rule, state: Mapping[str, object]) -> bool:
-    """Also true of SGD's state when its momentum has just risen from 0."""
+    """Says whether it has no moments yet, as also when SGD's momentum has just risen from 0."""
     ours = stored_in(state).keys() - others_in(rule, state).keys()
     return not ours or (bool(rule.slots) and ours <= {"step", CORRECTION.name})
 

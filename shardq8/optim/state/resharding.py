@@ -1,9 +1,8 @@
-"""The saved state of a DTensor parameter, in a form that torch.distributed.checkpoint can reshard.
+"""Reads the saved state of a DTensor parameter into shards that may be cut differently.
 
-DCP keeps one rank's copy of anything but a DTensor, and needs global shapes that do not depend on
-the number of ranks. Codes are therefore DTensors placed like their parameter. The scales of all
-shards are joined into a DTensor as long as the whole parameter's would be. Shards that end inside a
-block make a few more than that, which follow the codec's name as JSON, together with the cuts.
+Each shard counts its blocks from its own first element, so shards that end inside a block make more
+scales than the whole parameter would. The entry's `codec` then has a record after the name: the
+cuts and the extra scales, as JSON. So the tensors' shapes never depend on the number of ranks.
 """
 
 import json
@@ -27,40 +26,15 @@ _CHUNK = 1 << 16
 
 
 def carrier(field: Field) -> torch.dtype:
-    """Neither gloo nor NCCL takes int16, so its bits travel as another type."""
+    """Returns the dtype in which a field's bits travel: neither gloo nor NCCL takes int16."""
     return torch.bfloat16 if field.dtype == torch.int16 else field.dtype
 
 
-def write(
-    param: Tensor, state: Mapping[str, Tensor], codec: Codec, fields: Sequence[Field]
-) -> dict[str, Any]:
-    """A collective over the parameter's shards."""
-    spread, box = dtensor.Spread.of(param), dtensor.box(param)
-    corners = spread.gather(box.offsets if math.prod(box.sizes) else [0] * param.dim())
-    grid = Grid(list(zip(*corners, strict=True)), param.shape, codec.block)
-    entry: dict[str, Any] = {"step": state["step"].clone()}
-    more = {}
-    for field in fields:
-        own = state[field.name].to(param.device).view(carrier(field))
-        if field.covers == 1:
-            entry[field.name] = dtensor.shaped_like(param, own)
-            continue
-        first, scales = grid.first_block(box), own.new_zeros(grid.blocks)
-        assert first is not None, "the shards of a DTensor form a grid"
-        scales[first : first + len(own)] = own
-        scales = spread.reduce(scales.view(torch.uint8)).view(own.dtype)
-        length = field.length(param.numel())
-        entry[field.name] = spread.scatter(scales[:length])
-        more[field.name] = scales[length:].view(field.dtype).tolist()
-    # Not under a key of its own: DCP would keep its template's where a checkpoint has none.
-    return {"codec": f"{codec.name} {json.dumps({'cuts': grid.cuts, 'more': more})}", **entry}
-
-
-def narrow(saved: Saved, engine: str, shape: tuple[int, ...], param: Tensor | None) -> Saved:
-    """What was saved for this rank's part of `param`, whatever the shards were then."""
+def narrow(saved: Saved, record: str, shape: tuple[int, ...], param: Tensor | None) -> Saved:
+    """Returns what was saved for this rank's shard of `param`, however it was cut then."""
     assert saved.codec is not None
     fields = fields_in(saved.tensors, saved.codec, saved.rule)
-    grid, more = _parse(engine, shape, saved.codec, fields)
+    grid, more = parse_cuts(record, shape, saved.codec, fields)
     box = Box.whole(shape) if param is None else dtensor.box(param)
     first, tensors = grid.first_block(box), {}
     for field in fields:
@@ -86,17 +60,19 @@ def narrow(saved: Saved, engine: str, shape: tuple[int, ...], param: Tensor | No
     tensors = {name: values.to(device) for name, values in tensors.items()}
     if first is not None or all(field.covers == 1 for field in fields):
         return Saved(saved.rule, saved.codec, tensors, saved.step)
-    recut = _Recut(saved.rule, None, tensors, saved.step, source=saved.codec, grid=grid, box=box)
+    recut = _Recut(
+        saved.rule, None, tensors, saved.step, saved_codec=saved.codec, grid=grid, box=box
+    )
     recut.exact = param is not None  # a whole has mixed blocks, whichever rank comes to own them
     return recut
 
 
-def _parse(
-    engine: str, shape: tuple[int, ...], codec: Codec, fields: Sequence[Field]
+def parse_cuts(
+    record: str, shape: tuple[int, ...], codec: Codec, fields: Sequence[Field]
 ) -> tuple[Grid, dict[str, Tensor]]:
     scales = [field for field in fields if field.covers > 1]
     try:
-        found = json.loads(engine) if engine else {"cuts": [[]] * len(shape), "more": {}}
+        found = json.loads(record) if record else {"cuts": [[]] * len(shape), "more": {}}
         if any(type(cut) is not int for cuts in found["cuts"] for cut in cuts):
             raise ValueError("a cut is not an integer")
         grid, more = Grid(found["cuts"], shape, codec.block), {}
@@ -111,7 +87,7 @@ def _parse(
 
 
 def foreign_part(entry: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
-    """torch.optim's entry, with this rank's part of each moment."""
+    """Returns an entry of torch.optim's with only this rank's shard of each moment."""
     part = dict(entry)
     for name, values in entry.items():
         if name == "step" or values is None or isinstance(values, int | float):
@@ -129,16 +105,16 @@ def foreign_part(entry: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
 
 @dataclass(kw_only=True)
 class _Recut(Saved):
-    """The codes of a box, and all scales, from blocks that began elsewhere."""
+    """Saved state whose blocks began at other elements than this rank's now do."""
 
-    source: Codec
+    saved_codec: Codec
     grid: Grid
     box: Box
     exact: bool = True
     """Whether all that was restored kept its bytes."""
 
     def _places(self, start: int, stop: int) -> Tensor:
-        device = read(self.tensors[self.source.fields(self.rule)[0].name], slice(0, 0)).device
+        device = read(self.tensors[self.saved_codec.fields(self.rule)[0].name], slice(0, 0)).device
         return self.grid.places(self.box, torch.arange(start, stop, device=device))
 
     def _scales(self, field: Field, blocks: Tensor) -> Tensor:
@@ -146,16 +122,16 @@ class _Recut(Saved):
         return scales[blocks.to(scales.device)].to(blocks.device)
 
     def decode(self, start: int, stop: int) -> list[Tensor]:
-        places, size = self._places(start, stop), self.source.block
+        places, size = self._places(start, stop), self.saved_codec.block
         blocks, rows = (places // size).unique(return_inverse=True)
         places, stored = rows * size + places % size, {}
-        for field in self.source.fields(self.rule):
+        for field in self.saved_codec.fields(self.rule):
             if field.covers == 1:
                 stored[field.name] = field.zeros(len(blocks) * size, places.device)
                 stored[field.name][places] = read(self.tensors[field.name], slice(start, stop))
             else:
                 stored[field.name] = self._scales(field, blocks)
-        return [values[places] for values in self.source.decode(self.rule, stored)]
+        return [values[places] for values in self.saved_codec.decode(self.rule, stored)]
 
     def restore(
         self, codec: Codec, start: int, stop: int, device: torch.device
@@ -163,20 +139,20 @@ class _Recut(Saved):
         state = codec.zeros(self.rule, stop - start, device)
         for begin, end in _rowmajor.spans(start, stop, _CHUNK):
             chunk = codec.encode(self.rule, self._consistent(begin, end), begin, self.step)
-            if codec == self.source:
+            if codec == self.saved_codec:
                 self._keep_unmixed_blocks(chunk, begin, end)
             for field in codec.fields(self.rule):
                 state[field.name][field.entries(begin - start, end - start)] = chunk[field.name]
         return {"step": torch.tensor(self.step, dtype=torch.int64, device=device), **state}
 
     def _keep_unmixed_blocks(self, chunk: dict[str, Tensor], start: int, stop: int) -> None:
-        """A block that lies within one saved block keeps its codes and that block's scale."""
-        size = self.source.block
+        """Keeps the codes and the scale of each block that lies within one saved block."""
+        size = self.saved_codec.block
         blocks = self._places(start, stop) // size
         rows = torch.cat([blocks, blocks[-1:].expand(-len(blocks) % size)]).view(-1, size)
         unmixed = (rows == rows[:, :1]).all(dim=1)
         self.exact &= bool(unmixed.all())
-        for field in self.source.fields(self.rule):
+        for field in self.saved_codec.fields(self.rule):
             if field.covers == 1:
                 old = read(self.tensors[field.name], slice(start, stop))
                 keep = unmixed.repeat_interleave(size)[: stop - start]
@@ -185,6 +161,6 @@ class _Recut(Saved):
             chunk[field.name] = old.where(keep, chunk[field.name])
 
     def recoded_from(self, codec: Codec) -> str | None:
-        if codec != self.source:
-            return self.source.name
+        if codec != self.saved_codec:
+            return self.saved_codec.name
         return None if self.exact else "other shards"

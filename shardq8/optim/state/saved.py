@@ -1,8 +1,9 @@
-"""One parameter's state as it was saved, and the way from there to any codec and run."""
+"""One parameter's state as it was saved, and how it is restored into any codec and shard."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -27,12 +28,29 @@ class TensorShard:
     start: int
     total: int
     shape: tuple[int, ...] | None = None
-    """Only a weight has one."""
+    """The whole tensor's shape, if it is a weight. Optimizer state is saved flat."""
 
     def divided(self, replica: int, replicas: int) -> "TensorShard":
-        """A checkpoint holds one copy, so the ranks that hold the same share each save a part."""
+        """Returns the fraction that one of several ranks with this same shard is to save."""
         start, stop = (len(self.values) * (replica + end) // replicas for end in (0, 1))
         return replace(self, values=self.values[start:stop], start=self.start + start)
+
+
+def is_shard(node: object) -> bool:
+    return isinstance(node, TensorShard)
+
+
+@dataclass(frozen=True)
+class CodecRecord:
+    """Stands in for an entry's `codec`, of which this rank knows only its own extra scales."""
+
+    name: str
+    cuts: list[list[int]]
+    more: dict[str, list[Any]]
+
+    def joined(self, everyones: Sequence[Mapping[str, list[Any]]]) -> str:
+        more = {name: [x for each in everyones for x in each[name]] for name in self.more}
+        return f"{self.name} {json.dumps({'cuts': self.cuts, 'more': more})}"
 
 
 @runtime_checkable
@@ -59,7 +77,7 @@ class Saved:
 
     rule: Rule
     codec: Codec | None
-    """None in a subclass that decodes a format of its own."""
+    """It is None in a subclass that decodes a format of its own."""
     tensors: Mapping[str, Tensor | Deferred]
     step: int
     first: int = 0
@@ -67,7 +85,7 @@ class Saved:
     """Whether its floats were stored in a narrower type, where second moments can vanish."""
 
     def decode(self, start: int, stop: int) -> list[Tensor]:
-        """fp32 state for a range, which may start anywhere."""
+        """Returns fp32 state for a range of elements, which may start anywhere."""
         assert self.codec is not None
         skipped = start % self.codec.block
         begin, end = start - skipped - self.first, stop - self.first
@@ -80,7 +98,7 @@ class Saved:
     def restore(
         self, codec: Codec, start: int, stop: int, device: torch.device
     ) -> dict[str, Tensor]:
-        """New tensors for a run. They hold the saved bytes, if the codec is the same."""
+        """Returns new state for a range, which has the saved bytes if the codec is the same."""
         state = codec.zeros(self.rule, stop - start, device)
         fields = codec.fields(self.rule)
         for begin, end in _rowmajor.spans(start, stop, _CHUNK):
@@ -94,7 +112,7 @@ class Saved:
         return {"step": torch.tensor(self.step, dtype=torch.int64, device=device), **state}
 
     def recoded_from(self, codec: Codec) -> str | None:
-        """After `restore`: what the state was, unless it has kept its bytes."""
+        """Names the form from which `restore` had to re-encode, or is None if it did not."""
         if self.rounded:
             return "rounded floats"
         if self.codec == codec:
@@ -102,7 +120,7 @@ class Saved:
         return self.codec.name if self.codec else "another layout"
 
     def corrections(self, start: int, stop: int, device: torch.device) -> Tensor:
-        """A new tensor for a run. It is zero if none were saved."""
+        """Returns the master weights' corrections for a range, or zeros if none were saved."""
         values = CORRECTION.zeros(stop - start, device)
         if (saved := self.tensors.get(CORRECTION.name)) is not None:
             for begin, end in _rowmajor.spans(start, stop, _CHUNK):
@@ -115,7 +133,7 @@ class Saved:
 
 
 def consistent(rule: Rule, state: Sequence[Tensor]) -> list[Tensor]:
-    """Where a second moment is zero, a ratio to it would be huge, and spoil its block's scale."""
+    """Zeroes first moments whose second is zero: their ratio would spoil the block's scale."""
     return [
         values if slot.relative_to is None else values.where(state[slot.relative_to] != 0, 0.0)
         for slot, values in zip(rule.slots, state, strict=True)

@@ -1,4 +1,4 @@
-"""A parameter's entry in our state dict, which docs/format.md specifies."""
+"""Reads a parameter's entry in our state dict, which docs/format.md specifies."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,11 +8,8 @@ from torch import Tensor
 
 from shardq8.codecs import CODECS
 from shardq8.errors import CheckpointError
-from shardq8.optim.placement import dtensor
-from shardq8.optim.shard import Shard
-from shardq8.optim.state import casts, resharding, row_entry
-from shardq8.optim.state.param_state import codec_of, others_in, stored_in
-from shardq8.optim.state.saved import Deferred, Saved, TensorShard, fields_in
+from shardq8.optim.state import casts, resharding
+from shardq8.optim.state.saved import Deferred, Saved, fields_in
 from shardq8.rules import Rule
 
 FORMAT_VERSION = 1
@@ -20,38 +17,7 @@ HEADER = "shardq8"
 OTHERS = "others"
 # torch.distributed.checkpoint fills in a state dict of ours, and may leave what it does not find.
 # This prefix of `codec` shows that it did, in the same way on every rank.
-_BLANK = "blank "
-# torch's SGD and Muon start afresh where this key is missing, and fail on anything but a tensor.
-# The value has no leaves, so torch.distributed.checkpoint does not look for it in older files.
-_MOMENTUM = "momentum_buffer"
-_NOT_FOR_TORCH = "torch.optim cannot read this: use shardq8.export_state_dict"
-
-
-def write_entry(
-    shard: Shard, state: Mapping[str, Tensor], as_shards: bool, blank: bool
-) -> dict[str, Any]:
-    param, codec = shard.param, codec_of(shard.rule, state)
-    if codec is None:
-        raise RuntimeError(f"The state of {shard.label} does not fit its param group.")
-    state = stored_in(state)
-    fields = fields_in(state, codec, shard.rule)
-    if as_shards and dtensor.is_stage_3(param):
-        entry = row_entry.write(param, state, codec, fields)
-    elif dtensor.is_dtensor(param):
-        entry = resharding.write(param, state, codec, fields)
-    else:
-        entry = {"codec": codec.name, "step": state["step"]}
-        for field in fields:
-            start, total = field.length(shard.placement.start), field.length(param.numel())
-            values = state[field.name]
-            entry[field.name] = TensorShard(values, start, total) if as_shards else values
-    if blank:
-        entry["codec"] = _BLANK + entry["codec"]
-    elif shard.rule.torch_names == [_MOMENTUM]:
-        entry.setdefault(_MOMENTUM, {_NOT_FOR_TORCH: {}})
-    if others := others_in(shard.rule, state):
-        entry[OTHERS] = others
-    return {"name": shard.name, "shape": list(param.shape), **entry}
+BLANK = "blank "
 
 
 def check_version(version: object) -> None:
@@ -69,7 +35,7 @@ def is_ours(entry: Mapping[str, Any]) -> bool:
 
 
 def is_blank(entry: Mapping[str, Any]) -> bool:
-    return str(entry.get("codec")).startswith(_BLANK)
+    return str(entry.get("codec")).startswith(BLANK)
 
 
 def read_entry(
@@ -79,8 +45,8 @@ def read_entry(
     count: int,
     sharded: Tensor | None = None,
 ) -> Saved:
-    """The whole parameter's state, or that of `sharded`'s local shard."""
-    name, _, engine = str(entry["codec"]).removeprefix(_BLANK).partition(" ")
+    """Checks an entry, and returns all of its state, or that of this rank's `sharded`."""
+    name, _, record = str(entry["codec"]).removeprefix(BLANK).partition(" ")
     codec = CODECS.get(name)
     if codec is None:
         raise CheckpointError(
@@ -96,7 +62,7 @@ def read_entry(
             raise CheckpointError(
                 f"{field.name} should hold {field.length(count)} values, but holds {values.numel()}"
             )
-        if values.dtype != (carrier := resharding.carrier(field) if engine else field.dtype):
+        if values.dtype != (carrier := resharding.carrier(field) if record else field.dtype):
             if carrier != field.dtype:  # a cast of bits that only look like floats
                 raise CheckpointError(f"{field.name} was cast to {values.dtype}, which ruins it")
             tensors[field.name] = casts.cast_back(values, field)
@@ -109,8 +75,8 @@ def read_entry(
             "them so when it loads another optimizer's state. Load that state into the optimizer "
             "that saved it, and then call shardq8.convert"
         )
-    if engine or sharded is not None:
-        saved = resharding.narrow(saved, engine, shape, sharded)
+    if record or sharded is not None:
+        saved = resharding.narrow(saved, record, shape, sharded)
     return replace(saved, rounded=rounded)
 
 
