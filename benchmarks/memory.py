@@ -17,7 +17,7 @@ import shardq8
 from benchmarks import measure
 from benchmarks.sharding import OURS, fully_sharded, stack, torch_in_backward
 from shardq8._text import format_table
-from shardq8.cli.formulas import FORMULAS, STATE_BYTES
+from shardq8.cli.estimate import FORMULAS, STATE_BYTES
 from tests import ranks
 
 WIDTH = 512

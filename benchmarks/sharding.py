@@ -19,7 +19,7 @@ import shardq8
 from benchmarks import measure
 from benchmarks.flags import writable
 from shardq8._text import format_table
-from shardq8.cli.formulas import FORMULAS, STATE_BYTES
+from shardq8.cli.estimate import FORMULAS, STATE_BYTES
 from tests import ranks
 
 WIDTH = 1024

@@ -1,10 +1,9 @@
 """The memory that each setting takes for one model, and which setting to choose."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from shardq8.cli import formulas
 from shardq8.parallel.buckets import bytes_on_gpu
 
 HEADROOM = 0.1
@@ -12,6 +11,33 @@ HEADROOM = 0.1
 MOST_RANKS = 1 << 16
 GATHERED = 1 / 8
 """The weights and gradients that stage 3 holds whole: four blocks' worth, in a model of 32."""
+STATE_BYTES = {"lattice": 2 + 4 / 128, "lattice4": 1 + 4 / 32}
+"""The bytes of state for each parameter, by codec."""
+
+# A rank's peak under AdamW, without activations, which benchmarks/memory.py checks. It is in
+# bytes per parameter, from a weight's bytes w, our state's bytes s and the number of ranks n.
+FORMULAS: dict[str, Callable[[float, float, int], float]] = {
+    # torch keeps both moments in the weights' dtype.
+    "DDP": lambda w, s, n: 4 * w,
+    # It sets each gradient to None, but DDP keeps the buckets that held them.
+    "DDP, in backward": lambda w, s, n: 4 * w,
+    "stage 1": lambda w, s, n: 2 * w + s / n,
+    "stage 2": lambda w, s, n: w + (w + s) / n,
+    "stage 2, in backward": lambda w, s, n: w + s / n,
+    "stage 3": lambda w, s, n: (2 * w + s) / n,
+    "FSDP2": lambda w, s, n: (2 * w + s) / n,
+    # DeepSpeed's temporary copies were fitted to measurements on 1 and 2 ranks.
+    "ZeRO-1": lambda w, s, n: max(2 * w + (4 + s) / n, w + (12 + s) / n),
+    "ZeRO-2": lambda w, s, n: w + (12 + s) / n,
+    "ZeRO-3": lambda w, s, n: ((12 if w == 4 else 14) + s) / n,
+}
+
+
+def buckets_in_flight(method: str, ranks: int) -> int:
+    """Counts the buckets that a GPU holds beyond the formula. Stage 1 needs them to gather."""
+    if method == "stage 1":
+        return 2 if ranks > 1 else 0
+    return 4 if method.startswith("stage 2") else 0
 
 
 class Job(NamedTuple):
@@ -34,7 +60,7 @@ class Job(NamedTuple):
 
 class Setting(NamedTuple):
     method: str
-    """How the job is sharded, as a key of `formulas.FORMULAS`."""
+    """How the job is sharded, as a key of `FORMULAS`."""
     codec: str = "lattice"
     offload: bool = False
 
@@ -55,9 +81,9 @@ class Setting(NamedTuple):
         return _OPTIONS[self.method] | codec | ({"offload": True} if self.offload else {})
 
     def device_bytes(self, job: Job) -> int:
-        state = 0 if self.offload else formulas.STATE_BYTES[self.codec]
-        each = formulas.FORMULAS[self.method](job.weight_bytes / job.parameters, state, job.ranks)
-        in_flight = formulas.buckets_in_flight(self.method, job.ranks) * job.bucket_bytes
+        state = 0 if self.offload else STATE_BYTES[self.codec]
+        each = FORMULAS[self.method](job.weight_bytes / job.parameters, state, job.ranks)
+        in_flight = buckets_in_flight(self.method, job.ranks) * job.bucket_bytes
         copies = 2 * job.parameters
         if self.method == "stage 3" and job.ranks > 1:
             in_flight += round(GATHERED * job.weight_bytes)
@@ -67,7 +93,7 @@ class Setting(NamedTuple):
         return round(each * job.parameters) + in_flight + job.largest_bytes
 
     def host_bytes(self, job: Job) -> int:
-        state = formulas.STATE_BYTES[self.codec] if self.offload else 0
+        state = STATE_BYTES[self.codec] if self.offload else 0
         return round(state * job.parameters / job.ranks)
 
     def suits(self, job: Job) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 
 import shardq8
 from benchmarks import measure, spikes
-from shardq8.cli import formulas, main
+from shardq8.cli import estimate, main
 from shardq8.codecs import CODECS
 from tests import programs
 from tests.checkpoint.common import needs_trust
@@ -108,14 +108,14 @@ def test_fp16_never_steps_in_backward_and_a_huge_model_is_told_to_use_bf16(plan,
     assert plan("70B", "--dtype=bf16", f"--ranks={ranks}")["strategy"]
 
 
-@pytest.mark.parametrize("codec", sorted(formulas.STATE_BYTES.keys() & CODECS.keys()))
+@pytest.mark.parametrize("codec", sorted(estimate.STATE_BYTES.keys() & CODECS.keys()))
 def test_the_size_of_state_is_that_of_a_real_optimizer(codec):
     param = nn.Parameter(torch.ones(8192))
     param.grad = torch.ones(8192)
     optimizer = shardq8.AdamW8bit([param], codec=codec, backend="reference")
     optimizer.step()
     size = shardq8.state_size(optimizer)
-    assert (size.bytes - size.steps) / 8192 == formulas.STATE_BYTES[codec]
+    assert (size.bytes - size.steps) / 8192 == estimate.STATE_BYTES[codec]
 
 
 def _tied_model():
