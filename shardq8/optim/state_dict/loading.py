@@ -147,7 +147,7 @@ def _own_ranges(shard: Shard, entry: Mapping[str, Any]) -> dict[str, slice]:
     if not is_rows:
         ranges = {field.name: field.entries(start - start % codec.block, stop) for field in fields}
         return ranges | {CORRECTION.name: slice(start, stop if shard.corrected else start)}
-    grid, _ = resharding._parse(cuts, tuple(param.shape), codec, fields)  # noqa: SLF001
+    grid, _ = resharding.parse_cuts(cuts, tuple(param.shape), codec, fields)
     ranges, first_block = {}, grid.first_block(dtensor.box(param))
     for field in fields:
         first = shard.placement.origin(param) if field.covers == 1 else first_block
