@@ -1,3 +1,0 @@
-from shardq8.optim.state.saved import CodecRecord
-
-PartOfCodec = CodecRecord
