@@ -17,7 +17,7 @@ def shard(target: _Target, /, stage: int = Config.stage, **ddp_options: Any) -> 
     """Makes a Trainer or an Accelerator train with sharded 8-bit state. Call it on every rank.
 
     The optimizer is built as it would be without this call, and is then converted in place.
-    In a Trainer's FSDP2 or DeepSpeed mode that engine does the sharding, and only `codec`,
+    In a Trainer's FSDP2 or DeepSpeed mode that library does the sharding, and only `codec`,
     `fp32_state` and the optimizers' other options apply.
 
     Args:

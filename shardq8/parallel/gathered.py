@@ -58,7 +58,7 @@ def gathered(module: _Module) -> Iterator[_Module]:
             from shardq8.parallel.fsdp import lending
 
             for engine in at_stage_3:
-                stack.enter_context(lending.without_hooks(engine, inner))
+                stack.enter_context(engine.without_hooks(inner))
             stack.callback((loan := lending.Loan(inner)).give_back, keeps_changes=False)
             loan.lend()
         buffers = {name: _mark(buffer) for name, buffer in inner.named_buffers()}

@@ -17,11 +17,9 @@ from shardq8.checkpoint import undo
 from shardq8.comm.group import Group
 from shardq8.config import Config
 from shardq8.integrations.transformers import (
-    accelerates_saves,
-    folder,
     refusals,
+    saves,
     state_files,
-    subclassing,
 )
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.parallel import setup
@@ -31,7 +29,7 @@ from shardq8.parallel.wrappers import LocalModel, unwrapped
 from shardq8.parallel.zero1.ddp import Stage1Model
 
 _EVERY_PROCESS_SAVES = (
-    "Each holds a part of the optimizer's state, and they write one folder between them. Move the "
+    "Each holds a shard of the optimizer's state, and they write one folder between them. Move the "
     "call out of any block such as `if accelerator.is_main_process:`."
 )
 
@@ -51,8 +49,25 @@ def adapt(accelerator: Any, config: Config) -> None:
     refusals.check_accelerator(accelerator, config)
     _with_its_ddp_options(accelerator, config)
     refusals.check_unprepared(accelerator)
-    subclassing.insert(accelerator, ShardedAccelerator)
+    insert_class(accelerator, ShardedAccelerator)
     accelerator.shardq8 = Sharding(config, ranks_of(accelerator), [])
+
+
+def insert_class(target: object, ours: type) -> None:
+    """Gives an object that the user has constructed the methods of a subclass of ours.
+
+    `ours` comes just before its own base, so a user's overrides run and `super()` finds it.
+    """
+    if not isinstance(target, ours):
+        theirs: type = type(target)
+        target.__class__ = _combined(theirs, ours)
+
+
+@functools.cache
+def _combined(theirs: type, ours: type) -> type:
+    bases = (ours,) if issubclass(ours, theirs) else (theirs, ours)
+    # Model cards and loggers record the class's name.
+    return type(theirs.__name__, bases, {"__module__": theirs.__module__})
 
 
 def ranks_of(accelerator: Any) -> Group:
@@ -71,7 +86,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     shardq8: Sharding
 
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
-        """Models first, since an optimizer is sharded by the buckets of its model."""
+        """Prepares the models first, since an optimizer is sharded by its model's engine."""
         places = [None] * len(args) if device_placement is None else device_placement
         if len(args) < 2 or len(places) != len(args):
             return super().prepare(*args, device_placement=device_placement)
@@ -142,17 +157,17 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             super().backward(loss, **kwargs)
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Accelerate would remove or overwrite an earlier save before it began this one."""
+        """Keeps an earlier save until this one is whole, where Accelerate would remove it first."""
         project, group = self.project_configuration, self.shardq8.group
         group.meet("accelerator.save_state", way_out=_EVERY_PROCESS_SAVES)
         save = functools.partial(self._save_whole, args=args, kwargs=kwargs)
         if project.automatic_checkpoint_naming:
-            with accelerates_saves.numbered(project, group):
+            with saves.numbered(project, group):
                 return save(None)
         if output_dir is None:
             raise ValueError("save_state needs a folder, unless automatic_checkpoint_naming is on.")
         target = Path(output_dir).expanduser()  # as Accelerate's `load_state` does
-        with accelerates_saves.named(target, group, self.is_local_main_process) as draft:
+        with saves.named(target, group, self.is_local_main_process) as draft:
             save(str(draft))
         return target
 
@@ -163,10 +178,10 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         group.everyones(None)  # each rank writes its own random state
         with group.together():
             if self.is_local_main_process:
-                folder.sync(Path(saved))
+                saves.sync(Path(saved))
         # The first optimizer's file comes last, and so marks the save as finished.
         for index, each in reversed(list(enumerate(optimizers))):
-            state_files.write(each, Path(saved, folder.accelerates_optimizer(index)), group)
+            state_files.write(each, Path(saved, saves.accelerates_optimizer(index)), group)
         return saved
 
     def load_state(
@@ -179,15 +194,13 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         group.meet("accelerator.load_state")
         weights_only = (load_kwargs or {}).get("weights_only", True)
         if input_dir is not None:
-            accelerates_saves.finish(
-                Path(input_dir).expanduser(), group, self.is_local_main_process
-            )
+            saves.finish(Path(input_dir).expanduser(), group, self.is_local_main_process)
         elif project.automatic_checkpoint_naming:
-            input_dir = accelerates_saves.newest(project, group)
+            input_dir = saves.newest_numbered(project, group)
 
         def check_optimizers(_models: object, input_dir: str) -> None:
             for index, each in enumerate(optimizers):
-                path = Path(input_dir, folder.accelerates_optimizer(index))
+                path = Path(input_dir, saves.accelerates_optimizer(index))
                 loads.enter_context(state_files.loading(each, path, group, weights_only))
             loads.enter_context(group.together())  # for the files that Accelerate reads next
 
@@ -200,7 +213,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             super().load_state(input_dir, load_kwargs, **kwargs)
 
     def _copies(self) -> list[undo.Undo | undo.AttributesUndo]:
-        """Accelerate loads one file after another, and any of them may turn out not to fit."""
+        """Copies what Accelerate will load into, since any later file may turn out not to fit."""
         schedulers = [each.scheduler for each in transformers_private.prepared_schedulers(self)]
         models = map(undo.Undo, transformers_private.prepared_models(self))
         return [*models, undo.AttributesUndo(*schedulers, self.scaler)]

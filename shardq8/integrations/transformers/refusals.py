@@ -1,4 +1,4 @@
-"""What cannot work with sharded state, found before anything is changed."""
+"""Refuses what cannot work under a Trainer or an Accelerator, before anything is changed."""
 
 from typing import Any
 
@@ -69,14 +69,14 @@ def check_unprepared(accelerator: Any) -> None:
         )
 
 
-def check_engine(trainer: Any, config: Config) -> None:
-    """Of a Trainer in its FSDP or DeepSpeed mode."""
+def check_fsdp_or_deepspeed(trainer: Any, config: Config) -> None:
+    """Checks a Trainer in its FSDP or DeepSpeed mode."""
     state = trainer.accelerator.state
-    engine = "DeepSpeed" if trainer.is_deepspeed_enabled else "FSDP"
+    library = "DeepSpeed" if trainer.is_deepspeed_enabled else "FSDP"
     if unused := [name for name in (*config.chosen, *config.ddp_options) if name != "fp32_state"]:
         raise ValueError(
-            f"{engine} does the sharding in this Trainer, so shardq8 cannot apply "
-            f"{' or '.join(unused)}. Leave that out, or turn {engine} off."
+            f"{library} does the sharding in this Trainer, so shardq8 cannot apply "
+            f"{' or '.join(unused)}. Leave that out, or turn {library} off."
         )
     if trainer.is_deepspeed_enabled:
         if "optimizer" in state.deepspeed_plugin.deepspeed_config:

@@ -17,12 +17,10 @@ from shardq8.config import Config
 from shardq8.errors import CheckpointError
 from shardq8.integrations.transformers import (
     accelerator,
-    engines,
-    folder,
+    converting,
     refusals,
+    saves,
     state_files,
-    subclassing,
-    trainers_saves,
 )
 from shardq8.optim.optimizer import Optimizer8bit
 
@@ -38,14 +36,14 @@ def adapt(trainer: Any, config: Config) -> None:
         )
     require_trainer_internals(Trainer)
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        refusals.check_engine(trainer, config)
-        subclassing.insert(trainer, EngineTrainer)
+        refusals.check_fsdp_or_deepspeed(trainer, config)
+        accelerator.insert_class(trainer, ConvertingTrainer)
     else:
         refusals.check_trainer(trainer, config)
         if (size := trainer.args.ddp_bucket_cap_mb) is not None:  # Accelerate drops one of 25
             config = config.with_ddp_options({"bucket_cap_mb": size, **config.ddp_options})
         accelerator.adapt(trainer.accelerator, config)
-        subclassing.insert(trainer, ShardedTrainer)
+        accelerator.insert_class(trainer, ShardedTrainer)
     trainer.shardq8 = config
 
 
@@ -63,7 +61,7 @@ class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
         group.meet("trainer.train")
         with group.together():
             if self.args.should_save:
-                trainers_saves.settle(output_dir)
+                saves.settle(output_dir)
         if resume_from_checkpoint:
             with group.together():
                 found = _to_resume(resume_from_checkpoint, output_dir) if group.rank == 0 else None
@@ -72,7 +70,7 @@ class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer gives a class in `optimizer_cls_and_kwargs` nothing but the weight decay."""
+        """Passes the learning rate to `optimizer_cls_and_kwargs`, which the Trainer does not."""
         given = self.optimizer_cls_and_kwargs
         if given and isinstance(cls := given[0], type) and _takes_lr(cls):
             settings = {"lr": self.args.learning_rate}
@@ -91,7 +89,7 @@ class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
         group.meet("The Trainer's save", way_out=_EVERY_RANK_SHOULD_SAVE)
         with group.together():
             if self.args.should_save:
-                trainers_saves.make_way(checkpoint)
+                saves.make_way(checkpoint)
         # This turns the Trainer's own rotation off.
         self._hidden_limit, self.args.save_total_limit = limit, None
         try:
@@ -100,13 +98,13 @@ class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
             self._hidden_limit, self.args.save_total_limit = None, limit
         with group.together():
             if self.args.should_save:
-                folder.sync(checkpoint)
-                trainers_saves.settle(checkpoint.parent)
+                saves.sync(checkpoint)
+                saves.settle(checkpoint.parent)
                 if limit is not None and limit > 0:
-                    trainers_saves.rotate(checkpoint, limit, self.state.best_model_checkpoint)
+                    saves.rotate(checkpoint, limit, self.state.best_model_checkpoint)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """It saves the arguments too, which must be the user's."""
+        """Shows the user's `save_total_limit` again, since the arguments are saved too."""
         limit = self.args.save_total_limit
         self.args.save_total_limit = self._hidden_limit or limit
         try:
@@ -117,21 +115,21 @@ class _Common(TrainerInternals, Trainer):  # type: ignore[misc]
     def _before_last_file(self, checkpoint: Path) -> None:
         self._ranks.everyones(None)  # each rank writes its own random state
         if self.args.should_save:
-            folder.sync(checkpoint)
+            saves.sync(checkpoint)
 
 
 def _takes_lr(cls: type) -> bool:
-    """Another library's optimizer may mean something else by it, as Prodigy does."""
+    """Whether `lr` is an ordinary learning rate to this class. To Prodigy, say, it is not."""
     return issubclass(cls, Optimizer8bit) or cls in vars(optim).values()
 
 
 def _to_resume(choice: Any, output_dir: Path) -> str:
-    """The folder's name."""
+    """Returns the name of the folder to resume from, and refuses one that is unfinished."""
     if choice is True:
-        return trainers_saves.newest(output_dir).name
-    if Path(choice).is_dir() and not trainers_saves.is_finished(Path(choice)):
+        return saves.newest_checkpoint(output_dir).name
+    if Path(choice).is_dir() and not saves.is_finished(Path(choice)):
         raise CheckpointError(
-            f"Cannot resume from {printable(choice)}: it has no whole {folder.TRAINER_STATE}, so "
+            f"Cannot resume from {printable(choice)}: it has no whole {saves.TRAINER_STATE}, so "
             "it is no checkpoint or its save did not finish. resume_from_checkpoint=True takes the "
             "newest finished one."
         )
@@ -139,7 +137,7 @@ def _to_resume(choice: Any, output_dir: Path) -> str:
 
 
 class ShardedTrainer(_Common):
-    """In place of DDP. Its Accelerator shards, and its checkpoints hold the state of all ranks."""
+    """A Trainer whose Accelerator shards, and whose checkpoints hold the state of all ranks."""
 
     _before_resuming: list[undo.Undo]
 
@@ -156,7 +154,7 @@ class ShardedTrainer(_Common):
 
     @contextlib.contextmanager
     def _around_run(self) -> Iterator[None]:
-        """Between runs the model has no hooks of ours, so anything else can train it."""
+        """Releases the model after each run, so that anything else can train it next."""
         if not isinstance(self.accelerator, accelerator.ShardedAccelerator):
             accelerator.adapt(self.accelerator, self.shardq8)  # each trial of a search has its own
         self.model_wrapped = self.model
@@ -167,14 +165,14 @@ class ShardedTrainer(_Common):
             self.model_wrapped = self.model
 
     def _save_state(self, checkpoint: Path) -> None:
-        state_files.write(self.optimizer, checkpoint / folder.OPTIMIZER, self._ranks)
+        state_files.write(self.optimizer, checkpoint / saves.OPTIMIZER, self._ranks)
         schedule = self.lr_scheduler.state_dict()
-        save.write(schedule, folder.at(checkpoint / folder.SCHEDULER).path, self._ranks, "single")
+        save.write(schedule, saves.at(checkpoint / saves.SCHEDULER).path, self._ranks, "single")
 
     def _load_state(self, checkpoint: Path) -> None:
-        group, paths = self._ranks, (checkpoint / folder.OPTIMIZER, checkpoint / folder.SCHEDULER)
+        group, paths = self._ranks, (checkpoint / saves.OPTIMIZER, checkpoint / saves.SCHEDULER)
         if any(group.everyones(any(path.exists() for path in paths))):
-            schedule = reading.detach(reading.read(folder.at(paths[1]).path, group).content)
+            schedule = reading.detach(reading.read(saves.at(paths[1]).path, group).content)
             with state_files.loading(self.optimizer, paths[0], group):
                 self.lr_scheduler.load_state_dict(schedule)
         elif group.rank == 0:  # as after save_only_model
@@ -184,12 +182,12 @@ class ShardedTrainer(_Common):
         self._before_resuming.clear()
 
 
-class EngineTrainer(_Common):
-    """In the FSDP2 or DeepSpeed mode, where the engine shards and saves the state."""
+class ConvertingTrainer(_Common):
+    """A Trainer in its FSDP2 or DeepSpeed mode, in which that library shards and saves."""
 
     @contextlib.contextmanager
     def _around_run(self) -> Iterator[None]:
-        """Each trial of a hyperparameter search may have a new Accelerator."""
-        subclassing.insert(self.accelerator, engines.EngineAccelerator)
+        """Adapts the Accelerator, of which each trial of a search may have a new one."""
+        accelerator.insert_class(self.accelerator, converting.ConvertingAccelerator)
         self.accelerator.shardq8 = self.shardq8
         yield

@@ -1,10 +1,11 @@
-"""What acts on a sharded tensor itself, and not on its values: `data`, `grad`, hooks and the like.
+"""Handles the functions that act on a sharded tensor as an object: `data`, `grad` and hooks.
 
-A handler that returns NotImplemented leaves its function to the ordinary route.
+A handler that returns NotImplemented leaves its function to operations.py.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,9 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private
 from shardq8.parallel.fsdp import functions, wholes
-from shardq8.parallel.fsdp.replaced import successor
 from shardq8.parallel.fsdp.rows import RowSplit
-from shardq8.parallel.fsdp.tensors import USE_GATHERED, Sharded, owner_of
+from shardq8.parallel.fsdp.tensors import IS_WEIGHT, USE_GATHERED, Sharded, owner_of, successor
+
+_TORCHS_DATA: Any = Tensor.data
 
 
 def rows_of(like: Sharded, value: Any, attribute: str) -> tuple[Tensor, bool]:
@@ -27,8 +29,8 @@ def rows_of(like: Sharded, value: Any, attribute: str) -> tuple[Tensor, bool]:
             f"At stage 3, `{attribute}` must stay a tensor of shape {list(shape)}. To resize a "
             "layer, assign it a new nn.Parameter, or resize it before sharding."
         )
-    if wholes.is_one_ranks(value) and attribute == "data":
-        wholes.refuse_one_ranks_write()
+    if wholes.is_rank_local(value) and attribute == "data":
+        wholes.refuse_rank_local_write()
     value = value.detach()
     if isinstance(value, Sharded) and split.divides_like(RowSplit.of(value)):
         return fsdp_private.rows_in(value), False
@@ -37,24 +39,24 @@ def rows_of(like: Sharded, value: Any, attribute: str) -> tuple[Tensor, bool]:
 
 
 def _set_data(sharded: Sharded, value: Any) -> Any:
-    """It takes other memory, as a plain tensor does, so an earlier `p.data` keeps its values."""
+    """Gives the tensor other memory, as torch does, so an earlier `p.data` keeps its values."""
     owner = owner_of(sharded)
     if owner is not None and owner.stand_in is not None:
         return NotImplemented
-    rows, is_part = rows_of(sharded, value, "data")
+    rows, is_view = rows_of(sharded, value, "data")
     if rows is not fsdp_private.rows_in(sharded):
         if not _is_only_cast(sharded, rows):
             RowSplit.of(sharded).itinerary.note_computation()
         with fsdp_private.bookkeeping():
             if owner is None:
-                fsdp_private.replace_rows(sharded, rows.clone() if is_part else rows)
+                fsdp_private.replace_rows(sharded, rows.clone() if is_view else rows)
             else:
-                owner.move_to(rows, copy=is_part)
+                owner.move_to(rows, copy=is_view)
     return None
 
 
 def _is_only_cast(sharded: Sharded, rows: Tensor) -> bool:
-    """`Module.to` assigns `data` too, and one rank may move its own copy of a model."""
+    """Whether the assignment comes from `Module.to`, which one rank may call by itself."""
     return (rows.dtype, rows.device) != (sharded.dtype, sharded.device)
 
 
@@ -63,9 +65,9 @@ def _set_grad(sharded: Sharded, value: Any) -> None:
     if owner is not None and owner.backward.is_running and owner.replace_shown_grad(value):
         return
     if value is not None:
-        rows, is_part = rows_of(sharded, value, "grad")
+        rows, is_view = rows_of(sharded, value, "grad")
         with fsdp_private.bookkeeping():
-            if is_part or not isinstance(value, Sharded):
+            if is_view or not isinstance(value, Sharded):
                 value = sharded.with_rows(rows.clone(memory_format=torch.contiguous_format))
     fsdp_private.store_grad(sharded, value)
 
@@ -96,7 +98,7 @@ def _refuse_memory(sharded: Sharded, *_: Any, **__: Any) -> Any:
 
 
 def differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs autograd with nothing intercepted, and yet with `__torch_function__` left on."""
+    """Runs `backward` or `grad` with each sharded parameter replaced by its edge in the graph."""
 
     def edge(tensor: Tensor) -> Any:
         tensor = successor(tensor)
@@ -131,3 +133,29 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "__format__": lambda sharded, spec: format(sharded, spec),
     **dict.fromkeys(("data_ptr", "untyped_storage", "storage", "set_", "resize_"), _refuse_memory),
 }
+
+
+class _Data(property):
+    __name__ = "data"  # by which `__torch_function__` knows it
+
+
+def _set_plain_data(tensor: Tensor, value: Any) -> None:
+    value = successor(value)
+    if isinstance(value, Sharded) and not isinstance(successor(tensor), Sharded):
+        if IS_WEIGHT in vars(fsdp_private.rows_in(value)):
+            raise RuntimeError(
+                "At stage 3 a plain tensor cannot share the memory of a sharded weight, and so "
+                "would not follow it. To take a copy, assign `weight.data.clone()`."
+            )
+        value = wholes.plain(cast(Sharded, value.detach()).full_tensor())
+    _TORCHS_DATA.__set__(tensor, value)
+
+
+@functools.cache
+def guard_plain_tensors() -> None:
+    """Lets a plain tensor take a sharded one as its `data`.
+
+    torch's setter asks only the plain side whether it overrides anything. It would take the sharded
+    tensor's empty storage for real, and the next use would crash the process.
+    """
+    Tensor.data = _Data(_TORCHS_DATA.__get__, _set_plain_data)  # type: ignore[assignment]

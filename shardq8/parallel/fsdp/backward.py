@@ -2,36 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardq8._compat import fsdp_private, torch_private
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
-from shardq8.parallel.fsdp.max_norm import MaxNorm
 from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import UNREDUCED
 from shardq8.parallel.fsdp.units import Unit, Weight
-from shardq8.parallel.fsdp.usage import Usage
 from shardq8.parallel.home_stream import HomeStream
 
 
 class Backward:
-    def __init__(self, split: RowSplit, streams: fsdp_private.Streams, gatherer: Gatherer) -> None:
-        self._split, self._streams, self._gatherer = split, streams, gatherer
+    """Autograd calls `take_or_expect` or `receive` with gradients, and `_end` after the pass."""
+
+    def __init__(self, gatherer: Gatherer) -> None:
+        split = gatherer.split
+        self._split, self._streams, self._gatherer = split, split.streams, gatherer
         self._usage = Usage(split)
         self._home = HomeStream()
-        """That of the parameters' nodes, on which all reductions start."""
+        """The stream of the parameters' autograd nodes, on which all reductions start."""
         self._home.move_to_current(None if split.device.type == "cpu" else split.device)
         self.root: Unit | None = None
-        """Its gradients wait for the end, so the ranks may use any of its weights at any time."""
+        """The root unit is reduced last, so each rank may use any of its weights at any time."""
         self.replicated: list[Tensor] = []
-        """The parameters of which every rank holds all."""
+        """The parameters that are not sharded: scalars, and those added after sharding."""
         self.max_norms: list[MaxNorm] = []
         self.syncs = self.forward_synced = True
         self.is_running = False
-        """It stays true after a pass that raised, until `recover`."""
+        """Whether a pass has begun and not ended. After one that raised, `recover` ends it."""
         self._with_unreduced: set[Unit] = set()
         self._used_replicated: set[Tensor] = set()
         self._passes: set[int] = set()
@@ -42,7 +44,7 @@ class Backward:
         self._had_no_grad: set[Weight] = set()
 
     def begin(self) -> None:
-        """Every hook calls it, since none is sure to be the first."""
+        """Notes that a pass is running. Every hook calls this, since any may be the first."""
         if (number := torch_private.backward_id()) not in self._passes and number != -1:
             if not self._passes:
                 self._split.may_be_written = True
@@ -53,10 +55,10 @@ class Backward:
     def take_or_expect(
         self, unit: Unit, indices: Sequence[int], grads: Sequence[Tensor | None]
     ) -> bool:
-        """Returns whether it took the gradients of one call, which autograd then need not pass on.
+        """Takes the gradients of one forward call of a unit if it can, and returns whether it did.
 
-        Autograd would hold them whole until the unit's other calls have theirs too. That is what
-        a user's hook or `autograd.grad` needs, and then they come to `receive` one by one.
+        Otherwise autograd holds them whole until it has added those of the unit's other calls,
+        and passes each sum to `receive`. A user's hook and `autograd.grad` need those sums.
         """
         self.begin()
         self._waiting.add(unit)
@@ -94,7 +96,7 @@ class Backward:
 
     @property
     def reduces(self) -> bool:
-        """DDP asks at the time of the forward pass, and FSDP2 at that of backward."""
+        """A pass is reduced unless both its forward and its backward are inside `no_sync()`."""
         return self.syncs or self.forward_synced
 
     def _complete(self, unit: Unit) -> None:
@@ -117,7 +119,7 @@ class Backward:
                 self.add_unreduced(weight, grad)
 
     def add_unreduced(self, weight: Weight, grad: Tensor) -> None:
-        """It goes with `grad`, so whatever drops or zeroes that drops this too."""
+        """Keeps a whole local gradient on the weight's `grad`, so that `zero_grad` drops it too."""
         with fsdp_private.bookkeeping():
             if weight.stored_grad is None:
                 weight.stored_grad = weight.param.with_rows(torch.zeros_like(weight.rows))
@@ -132,7 +134,7 @@ class Backward:
         )
 
     def reduce(self, unit: Unit) -> None:
-        """Every trainable weight takes part, so that the ranks' buffers match."""
+        """Starts the reduce-scatter of all trainable weights, with zeros for the unused ones."""
         self._with_unreduced.discard(unit)
         self._reduced[unit] = None
         by_dtype = defaultdict(list)
@@ -217,7 +219,7 @@ class Backward:
             self.recover()
 
     def recover(self) -> None:
-        """Ends a pass that has raised. What it had not yet reduced is dropped."""
+        """Ends a pass that has raised, and drops the gradients that it had not yet reduced."""
         if self.is_running:
             for unit in self._waiting:
                 for weight in unit.weights:
@@ -254,7 +256,7 @@ def _add_to_pending(weight: Weight, grad: Tensor) -> None:
 
 
 def _run_hooks_after_accumulating(weight: Weight) -> None:
-    """As under DDP, they see this rank's own gradient, and what they do to it is reduced."""
+    """As under DDP, the hooks see this rank's own gradient, and their changes are reduced."""
     hooks = [hook for each in weight.hooks_after_accumulating for hook in each.values()]
     if hooks and weight.pending is not None:
         weight.pending, weight.shows_pending = weight.pending.clone(), True
@@ -263,3 +265,53 @@ def _run_hooks_after_accumulating(weight: Weight) -> None:
                 hook(weight.param)
         finally:
             weight.shows_pending = False
+
+
+class Usage:
+    """Finds the parameters that no rank used in a backward pass, which must keep `grad=None`.
+
+    A rank that used them all knows the answer, and does not wait for the device. Once every rank
+    has left some out, they compare on the host instead, for as long as any rank leaves any out.
+    """
+
+    def __init__(self, split: RowSplit) -> None:
+        self._world, self._device = split.world, split.device
+        self._compares_on_the_host = False
+
+    def on_any_rank(self, here: Sequence[bool]) -> Sequence[bool]:
+        """Given which parameters this rank used, returns which any rank used. A collective."""
+        if self._compares_on_the_host:
+            notes = set(self._world.meet("backward()", "".join("01"[each] for each in here)))
+            self._compares_on_the_host = any("0" in note for note in notes)
+            return ["1" in digits for digits in zip(*notes, strict=True)]
+        if all(here):
+            self._world.all_reduce(torch.ones(len(here) + 1, device=self._device))
+            return here
+        counts = torch.tensor([*here, False], dtype=torch.float32, device=self._device)
+        self._world.all_reduce(counts)
+        *anywhere, has_complete_rank = (count > 0 for count in counts.tolist())
+        self._compares_on_the_host = not has_complete_rank
+        return anywhere
+
+
+class MaxNorm:
+    """Applies an embedding's `max_norm` to the rows that any of the ranks has looked up."""
+
+    def __init__(self, module: nn.Embedding | nn.EmbeddingBag, weight: Weight) -> None:
+        self._module, self._weight = module, weight
+        self._looked_up = torch.zeros(module.num_embeddings, device=weight.split.device)
+
+    def note_lookup(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        indices = args[0] if args else kwargs["input"]
+        self._looked_up.index_fill_(0, indices.reshape(-1).to(self._looked_up.device).long(), 1)
+
+    def apply_for_all_ranks(self) -> None:
+        bound, split, rows = self._module.max_norm, self._weight.split, self._weight.rows
+        with fsdp_private.bookkeeping():
+            split.world.all_reduce(self._looked_up)
+            if bound is not None:
+                norms = torch.linalg.vector_norm(rows, self._module.norm_type, 1)
+                shrinks = (split.own_rows(self._looked_up) > 0) & (norms > bound)
+                rows.mul_(torch.where(shrinks, bound / (norms + 1e-7), 1)[:, None])
+                split.may_be_written = True
+            self._looked_up.zero_()

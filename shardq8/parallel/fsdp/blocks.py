@@ -1,4 +1,4 @@
-"""At stage 3, the submodules whose weights are gathered together."""
+"""Finds a model's blocks: the submodules whose weights stage 3 gathers together."""
 
 import itertools
 import re
@@ -16,17 +16,17 @@ _ALTERNATIVES = re.compile(r"expert|head|task|adapter|classifier|branch", re.IGN
 
 
 def find_blocks(model: nn.Module, selectors: Iterable[Selector] | None) -> list[nn.Module]:
-    """Inner ones first. One that shares a weight with the rest of the model stays with the rest."""
+    """Returns the blocks, inner ones first. A module that shares a weight with others is none."""
     chosen = set(_repeated(model) if selectors is None else _selected(model, selectors))
     paths = Counter(module for _, module in model.named_modules(remove_duplicate=False))
-    uses = _uses(model)
+    references = _references(model)
     return [
         module
         for module in inner_first(model)
         if module in chosen
         and module is not model
-        and (own := _uses(module))
-        and all(uses[key] == count * paths[module] for key, count in own.items())
+        and (own := _references(module))
+        and all(references[key] == count * paths[module] for key, count in own.items())
     ]
 
 
@@ -35,7 +35,7 @@ def inner_first(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys([*below, model]))
 
 
-def _uses(module: nn.Module) -> Counter[int]:
+def _references(module: nn.Module) -> Counter[int]:
     return Counter(id(param) for _, param in module.named_parameters(remove_duplicate=False))
 
 
@@ -60,8 +60,8 @@ def _repeated(module: nn.Module, name: str = "", is_optional: bool = False) -> I
     is_optional |= is_named_so
     for child_name, child in named.items():
         is_repeated = kinds[type(child)] > 1 and _can_be_called(child)
-        has_parts = next(child.children(), None) is not None
-        if is_repeated and not is_choice and (has_parts or not is_optional):
+        has_children = next(child.children(), None) is not None
+        if is_repeated and not is_choice and (has_children or not is_optional):
             yield child
         else:
             yield from _repeated(child, child_name, is_optional or (is_repeated and is_choice))
@@ -86,10 +86,10 @@ def rounded_by_autocast(block: nn.Module) -> set[Tensor]:
 
 
 def checked_blocks(module: nn.Module, selectors: Iterable[Selector] | None) -> list[nn.Module]:
-    """Refuses what cannot be sharded, while the model is still whole."""
+    """Returns the blocks of a model, or refuses one that cannot be sharded."""
     if torch_private.names_ignored_by_ddp(module):
         raise ValueError("Stage 3 shards every parameter, and cannot ignore any. Use stage=2.")
-    meta_init.initialisers(module)
+    meta_init.FirstValues(module)
     return find_blocks(torch_private.uncompiled(module), selectors)
 
 

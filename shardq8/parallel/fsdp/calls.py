@@ -14,13 +14,15 @@ from torch import Tensor
 from shardq8._compat import fsdp_private
 from shardq8.parallel.fsdp.backward import Backward
 from shardq8.parallel.fsdp.gathering import Gatherer
-from shardq8.parallel.fsdp.replaced import Expired
 from shardq8.parallel.fsdp.stand_ins import NarrowStandIn, StandIn
+from shardq8.parallel.fsdp.tensors import Expired
 from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.fsdp.wholes import with_gradient_to
 
 
 class _FromParameters(torch.autograd.Function):
+    """Makes the whole weights depend on the sharded parameters, and receives their gradients."""
+
     @staticmethod
     def forward(ctx: Any, call: "Call", wholes: dict[int, Tensor], *params: Tensor) -> Any:
         ctx.call, ctx.indices = call, list(wholes)
@@ -72,11 +74,11 @@ class Call:
         self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         wholes = gatherer.wholes(unit, self._autocast)
         self._stand_ins: dict[Weight, tuple[Tensor, int]] = {}
-        """Each with its version when it was put in."""
+        """Each weight's stand-in, and the version that it had when the modules got it."""
         self._replaced: list[Tensor] = []
         self._by_storage: dict[int, _SavedWeight] = {}
         self._memory = list(wholes)
-        """It keeps those addresses from being given to other tensors."""
+        """Holding the weights stops other tensors from getting the addresses in `_by_storage`."""
         self._hooks: Any = None
         self._outer_hooks: fsdp_private.SavedTensorHooks | None = None
         self._link: Tensor | None = None
@@ -158,7 +160,7 @@ class Call:
         ):
             raise _changed_in_place(f"{weight.name}, which an optimizer has stepped since")
         whole = self.wholes_in_backward()[saved.position]
-        if (stream := weight.split.current_stream()) != self.unit.stream:
+        if (stream := weight.split.current_stream()) is not None and stream != self.unit.stream:
             whole.record_stream(stream)  # the user's model runs this branch on a stream of its own
         whole = whole if whole.dtype == saved.dtype else whole.to(saved.dtype)
         return whole.as_strided(*saved.view) if saved.view else whole
@@ -175,7 +177,7 @@ class Call:
         return unit.wholes
 
     def linked(self, output: Any) -> Any:
-        """Returns a block's output, with which its backward pass is then sure to begin."""
+        """Returns a block's output, with a node that gathers the block when backward gets there."""
         if isinstance(output, Tensor):
             with fsdp_private.without_overrides():
                 is_plain = type(output) in (Tensor, StandIn) and output.requires_grad
@@ -195,7 +197,7 @@ class Call:
                 for weight in written:
                     self._keep_writes(weight)
                 if was_current:
-                    self.unit.note_agreement()
+                    self.unit.mark_current()
             for weight, (stand_in, _) in self._stand_ins.items():
                 weight.put_in_modules(weight.param, stand_in)
                 weight.stand_in = None
@@ -220,7 +222,7 @@ class Call:
 
 
 def _changed_in_place(what: str) -> RuntimeError:
-    """Autograd makes this check itself only while no hook packs the saved tensors."""
+    """Returns autograd's own error, which it does not raise while a hook packs saved tensors."""
     return RuntimeError(
         "One of the variables needed for gradient computation has been modified by an inplace "
         f"operation: {what}. Change it after backward(), or change a clone."

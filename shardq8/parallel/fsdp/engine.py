@@ -1,26 +1,28 @@
-"""Stage 3, from set-up to the step. The state lies beside each rank's rows of the weights.
+"""Stage 3, from set-up to the step. A rank holds some rows of each weight, and their state.
 
-forward.py    gathers a unit when one of its modules is called
-calls.py      hands the whole weights to autograd, and gathers them again in backward
+The engine's methods follow a job in order. They leave the details to these modules:
+
+sharding.py   cuts the parameters into rows, and groups them into units that are gathered together
+calls.py      gives a unit's modules whole weights for one call, and again in backward
 backward.py   reduces each unit's gradients as soon as it has them all
 itinerary.py  makes sure before each collective that every rank is about to issue it
 operations.py makes a sharded tensor act as the whole one, everywhere else
 """
 
-import itertools
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardq8._compat import c10d_private, fsdp_private, torch_private
+from shardq8._compat import fsdp_private, torch_private
 from shardq8.codecs import Codec
 from shardq8.comm import connections
-from shardq8.comm.group import Group, device_of, is_initialized
+from shardq8.comm.group import Group
 from shardq8.comm.hybrid import Groups
 from shardq8.config import Config
 from shardq8.optim.convert import check_codec, select_all
@@ -30,45 +32,30 @@ from shardq8.optim.shard_set import ShardSet, shard_set_of
 from shardq8.optim.state import live_state, param_state, schema
 from shardq8.optim.update.updater import Updater
 from shardq8.parallel import meta_init, unconverted
-from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
 from shardq8.parallel.engine import ModelEngine, engine_of, engines_with, require_optimizer
-from shardq8.parallel.fsdp import assignment, operations
-from shardq8.parallel.fsdp.backward import Backward
-from shardq8.parallel.fsdp.blocks import checked_blocks, inner_first, rounded_by_autocast
-from shardq8.parallel.fsdp.forward import Forward, Hook
+from shardq8.parallel.fsdp import sharding
+from shardq8.parallel.fsdp.backward import Backward, MaxNorm
+from shardq8.parallel.fsdp.blocks import checked_blocks
+from shardq8.parallel.fsdp.calls import Call
 from shardq8.parallel.fsdp.gathering import Gatherer
-from shardq8.parallel.fsdp.itinerary import Event, Kind
-from shardq8.parallel.fsdp.max_norm import MaxNorm
-from shardq8.parallel.fsdp.replaced import Replaced, successor
 from shardq8.parallel.fsdp.rows import RowSplit
-from shardq8.parallel.fsdp.tensors import ORIGINAL, Sharded, owner_of
+from shardq8.parallel.fsdp.tensors import Replaced, Sharded, owner_of, successor
 from shardq8.parallel.fsdp.units import Unit, Weight
-from shardq8.parallel.hooks import on_each_gradient
 from shardq8.parallel.wrappers import WithoutDdp
 from shardq8.parallel.zero1.engine import SHARDED_WITHOUT_AN_ENGINE, Zero1Engine
 
-Sharded.run = operations.run
-
 
 class FsdpEngine(ModelEngine):
-    """A model stays sharded for good, so this lasts as long as the model does."""
+    """A model stays sharded for good, so its engine lasts as long as the model does."""
 
     stage = 3
     shards_weights = True
 
+    # 1. Set-up: the model is sharded, and its modules get hooks.
+
     @classmethod
     def device_for(cls, module: nn.Module, config: Config, group: Group) -> torch.device:
-        """The model need not be on its device yet, since it may not fit there whole."""
-        if not (device_ids := config.ddp_options.get("device_ids")):
-            return device_of(module) or _default_device(group)
-        if len(device_ids) != 1:
-            raise ValueError(f"device_ids={device_ids!r} must name this rank's one device.")
-        named = torch.device(device_ids[0]) if isinstance(device_ids[0], str) else device_ids[0]
-        if isinstance(named, int):
-            return torch.device("cuda", named)
-        if named.index is None and named.type != "cpu":
-            return torch.device(named.type, torch.accelerator.current_device_index())
-        return named
+        return sharding.device_for(module, config.ddp_options.get("device_ids"), group)
 
     @classmethod
     def check(
@@ -99,7 +86,7 @@ class FsdpEngine(ModelEngine):
     def create(cls, module: nn.Module, config: Config, groups: Groups) -> ModelEngine:
         if groups.world.size == 1:  # there is nothing to divide
             device = cls.device_for(module, config, groups.world)
-            meta_init.materialise(inner_first(module), meta_init.initialisers(module), device)
+            meta_init.FirstValues(module).fill_all(device)
             engine = Zero1Engine(module.to(device), config, groups)
             engine.inputs_to = None if device.type == "cpu" else device
             return engine
@@ -109,138 +96,49 @@ class FsdpEngine(ModelEngine):
         return earlier
 
     def __init__(self, module: nn.Module, config: Config, groups: Groups) -> None:
-        device = self.device_for(module, config, groups.world)
-        blocks = checked_blocks(module, config.blocks)
-        if device.type != "cpu":
-            torch.accelerator.set_device_index(device.index)  # FSDP2 computes on the current one
-        assignment.guard_plain_tensors()
-        self.module, self.device, self.split = module, device, RowSplit(groups, device)
-        self._streams = fsdp_private.Streams(self.split.mesh)
-        self._gatherer = Gatherer(self.split, self._streams)
-        self.backward = Backward(self.split, self._streams, self._gatherer)
-        parts = self.split, self._streams, self._gatherer, self.backward
-        self.forward = Forward(*parts, self.follow_structure)
-        self.units: list[Unit] = []
-        self.lendings = 0
+        self.device = self.device_for(module, config, groups.world)
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device.index)  # FSDP2 uses the current one
+        self.split = RowSplit(groups, self.device)
+        self._gatherer = Gatherer(self.split)
+        self.backward = Backward(self._gatherer)
+        self._sharding = sharding.Sharding(module, self._gatherer, self.backward)
+        self._handles: dict[nn.Module, list[Any]] = {}
+        self._open_blocks: list[tuple[nn.Module, Call | None]] = []
+        self._opener: nn.Module | None = None
+        """The outermost running module that is in no block. The root unit is gathered for it."""
+        self._opener_depth = self._root_keepers = 0
+        self._loans = 0
         """How many blocks of `gathered` are open."""
         self.resized: list[Weight] = []
-        self._servers: list[_Server] = []
-        self._watched: set[Tensor] = set()
-        self._containers: list[dict[str, Any]] = []
-        self._members: list[object] = []
         with torch.inference_mode(False):
-            self._shard(blocks)
-            buffers = module.buffers() if config.shares_buffers else ()
-            broadcast_tensors(buffers, groups.world, BROADCAST_BYTES)
-            module.to(device)
-            self._adopt_parameters()
-        self._hook_modules()
+            self._sharding.shard(checked_blocks(module, config.blocks), config.shares_buffers)
         super().__init__(module, config, groups)
-
-    def _shard(self, blocks: Sequence[nn.Module]) -> None:
-        """A block at a time, so that a model from the meta device is never whole."""
-        model, ways, chosen = (
-            self.module,
-            meta_init.initialisers(self.module),
-            {self.module, *blocks},
-        )
-        # In the order in which a forward pass will probably need them.
-        numbers = {m: self.split.itinerary.new_number() for m in model.modules() if m in chosen}
-        names = {each: name for name, each in torch_private.uncompiled(model).named_modules()}
-        for module in (*blocks, model):
-            meta_init.materialise(inner_first(module), ways, self.device)
-            prefix = names.get(module, "")
-            named = torch_private.uncompiled(module).named_parameters(prefix)
-            own = {p: name for name, p in named if p.dim() and p.numel() and not owner_of(p)}
-            wholes = [param for param in own if not isinstance(param, Sharded)]
-            broadcast_tensors(wholes, self.split.world, BROADCAST_BYTES)
-            narrow = rounded_by_autocast(module) if module is not model else set()
-            slots = slots_in(module)
-            weights = [self._weight(name, p, slots[p], p in narrow) for p, name in own.items()]
-            if weights and module is model:
-                self.backward.root = self._add_unit("the model", weights, numbers[module])
-            elif weights:
-                unit = self._add_unit(f"the layer {prefix!r}", weights, numbers[module])
-                self.forward.blocks[module] = unit
-
-    def _weight(
-        self, name: str, old: Tensor, slots: list[tuple[nn.Module, str]], is_narrow: bool
-    ) -> Weight:
-        """Puts a sharded parameter in place of a whole one, which then stands for it."""
-        with fsdp_private.bookkeeping():
-            if isinstance(old, Sharded):  # of a deep copy
-                param, rows = old, fsdp_private.rows_in(old)
-                fsdp_private.replace_rows(
-                    old, self.split.padded(rows, old.shape, self.device, False)
-                )
-            else:
-                rows = self.split.padded(self.split.own_rows(old), old.shape, self.device, True)
-                param = Sharded.cut(rows, old.shape, self.split)
-                param.requires_grad, param.__dict__ = old.requires_grad, vars(old)
-                vars(param).update({ORIGINAL: old, "_is_param": True})
-        weight = Weight(name, param, self.split, self.backward)
-        weight.slots, weight.may_be_narrow = slots, is_narrow
-        if param is not old:
-            weight.take_hooks_of(old)
-            weight.put_in_modules(param, instead_of=old)
-            old.grad, old.data = None, old.data.new_empty(0)
-            old.__class__ = Replaced
-        return weight
-
-    def _add_unit(self, name: str, weights: Sequence[Weight], number: int) -> Unit:
-        self.units.append(unit := Unit(name, number, weights, self._streams))
-        self._servers.append(_Server(unit, self._gatherer, self.backward))
-        self.split.itinerary.register(number, self._servers[-1])
-        return unit
+        self._hook_modules()
 
     def _hook_modules(self) -> None:
-        blocks, root = self.forward.blocks, self.backward.root
+        blocks, root = self._sharding.blocks, self.backward.root
         in_root = {weight.param for weight in root.weights} if root else set()
         for module in self.module.modules():
             has_root_weights = any(param in in_root for param in module.parameters())
             can_generate = hasattr(type(module), "generate")
             if module in blocks or module is self.module or has_root_weights or can_generate:
-                self.forward.hook(module)
+                self._hook(module)
             is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
             if is_embedding and module.max_norm is not None and (weight := owner_of(module.weight)):
                 self.backward.max_norms.append(limit := MaxNorm(module, weight))  # type: ignore[arg-type]
-                module.register_forward_pre_hook(Hook(limit.note_lookup), with_kwargs=True)
+                module.register_forward_pre_hook(_Hook(limit.note_lookup), with_kwargs=True)
 
-    def _current_members(self) -> list[object]:
-        held = itertools.chain.from_iterable(map(dict.values, self._containers))
-        return [*map(id, held), *itertools.chain.from_iterable(self._containers)]
-
-    def follow_structure(self) -> None:
-        """Notices layers and parameters that have been added, moved or removed."""
-        if self._current_members() != self._members and not self.lendings:
-            self._adopt_parameters()
-
-    def _adopt_parameters(self) -> None:
-        """Scalars, and parameters that came after sharding, stay whole on every rank."""
-        slots = slots_in(self.module)
-        replicated: list[Tensor] = []
-        for weight in (weight for unit in self.units for weight in unit.weights):
-            weight.slots = slots.get(weight.param, [])
-        for name, param in torch_private.uncompiled(self.module).named_parameters():
-            if not isinstance(param, nn.Parameter) or owner_of(param):
-                continue
-            if isinstance(param, Sharded):
-                weight = self._weight(name, param, slots[param], is_narrow=False)
-                self._add_unit(name, [weight], self.split.itinerary.new_number())
-            else:
-                replicated.append(param)
-        if new := [param for param in replicated if param not in self._watched]:
-            self.split.announce(f"a model with {len(new)} new parameters")
-            broadcast_tensors(new, self.split.world, BROADCAST_BYTES)
-            on_each_gradient(new, weakref.WeakMethod(self.backward.note_replicated))
-            self._watched.update(new)
-        self.backward.replicated = replicated
-        modules = list(self.module.modules())
-        self._containers = [
-            *map(fsdp_private.parameters_in, modules),
-            *map(fsdp_private.children_in, modules),
+    def _hook(self, module: nn.Module) -> None:
+        is_block = module in self._sharding.blocks
+        enter = _Hook(self._enter_block if is_block else self._enter)
+        leave = _Hook(self._leave_block if is_block else self._leave)
+        self._handles[module] = [
+            module.register_forward_pre_hook(enter, prepend=True),
+            module.register_forward_hook(leave, always_call=True),
         ]
-        self._members = self._current_members()
+        if inspect.isfunction(getattr(type(module), "generate", None)):
+            vars(module).setdefault("generate", _Generate(module, self))
 
     def _new_wrapper(self) -> nn.Module:
         """Begins each job that the model runs, such as each `fit`."""
@@ -249,48 +147,21 @@ class FsdpEngine(ModelEngine):
         self.split.itinerary.expect_nothing()
         with torch.inference_mode(False):
             self.module.to(self.device)  # what has been added or moved since the last job
-            self.follow_structure()
+            self._follow_model()
         return Stage3Model(self)
 
     @property
     def description(self) -> str:
-        return f"{super().description}, with {len(self.forward.blocks)} blocks"
+        return f"{super().description}, with {len(self._sharding.blocks)} blocks"
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Surrounds a call of the whole model, or a step of Lightning's."""
-        try:
-            with self.forward.keeping_root():
-                yield
-        except torch.OutOfMemoryError:
-            # Users catch this and go on. The ranks that did not run out would wait for ever.
-            self.split.announce("a forward pass that runs out of memory")
-            raise
-        except RuntimeError as error:
-            if "support saved tensor hooks" not in str(error):
-                raise
-            raise RuntimeError(
-                "At stage 3, torch.func cannot differentiate inside a block. Pass blocks=... "
-                "without the module that does that, or use torch.autograd.grad there."
-            ) from error
+    def _follow_model(self) -> None:
+        if not self._loans:
+            self._sharding.follow_model()
 
-    def put_away(self) -> None:
-        """Leaves only sharded parameters in the modules, and keeps no gathered weights."""
-        self.backward.recover()
-        self.forward.close_root_now()
-        for unit in self.units:
-            unit.close_calls()
-            unit.wholes = None
-
-    def synchronised(self) -> dict[Tensor, str]:
-        named = super().synchronised().items()
-        return {owner.param if (owner := owner_of(p)) else p: name for p, name in named}
-
-    def has_replaced(self, param: Tensor) -> bool:
-        return (owner := owner_of(param)) is not None and owner.split is self.split
+    # 2. The optimizers take the sharded parameters.
 
     def prepare(self, optimizer: Optimizer) -> None:
-        """The optimizer may still hold the parameters from before sharding."""
+        """Gives the optimizer the sharded parameters in place of those from before sharding."""
         moved: dict[Tensor, Tensor] = {}
         for group in optimizer.param_groups:
             for index, param in enumerate(group["params"]):
@@ -339,9 +210,146 @@ class FsdpEngine(ModelEngine):
         world = self.split.world
         return super().copies_of(param) if isinstance(param, Sharded) else (world.rank, world.size)
 
+    def synchronised(self) -> dict[Tensor, str]:
+        named = super().synchronised().items()
+        return {owner.param if (owner := owner_of(p)) else p: name for p, name in named}
+
+    def has_replaced(self, param: Tensor) -> bool:
+        return (owner := owner_of(param)) is not None and owner.split is self.split
+
+    # 3. Forward: a block is gathered for its own call, and the root unit for the outermost one.
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds a call of the whole model, or a step of Lightning's."""
+        try:
+            with self.keeping_root():
+                yield
+        except torch.OutOfMemoryError:
+            # Users catch this and go on. The ranks that did not run out would wait for ever.
+            self.split.announce("a forward pass that runs out of memory")
+            raise
+        except RuntimeError as error:
+            if "support saved tensor hooks" not in str(error):
+                raise
+            raise RuntimeError(
+                "At stage 3, torch.func cannot differentiate inside a block. Pass blocks=... "
+                "without the module that does that, or use torch.autograd.grad there."
+            ) from error
+
+    @contextmanager
+    def keeping_root(self) -> Iterator[None]:
+        """Inside, the weights that are in no block are gathered only once."""
+        depth, was_open = len(self._open_blocks), self._opener is not None
+        self._root_keepers += 1
+        try:
+            yield
+        finally:
+            self._root_keepers -= 1
+            # torch runs no hook for a KeyboardInterrupt.
+            while len(self._open_blocks) > depth:
+                self._leave_block(self._open_blocks[-1][0], None, None)
+            if not was_open:
+                self._close_root()
+
+    # torch.compile traces these two, and finds nothing to do inside a running model.
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        if self._opener is None or self._opener is module:
+            self._enter_opener(module)
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        if self._opener is module:
+            self._leave_opener()
+
+    @torch_private.eager
+    def _enter_opener(self, module: nn.Module) -> None:
+        if self._opener is None:
+            self._begin_if_outermost()
+            if (root := self.backward.root) is not None and _can_gather(root):
+                Call(root, self._gatherer, self.backward)
+            self._opener = module
+        self._opener_depth += 1
+
+    def _begin_if_outermost(self) -> None:
+        if self._opener is None and not self._open_blocks and not torch_private.in_backward():
+            self.backward.recover()
+            self.split.may_be_written = True
+            self._follow_model()
+
+    @torch_private.eager
+    def _enter_block(self, module: nn.Module, _: Any) -> None:
+        self._begin_if_outermost()
+        unit, call = self._sharding.blocks[module], None
+        if _can_gather(unit):
+            enclosing = [self._sharding.blocks[each] for each, _ in self._open_blocks]
+            if torch_private.in_backward():  # a recomputation, whose backward pass comes next
+                self.backward.begin()
+                self._gatherer.hold_for_backward([*enclosing, unit])
+            call = Call(unit, self._gatherer, self.backward, enclosing)
+            call.save_weights_by_name()
+        self._open_blocks.append((module, call))
+
+    @torch_private.eager
+    def _leave_block(self, module: nn.Module, _: Any, output: Any) -> Any:
+        if not self._open_blocks or self._open_blocks[-1][0] is not module:
+            return None  # gathering it has raised
+        if (call := self._open_blocks.pop()[1]) is not None:
+            call.stop_saving_by_name()
+            output = call.linked(output) if torch.is_grad_enabled() else output
+            call.close()
+            if not torch_private.in_backward():
+                call.unit.wholes = None
+        self._end_if_outermost()
+        return output
+
+    @torch_private.eager
+    def _leave_opener(self) -> None:
+        self._opener_depth -= 1
+        if not self._opener_depth:
+            self._close_root()
+
+    def _close_root(self) -> None:
+        """Puts the root's sharded parameters back, even into a module that is still running."""
+        self._opener, self._opener_depth = None, 0
+        if (root := self.backward.root) is not None:
+            root.close_calls()
+            # Autograd holds what backward needs anyway, and further passes then share that copy.
+            if not (self._root_keepers or torch.is_grad_enabled()):
+                root.wholes = None
+        self._end_if_outermost()
+
+    def _end_if_outermost(self) -> None:
+        if self._opener is None and not self._open_blocks:
+            self.split.streams.free_last_gather()
+
+    forward = property(lambda self: self)  # until the Lightning strategy calls the two below
+
+    def uneven(self, description: str) -> AbstractContextManager[None]:
+        """Inside, the ranks may run different blocks, and more or fewer of them."""
+        return self.split.itinerary.serving_afterwards(description)
+
+    def serve_the_others(self, description: str) -> None:
+        """Takes part in the other ranks' gathers until all have come here."""
+        self.split.itinerary.serve_until_all_are_here(description, depth=0)
+
+    # 4. Backward is driven by autograd. For each block it calls `Call.wholes_in_backward`, which
+    # gathers the block again, and then `Backward.take_or_expect`, which starts its reduce-scatter.
+    # `Backward._end` reduces the root unit, and leaves each parameter its rows of the gradient.
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        backward = self.backward
+        before, backward.syncs, backward.forward_synced = backward.syncs, False, False
+        try:
+            yield
+        finally:
+            backward.syncs = before
+
+    # 5. The step updates this rank's rows. Nothing is sent until the next forward pass.
+
     def require_ready(self) -> None:
         super().require_ready()
-        if self.lendings:
+        if self._loans:
             raise RuntimeError(
                 "optimizer.step() was called inside shardq8.gathered, whose whole weights are "
                 "copies. At stage 3, train outside that block."
@@ -351,7 +359,7 @@ class FsdpEngine(ModelEngine):
                 f"{self.resized[0].name} was resized inside shardq8.gathered, which at stage 3 "
                 "makes it a new parameter. Make a new optimizer, and call shardq8.shard again."
             )
-        self.put_away()
+        self._reshard()
         if self.backward.has_unreduced():
             raise RuntimeError(
                 "At stage 3, these gradients have not been reduced over the ranks, since they come "
@@ -365,9 +373,44 @@ class FsdpEngine(ModelEngine):
         self.split.itinerary.end_cycle()
 
     def release(self) -> None:
-        self.put_away()
+        self._reshard()
         self.split.itinerary.expect_nothing()
         super().release()
+
+    def _reshard(self) -> None:
+        """Leaves only sharded parameters in the modules, and keeps no gathered weights."""
+        self.backward.recover()
+        self._close_root()
+        for unit in self._sharding.units:
+            unit.close_calls()
+            unit.wholes = None
+
+    # 6. Between passes, `shardq8.gathered` may lend the user whole parameters (lending.py).
+
+    @contextmanager
+    def without_hooks(self, module: nn.Module) -> Iterator[None]:
+        """Inside, the module is the user's own again, and can be copied and pickled."""
+        self._reshard()
+        self._follow_model()
+        hooked = [each for each in module.modules() if each in self._handles]
+        for each in hooked:
+            for handle in self._handles.pop(each):
+                handle.remove()
+            if isinstance(vars(each).get("generate"), _Generate):
+                del vars(each)["generate"]
+        self._loans += 1
+        try:
+            yield
+        finally:
+            self._loans -= 1
+            self._reshard()
+            for each in hooked:
+                self._hook(each)
+
+
+def _can_gather(unit: Unit) -> bool:
+    """Whether the unit can be gathered as one. If not, each weight is gathered where it is used."""
+    return unit.call is None and unit.is_on_device and not fsdp_private.in_func_transform()
 
 
 class Stage3Model(WithoutDdp):
@@ -395,15 +438,9 @@ class Stage3Model(WithoutDdp):
         with self._engine.running():
             return super().forward(*args, **kwargs)
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> Any:
         """Backward passes inside keep whole local gradients: fewer bytes sent, more held."""
-        backward = self._engine.backward
-        before, backward.syncs, backward.forward_synced = backward.syncs, False, False
-        try:
-            yield
-        finally:
-            backward.syncs = before
+        return self._engine.no_sync()
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError(
@@ -412,36 +449,33 @@ class Stage3Model(WithoutDdp):
         )
 
 
-class _Server:
-    """Takes part in another rank's collective for one unit."""
+class _Hook:
+    """One of the engine's methods as a module's hook. A copy of the module gets an idle one."""
 
-    def __init__(self, unit: Unit, gatherer: Gatherer, backward: Backward) -> None:
-        self._unit, self._gatherer, self._backward = unit, gatherer, backward
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
 
-    def serve(self, event: Event) -> None:
-        if event.kind == Kind.REDUCE:
-            self._backward.reduce(self._unit)
-        elif event.kind == Kind.FETCH:
-            self._unit.weights[int(event.detail)].fetch()
-        else:
-            self._gatherer.carry(self._unit, event)
+    def __call__(self, *args: Any) -> Any:
+        return self._method(*args)
 
-    def note_that_ranks_differ(self) -> None:
-        self._unit.split.ranks_may_differ = True
+    def __reduce__(self) -> Any:
+        return functools.partial, (_idle_hook,)
 
 
-def _default_device(group: Group) -> torch.device:
-    """A job that has NCCL beside gloo trains on its GPUs, as one with NCCL alone does."""
-    kind = torch.accelerator.current_accelerator(check_available=True)
-    backends = c10d_private.backends(group.handle) if is_initialized() else {}
-    if kind is not None and backends.get(kind.type, "gloo") != "gloo":
-        return torch.device(kind.type, torch.accelerator.current_device_index())
-    return group.device
+def _idle_hook(*_: Any) -> None:
+    """A deep copy needs no hooks, since each of its weights is gathered where it is used."""
 
 
-def slots_in(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
-    slots: dict[Tensor, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-            slots.setdefault(param, []).append((module, name))
-    return slots
+class _Generate:
+    """Stands in for a module's `generate`, which may take more passes on some ranks than others."""
+
+    def __init__(self, module: Any, engine: FsdpEngine) -> None:
+        functools.update_wrapper(self, module.generate)
+        self._module, self._generate, self._engine = module, module.generate, engine
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._engine.keeping_root(), self._engine.uneven("generate()"):
+            return self._generate(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (type(self._module).generate, self._module)

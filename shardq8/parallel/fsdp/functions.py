@@ -11,7 +11,7 @@ from torch import Tensor
 
 class Needs(enum.Enum):
     FACTS = enum.auto()
-    """It reads no values, as `shape` and `numel` do."""
+    """The function reads no values, as with `shape` and `numel`."""
     ROWS = enum.auto()
     """Each element of its result comes from the same element of its arguments."""
     LISTS_OF_ROWS = enum.auto()
@@ -33,24 +33,15 @@ CASTS = {
     *("float", "double", "half", "bfloat16", "bool", "int", "long", "resolve_conj"),
 }
 BLANKS = {"zeros_like", "ones_like", "empty_like", "full_like"}
-"""Their results are never part of an autograd graph."""
+"""These functions read no values, so their results are never in an autograd graph."""
 HARMLESS_ALONE = {*CASTS, *BLANKS, "clone", "zero_", "_foreach_zero_"}
-"""A rank that does these by itself changes no weight, and makes no average."""
+"""One rank may call these by itself, since no other rank's rows need to follow."""
 _UNTAGGED = {
     *("clone", "copy", "zero", "fill", "clip", "square", "isfinite", "multiply", "divide"),
     *("subtract", "absolute", "negative", "truediv", "invert", "and", "or", "xor"),
 }
 _REDUCTIONS = {
-    "norm",
-    "linalg_vector_norm",
-    "sum",
-    "mean",
-    "max",
-    "min",
-    "amax",
-    "amin",
-    "any",
-    "all",
+    *("norm", "linalg_vector_norm", "sum", "mean", "max", "min", "amax", "amin", "any", "all"),
 }
 AUTOCAST_PRODUCTS = frozenset(
     {
@@ -61,7 +52,7 @@ AUTOCAST_PRODUCTS = frozenset(
         torch.nn.functional.multi_head_attention_forward,
     }
 )
-"""Autocast rounds their operands to 16 bits."""
+"""Autocast rounds the operands of these functions to 16 bits."""
 VIEWS = {
     *("t", "get T", "get mT", "transpose", "permute", "view", "reshape", "flatten", "expand"),
     *("squeeze", "unsqueeze", "chunk", "split", "unbind", "narrow", "select", "__getitem__"),
@@ -81,14 +72,9 @@ def name_of(function: Any) -> str:
 @functools.cache
 def needs(function: Any) -> Needs:
     name = name_of(function)
-    side, _, attribute = name.partition(" ")
-    if attribute:
-        has_values = attribute in _PROPERTIES_WITH_VALUES
-        return (
-            Needs.WHOLE
-            if has_values or (side, attribute) == ("set", "requires_grad")
-            else Needs.FACTS
-        )
+    if attribute := name.partition(" ")[2]:
+        is_ours = attribute in _PROPERTIES_WITH_VALUES or name == "set requires_grad"
+        return Needs.WHOLE if is_ours else Needs.FACTS
     if name in _FACTS:
         return Needs.FACTS
     if name in _REDUCTIONS:

@@ -1,4 +1,4 @@
-"""When units are gathered, fetched ahead in backward, and dropped."""
+"""Gathers units, fetches the next one ahead during backward, and drops them again."""
 
 from collections.abc import Collection
 
@@ -12,16 +12,17 @@ from shardq8.parallel.fsdp.units import Unit
 
 
 class Gatherer:
-    """What it fetches ahead depends only on the gathers so far, which are those of every rank."""
+    """All ranks fetch the same unit ahead, since only their common gathers so far decide which."""
 
-    def __init__(self, split: RowSplit, streams: fsdp_private.Streams) -> None:
-        self._split, self._streams = split, streams
+    def __init__(self, split: RowSplit) -> None:
+        self.split = split
         self._in_flight: tuple[Unit, str] | None = None
         self._latest_in_backward: Unit | None = None
         self._next_in_backward: dict[Unit, Unit] = {}
         self._held_for_backward: set[Unit] = set()
 
     def wholes(self, unit: Unit, autocast: torch.dtype | None) -> list[Tensor]:
+        """Returns the unit's whole weights, and gathers them unless it holds current ones."""
         form = unit.form_for(autocast)
         if unit.wholes is not None and unit.form == form and unit.is_current:
             return unit.wholes
@@ -36,18 +37,18 @@ class Gatherer:
         else:
             kind = Kind.GATHER if torch.is_grad_enabled() else Kind.GATHER_WITHOUT_GRAD
             event = Event(kind, unit.name, unit.number, form)
-        self._split.announce_event(event)
+        self.split.announce_event(event)
         unit.wholes = self.carry(unit, event)
-        unit.stream = self._split.current_stream()
-        unit.note_agreement()
+        unit.stream = self.split.current_stream()
+        unit.mark_current()
         return unit.wholes
 
     def carry(self, unit: Unit, event: Event) -> list[Tensor]:
-        """Issues the collectives of this rank's event, or of another's."""
+        """Issues the all-gather of an announced event, which may be another rank's."""
         in_backward = event.kind in BACKWARD_GATHERS
         with fsdp_private.bookkeeping():
             if not (in_backward and self._in_flight == (unit, event.detail)):
-                self.forget_fetch_ahead()
+                self._drop_fetched_ahead()
                 self._start(unit, event.detail, in_backward)
             self._in_flight = None
             wholes = unit.carrier.finish_gather()
@@ -61,36 +62,35 @@ class Gatherer:
 
     def _start(self, unit: Unit, form: str, in_backward: bool) -> None:
         carrier = unit.carrier
-        if self._split.may_be_written:
-            self._streams.gather_after_current_work()
-            self._split.may_be_written = False
+        if self.split.may_be_written:
+            self.split.streams.gather_after_current_work()
+            self.split.may_be_written = False
         carrier.start_gather(unit.dtypes_in(form), in_backward)
         self._in_flight = unit, form
 
     def _fetch_ahead_of(self, unit: Unit) -> None:
-        """The next gather must be issued before this unit's reduction, or it would queue behind."""
+        """Starts the gather that came next last time, which would queue behind this reduction."""
         if self._latest_in_backward is not None:
             self._next_in_backward[self._latest_in_backward] = unit
         self._latest_in_backward = unit
         if (following := self._next_in_backward.get(unit)) is not None:
             self._start(following, following.form, in_backward=True)
 
-    def forget_fetch_ahead(self) -> None:
-        """Call it on every rank."""
+    def _drop_fetched_ahead(self) -> None:
         if self._in_flight is not None:
             (unit, _), self._in_flight = self._in_flight, None
             with fsdp_private.bookkeeping():
                 unit.carrier.finish_gather()
 
     def after_backward(self) -> None:
-        """Call it on every rank."""
-        self.forget_fetch_ahead()
+        """Drops a unit that was fetched ahead in vain. Call it on every rank."""
+        self._drop_fetched_ahead()
         if self._latest_in_backward is not None:
             self._next_in_backward.pop(self._latest_in_backward, None)
         self._latest_in_backward = None
 
     def hold_for_backward(self, units: Collection[Unit]) -> None:
-        """Drops the other blocks that a backward pass has gathered."""
+        """Keeps these units gathered, and drops the others that backward has gathered."""
         for unit in self._held_for_backward.difference(units):
             if unit.call is None:
                 unit.wholes = None

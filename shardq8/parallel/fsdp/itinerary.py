@@ -41,7 +41,7 @@ class Kind(enum.IntEnum):
     GATHER_WITHOUT_GRAD = 0
     GATHER = 1
     GATHER_WITHOUT_REDUCING = 2
-    """In a backward pass that may not be the one in which the other ranks reduce."""
+    """A gather in a backward pass that reduces nothing, as that of `autograd.grad`."""
     GATHER_IN_BACKWARD = 3
     REDUCE = 4
     END_OF_BACKWARD = 5
@@ -68,7 +68,7 @@ class Event(NamedTuple):
 
     @property
     def priority(self) -> tuple[int, int, int, str]:
-        """Units are numbered in the model's order, so ranks that skip some fall back into step."""
+        """Sorts events as a pass through the model would, so ranks that skip a unit catch up."""
         if self.kind in (Kind.GATHER_IN_BACKWARD, Kind.REDUCE):
             return Kind.GATHER_IN_BACKWARD, -self.unit, self.kind, self.detail
         descends = self.kind in (Kind.IDLE, Kind.GATHER_WITHOUT_REDUCING)
@@ -90,7 +90,7 @@ class Server(Protocol):
         """Issues the collective of another rank's event."""
 
     def note_that_ranks_differ(self) -> None:
-        """The ranks have trained different layers, and so may do that again in any step."""
+        """Notes that the ranks have trained different layers, and so may again in any step."""
 
 
 _COMPUTATION = Event(Kind.OTHER, "an update of sharded weights, gradients or their copies")
@@ -110,7 +110,7 @@ def require_connection() -> None:
 
 
 class Itinerary:
-    """All sharded models of a process group share one, since their collectives interleave."""
+    """The order of the collectives of a process group, which all its sharded models share."""
 
     def __init__(self, world: Group) -> None:
         self._world = world
@@ -139,11 +139,11 @@ class Itinerary:
         self._servers[number] = server
 
     def expect_nothing(self) -> None:
-        """Call it on every rank. Until the next step, the ranks meet at every event."""
+        """Makes the ranks meet at every event until the next step. Call it on every rank."""
         self._expected, self._is_regular = (), False
 
     def end_cycle(self) -> None:
-        """Call it on every rank when an optimizer steps."""
+        """Learns from the events since the last step which to expect before the next one."""
         if not self._events and self._is_regular:
             return
         cycle = tuple(self._events) if self._is_regular else ()
@@ -156,9 +156,9 @@ class Itinerary:
         self._events, self._is_regular = [], True
 
     def note_computation(self) -> None:
-        """Arithmetic on rows sends nothing, but its result is whole only if every rank does it.
+        """Notes arithmetic on rows, which sends nothing but is right only if every rank does it.
 
-        A run of it is one event. Its length is compared whenever the ranks meet anyway.
+        Consecutive operations are one event. Their number is compared whenever the ranks meet.
         """
         if not (self._events and self._events[-1] is _COMPUTATION):
             self.announce(_COMPUTATION)
@@ -179,7 +179,7 @@ class Itinerary:
 
     @contextmanager
     def serving_afterwards(self, description: str) -> Iterator[None]:
-        """The ranks may gather different weights inside, and more or fewer times."""
+        """Lets the ranks gather different weights inside. Each serves the others until all end."""
         count, before = self._count, (self._expected, self._is_regular)
         self.expect_nothing()
         self._idle_depth += 1
@@ -194,7 +194,7 @@ class Itinerary:
             self._idle_depth -= 1
 
     def serve_until_all_are_here(self, description: str, depth: int) -> None:
-        """Of ranks that wait at different depths, the deepest go on first."""
+        """Joins the other ranks' gathers until all wait here. Those at greater depth go first."""
         self.announce(Event(Kind.IDLE, f"the end of {description}", depth))
 
     def _agree_on(self, own: Event) -> None:

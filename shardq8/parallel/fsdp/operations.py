@@ -13,10 +13,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private, torch_private
-from shardq8.parallel.fsdp import attributes, functions, replaced, wholes
+from shardq8.parallel.fsdp import attributes, functions, wholes
 from shardq8.parallel.fsdp.functions import Needs, mapped, tensors_in
 from shardq8.parallel.fsdp.rows import RowSplit
-from shardq8.parallel.fsdp.tensors import UNREDUCED, Sharded, Whole, owner_of
+from shardq8.parallel.fsdp.tensors import (
+    UNREDUCED,
+    Sharded,
+    Whole,
+    contents_of,
+    is_lookup,
+    owner_of,
+    successor,
+)
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
@@ -29,7 +37,7 @@ def run(function: Any, args: Arguments, kwargs: Options) -> Any:
     handler = attributes.HANDLERS.get(name) if args and isinstance(args[0], Sharded) else None
     if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
-    if replaced.is_lookup(function, args):
+    if is_lookup(function, args):
         return True
     if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
         return attributes.differentiate(function, args, kwargs)
@@ -53,9 +61,8 @@ def run(function: Any, args: Arguments, kwargs: Options) -> Any:
         for tensor in tensors:
             if isinstance(tensor, Sharded):
                 vars(fsdp_private.rows_in(tensor)).pop(UNREDUCED, None)
-    shortcut = (
-        _foreach_norm if name == "_foreach_norm" else _SHORTCUTS.get(functions.needs(function))
-    )
+    needs = functions.needs(function)
+    shortcut = _foreach_norm if name == "_foreach_norm" else _SHORTCUTS.get(needs)
     stays = not kwargs.get("requires_grad") and _can_stay_sharded(name, tensors)
     if shortcut and stays and (result := shortcut(function, args, kwargs)) is not _NOT_POSSIBLE:
         return result
@@ -69,7 +76,7 @@ def _substitute(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Sharded):
         owner = owner_of(tensor)
         return tensor if owner is None or owner.stand_in is None else owner.stand_in
-    return replaced.successor(tensor)
+    return successor(tensor)
 
 
 def _as_dtensor(tensor: Tensor) -> Tensor:
@@ -80,7 +87,7 @@ def _as_dtensor(tensor: Tensor) -> Tensor:
 
 
 def _with_examples_as_rows(name: str, args: Arguments) -> Arguments:
-    """`p.new_zeros(3)` and `x.to(p)` take only a dtype and a device from `p`."""
+    """Passes the rows for `p` to `p.new_zeros(3)` or `x.to(p)`, which read no values of it."""
     first = 0 if name.startswith("new_") else 1
     example = args[first]
     rows = fsdp_private.rows_in(example) if isinstance(example, Sharded) else example
@@ -88,7 +95,7 @@ def _with_examples_as_rows(name: str, args: Arguments) -> Arguments:
 
 
 def _can_stay_sharded(name: str, tensors: Sequence[Tensor]) -> bool:
-    """Autograd needs whole tensors, since each rank has its own loss."""
+    """Whether a function may run on rows. Autograd needs wholes, as each rank has its own loss."""
     is_recorded = torch.is_grad_enabled() and name not in functions.BLANKS
     has_sharded = False
     with fsdp_private.without_overrides():
@@ -99,19 +106,17 @@ def _can_stay_sharded(name: str, tensors: Sequence[Tensor]) -> bool:
                 has_sharded = True
                 if UNREDUCED in vars(fsdp_private.rows_in(tensor)):
                     return False
-            elif isinstance(tensor, Whole) and (tensor.origin or tensor.is_one_ranks):
+            elif isinstance(tensor, Whole) and (tensor.origin or tensor.is_rank_local):
                 return False
     return has_sharded
 
 
 def _rows_for(first: Sharded, tensor: Tensor, takes_wholes: bool) -> Any:
-    """Returns the part of an argument that goes with the rows of `first`."""
+    """Returns the elements of an argument that go with this rank's rows of `first`."""
     split, shape = RowSplit.of(first), fsdp_private.shape_of(first)
     if isinstance(tensor, Sharded):
-        is_alike = fsdp_private.shape_of(tensor) == shape and split.divides_like(
-            RowSplit.of(tensor)
-        )
-        return fsdp_private.rows_in(tensor) if is_alike else _NOT_POSSIBLE
+        its_split, its_shape, rows = contents_of(tensor)
+        return rows if its_shape == shape and split.divides_like(its_split) else _NOT_POSSIBLE
     if not tensor.dim():
         return tensor
     # Only a write can take one: a result must not mix the rows of different ranks' activations.
@@ -126,9 +131,8 @@ def _on_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
         return _NOT_POSSIBLE
     with fsdp_private.bookkeeping():
         if name in ("to", "type_as"):
-            rows = {id(tensor): tensor for tensor in tensors} | {
-                id(first): fsdp_private.rows_in(first)
-            }
+            rows = {id(tensor): tensor for tensor in tensors}
+            rows[id(first)] = fsdp_private.rows_in(first)
         else:
             rows = {id(tensor): _rows_for(first, tensor, writes) for tensor in tensors}
         if any(each is _NOT_POSSIBLE for each in rows.values()):
@@ -175,7 +179,7 @@ def _on_lists_of_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
 
 
 def _one_at_a_time(function: Any, args: Arguments, kwargs: Options) -> Any:
-    """A foreach function then gathers one tensor at a time, and not the whole model."""
+    """Runs a foreach function on each tensor by itself, so as not to gather the whole model."""
     results: list[Tensor] = []
     for index in range(len(args[0])):
         own = [[each[index]] if isinstance(each, list | tuple) else each for each in args]
@@ -194,11 +198,7 @@ def _reduced(function: Any, args: Arguments, kwargs: Options) -> Any:
     dtype = options.pop("dtype", None)
     if any(each is not None and each is not False for each in options.values()):
         return _NOT_POSSIBLE
-    split, shape, rows = (
-        RowSplit.of(args[0]),
-        fsdp_private.shape_of(args[0]),
-        fsdp_private.rows_in(args[0]),
-    )
+    split, shape, rows = contents_of(args[0])
     if is_norm:
         norms = _foreach_norm(None, ([args[0]], order), {"dtype": dtype})
         return norms if norms is _NOT_POSSIBLE else norms[0]
@@ -217,7 +217,7 @@ def _reduced(function: Any, args: Arguments, kwargs: Options) -> Any:
 
 
 def _foreach_norm(_: Any, args: Arguments, kwargs: Options) -> Any:
-    """All norms travel in one collective."""
+    """Returns the norm of each whole tensor, through one collective for all of them."""
     tensors, order = args[0], args[1] if len(args) > 1 else kwargs.get("ord", 2)
     sharded = [tensor for tensor in tensors if isinstance(tensor, Sharded)]
     split, rows = RowSplit.of(sharded[0]), list(map(fsdp_private.rows_in, sharded))
@@ -236,12 +236,9 @@ def _foreach_norm(_: Any, args: Arguments, kwargs: Options) -> Any:
     with fsdp_private.bookkeeping():
         dtype = kwargs.get("dtype") or rows[0].dtype
         filled = [each if each.numel() else each.new_zeros(1) for each in rows]
-        partial = torch.stack(
-            fsdp_private.each_norm(filled, order, torch.promote_types(dtype, torch.float32))
-        )
-        norms = iter(
-            torch.linalg.vector_norm(split.all_gather(partial), order, 0).to(dtype).unbind()
-        )
+        own = fsdp_private.each_norm(filled, order, torch.promote_types(dtype, torch.float32))
+        everyones = split.all_gather(torch.stack(own))
+        norms = iter(torch.linalg.vector_norm(everyones, order, 0).to(dtype).unbind())
         return [
             wholes.as_whole(
                 next(norms)
@@ -253,7 +250,7 @@ def _foreach_norm(_: Any, args: Arguments, kwargs: Options) -> Any:
 
 
 def _unscale(function: Any, grads: Sequence[Tensor], found_inf: Tensor, scale: Tensor) -> None:
-    """GradScaler must skip the step on every rank, or on none."""
+    """Unscales the rows of gradients, and tells every rank's GradScaler if any has overflowed."""
     split = RowSplit.of(next(grad for grad in grads if isinstance(grad, Sharded)))
     split.announce("GradScaler's unscale_")
     with fsdp_private.bookkeeping():
@@ -267,3 +264,5 @@ _SHORTCUTS = {
     Needs.LISTS_OF_ROWS: _on_lists_of_rows,
     Needs.PARTIAL_RESULTS: _reduced,
 }
+
+Sharded.run = run

@@ -1,4 +1,4 @@
-"""How stage 3 divides a tensor among the ranks: each holds a run of its rows."""
+"""How stage 3 divides a tensor among the ranks: each holds some consecutive rows."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ from shardq8.parallel.fsdp.itinerary import ALLOW_DIFFERENCES, Event, Itinerary,
 
 
 class RowSplit:
-    """One for each sharded model. Its tensors find it through their mesh."""
+    """The ranks over which one model is sharded. Its tensors find this through their mesh."""
 
     def __init__(self, groups: Groups, device: torch.device) -> None:
         self.world, self.shard_group, self.device = groups.world, groups.shard_group, device
@@ -25,6 +25,7 @@ class RowSplit:
         self.itinerary = Itinerary.of(groups.world)
         self.mesh = _mesh(groups, device)
         setattr(self.mesh, dtensor.ROW_SPLIT, self)
+        self.streams = fsdp_private.Streams(self.mesh)
         self.placements = (Replicate(), Shard(0))[-self.mesh.ndim :]
         self.ranks_may_differ = False
         """Whether the ranks may run different layers in training, and so must meet every time."""
@@ -44,7 +45,7 @@ class RowSplit:
         return self is other or self.mesh.mesh.equal(other.mesh.mesh)
 
     def announce(self, description: str) -> None:
-        """Comes before a collective that no other rank could join without making the same call."""
+        """Call this before a collective that another rank can join only by making the same call."""
         self.announce_event(Event(Kind.OTHER, description))
 
     def announce_event(self, event: Event) -> None:
@@ -78,7 +79,7 @@ class RowSplit:
         return torch.zeros(full, dtype=rows.dtype, device=device)[: len(rows)].copy_(rows).detach()
 
     def all_gather(self, own: Tensor) -> Tensor:
-        """Stacks every rank's tensor. Announce it first."""
+        """Returns a stack of every rank's tensor. The caller announces the collective first."""
         sent = own.to(self.device).contiguous().view(-1).view(torch.uint8)
         stacked = torch.empty(
             self.shard_group.size, *own.shape, dtype=own.dtype, device=self.device
@@ -87,7 +88,7 @@ class RowSplit:
         return stacked.to(own.device)
 
     def whole(self, rows: Tensor, shape: torch.Size) -> Tensor:
-        """Returns a new tensor with the rows of all ranks. Announce it first."""
+        """Returns a new tensor with the rows of all ranks. The caller announces it first."""
         full = (self._most_rows(shape), *shape[1:])
         if len(rows) < full[0]:
             rows = self.padded(rows, shape, rows.device, copy=True).as_strided(

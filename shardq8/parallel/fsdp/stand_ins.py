@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private, torch_private
-from shardq8.parallel.fsdp import functions, replaced, wholes
-from shardq8.parallel.fsdp.tensors import ORIGINAL, owner_of
+from shardq8.parallel.fsdp import functions, wholes
+from shardq8.parallel.fsdp.tensors import ORIGINAL, is_lookup, owner_of, successor
 
-# There a compiled graph calls `__torch_function__` again, with autocast off.
+# In those versions a compiled graph calls `__torch_function__` again, with autocast off.
 _GRAPHS_DISPATCH_AGAIN = torch.__version__ < "2.13"
 
 
 class StandIn(nn.Parameter):
-    """It computes as a plain tensor. Its attributes, hooks and gradient are the parameter's."""
+    """A whole weight that computes as a plain tensor, with the parameter's hooks and gradient."""
 
     @property
     def data(self) -> Tensor:
@@ -58,7 +58,7 @@ class StandIn(nn.Parameter):
         return id(vars(self)[ORIGINAL])
 
     def __eq__(self, other: object) -> Any:
-        return replaced.is_lookup(Tensor.eq, (self, other)) or super().__eq__(other)
+        return is_lookup(Tensor.eq, (self, other)) or super().__eq__(other)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
@@ -68,9 +68,9 @@ class StandIn(nn.Parameter):
 
 
 class NarrowStandIn(StandIn):
-    """It was gathered in autocast's dtype, and serves where autocast would round the weight anyway.
+    """A weight gathered in autocast's dtype, for the uses in which autocast would round it anyway.
 
-    Any other use gets the exact weight, in which dtype it is gathered from then on.
+    Any other use gets the exact weight, which is then gathered in its own dtype from there on.
     """
 
     @classmethod
@@ -135,7 +135,7 @@ def _exact(tensor: Tensor) -> Tensor:
 
 @torch_private.eager
 def _assign(stand_in: Tensor, value: Tensor) -> None:
-    owner, value = owner_of(stand_in), replaced.successor(value).detach()
+    owner, value = owner_of(stand_in), successor(value).detach()
     value = value.full_tensor() if isinstance(value, DTensor) else wholes.plain(value[...])
     if value.shape != stand_in.shape:
         raise RuntimeError(

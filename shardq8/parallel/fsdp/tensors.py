@@ -1,7 +1,8 @@
-"""The two kinds of tensor that users meet outside a block's forward pass."""
+"""The kinds of tensor that users meet outside a block's forward pass."""
 
+import copy
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,9 @@ from shardq8.parallel.fsdp.rows import RowSplit
 OWNER = "_shardq8_owner"
 """The attribute by which a parameter, and whatever stands in for it, finds its Weight."""
 ORIGINAL = "_shardq8_original"
-"""The attribute that holds the parameter from before sharding, whose hash all of them take."""
+"""The attribute that holds the parameter from before sharding. Its successors take its hash."""
 IS_WEIGHT = "_shardq8_is_weight"
-"""The attribute of rows that are a parameter's own, and not a copy."""
+"""The attribute that marks rows as a parameter's own, and not a copy's or a gradient's."""
 UNREDUCED = "_shardq8_unreduced"
 """The attribute of a gradient's rows that holds what this rank added under `no_sync()`."""
 USE_GATHERED = (
@@ -32,7 +33,7 @@ def _no_owner() -> None:
 class Sharded(DTensor):
     """A parameter or gradient of stage 3, or a copy of one. It acts as the whole tensor would.
 
-    operations.py says how. It builds on this class, so layout.py puts it in `run`.
+    `run` is `operations.run`, which is put there afterwards, since that module imports this one.
     """
 
     __slots__ = ()
@@ -40,7 +41,7 @@ class Sharded(DTensor):
     _shardq8_owner: Callable[[], Any] = staticmethod(_no_owner)
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        """DTensor's does nothing either, but takes longer than making the tensor."""
+        """Skips DTensor's constructor, which does nothing but takes longer than the tensor."""
 
     @classmethod
     def cut(cls, rows: Tensor, shape: Any, split: RowSplit) -> "Sharded":
@@ -80,7 +81,7 @@ class Sharded(DTensor):
             fsdp_private.GRAD.__set__(self, value)
 
     def full_tensor(self, **_: Any) -> Tensor:
-        """Call it on every rank."""
+        """Returns a plain tensor with the rows of all ranks. Call it on every rank."""
         return Sharded.run(full_tensor, (self,), {})
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -97,8 +98,8 @@ class Sharded(DTensor):
         return id(vars(self).get(ORIGINAL, self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = self.detach().clone()
-        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+        clone = self.detach().clone()
+        return nn.Parameter(clone, self.requires_grad) if isinstance(self, nn.Parameter) else clone
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise RuntimeError(
@@ -108,7 +109,7 @@ class Sharded(DTensor):
 
     @property
     def __tensor_flatten__(self) -> NoReturn:
-        """Without it `Module.to` keeps the parameter, and torch.compile leaves it to us."""
+        """Hides DTensor's method, which makes `Module.to` swap and torch.compile trace a tensor."""
         raise AttributeError("__tensor_flatten__")
 
 
@@ -117,34 +118,33 @@ def full_tensor(whole: Tensor) -> Tensor:
     return whole.clone()
 
 
+def contents_of(sharded: Sharded) -> tuple[RowSplit, torch.Size, Tensor]:
+    """Returns how the tensor is divided, its whole shape, and this rank's rows."""
+    return RowSplit.of(sharded), fsdp_private.shape_of(sharded), fsdp_private.rows_in(sharded)
+
+
 def owner_of(tensor: Any) -> Any:
     """Returns the Weight of a parameter, or None for any other tensor."""
     return vars(tensor).get(OWNER, _no_owner)()
 
 
-class Origin:
-    """A gathered copy of a sharded tensor, of which the user has views."""
+class GatheredCopy:
+    """A gathered copy of a sharded tensor, which lives as long as the user has views of it."""
 
     def __init__(self, sharded: Sharded, whole: Tensor) -> None:
         self.sharded, self.whole = sharded, whole
-        self.note_agreement()
+        self.mark_current()
 
-    def _stamp(self) -> "_Stamp":
+    def _stamp(self) -> tuple[int, int, int]:
         rows = fsdp_private.rows_in(self.sharded)
-        return _Stamp(id(rows), fsdp_private.version(rows), RowSplit.of(self.sharded).steps)
+        return id(rows), fsdp_private.version(rows), RowSplit.of(self.sharded).steps
 
-    def note_agreement(self) -> None:
-        self._agreed_at = self._stamp()
+    def mark_current(self) -> None:
+        self._current_at = self._stamp()
 
     @property
     def is_stale(self) -> bool:
-        return self._agreed_at != self._stamp()
-
-
-class _Stamp(NamedTuple):
-    rows: int
-    version: int
-    steps: int
+        return self._current_at != self._stamp()
 
 
 class Whole(Tensor):
@@ -153,9 +153,9 @@ class Whole(Tensor):
     It has `full_tensor`, as a DTensor would. If it is a view, writes to it reach the sharded rows.
     """
 
-    origin: Origin | None = None
-    is_one_ranks = False
-    """Whether it comes from a gradient that was not reduced, and so differs from rank to rank."""
+    origin: GatheredCopy | None = None
+    is_rank_local = False
+    """Whether the values come from unreduced gradients, and so differ from rank to rank."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -176,5 +176,77 @@ class Whole(Tensor):
 _ON_THE_OBJECT_ITSELF = {
     *("get grad", "set grad", "set requires_grad", "requires_grad_", "register_hook", "detach_"),
 }
+
+
+class Replaced(nn.Parameter):
+    """A parameter that has been taken out of the model. It acts as the sharded one."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_lookup(func, args):
+            return True
+        args, kwargs = functions.mapped((args, kwargs or {}), successor)
+        return func(*args, **kwargs)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return successor(self).grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        successor(self).grad = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(successor(self), name)
+
+    def __hash__(self) -> int:
+        return id(vars(self)[ORIGINAL])
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(successor(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(successor(self), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return successor(self).__reduce_ex__(protocol)
+
+
+class Expired(Replaced):
+    """A stand-in after its forward pass. The backward pass may still need its own values."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch_private.in_backward():
+            return super().__torch_function__(func, types, args, kwargs)
+        with fsdp_private.without_overrides():
+            args, kwargs = functions.mapped((args, kwargs or {}), _own_values)
+        return func(*args, **kwargs)
+
+
+def _own_values(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Tensor) if isinstance(tensor, Expired) else tensor
+
+
+def successor(tensor: Tensor) -> Tensor:
+    """Returns the sharded parameter for one that it has replaced, and any other tensor as it is."""
+    if not isinstance(tensor, Replaced):
+        return tensor
+    if (owner := owner_of(tensor)) is None:
+        raise RuntimeError("This parameter belonged to a stage 3 model that no longer exists.")
+    return owner.param
+
+
+def is_lookup(function: Any, args: Any) -> bool:
+    """Whether a dict or a set is comparing two objects for one parameter, which hash alike."""
+    if functions.name_of(function) not in ("eq", "__eq__") or len(args) != 2:
+        return False
+    first, second = args
+    if first is second or not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return False
+    return owner_of(first) is owner_of(second) is not None
+
 
 torch_private.allow_foreach(Sharded)

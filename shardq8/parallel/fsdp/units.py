@@ -1,4 +1,4 @@
-"""A unit's weights are gathered together. It is a block, or the root: all that is in no block."""
+"""A unit is weights that are gathered together: a block's, or all those in no block (the root)."""
 
 import weakref
 from collections import OrderedDict
@@ -18,11 +18,13 @@ from shardq8.parallel.fsdp.tensors import IS_WEIGHT, ORIGINAL, OWNER, Sharded
 from shardq8.parallel.fsdp.wholes import with_gradient_to
 
 Hooks = dict[int, Callable[..., Any]]
+Slots = list[tuple[nn.Module, str]]
+"""The modules that hold a parameter, and their names for it."""
 _rows = attrgetter("rows")
 
 
 class Receiver(Protocol):
-    """What takes the gradients. backward.py has the one class."""
+    """What a Weight needs of `Backward`, whose module imports this one."""
 
     is_running: bool
 
@@ -42,22 +44,24 @@ class Weight:
     unit: "Unit"
     index: int
 
-    def __init__(self, name: str, param: Sharded, split: RowSplit, backward: Receiver) -> None:
+    def __init__(
+        self, name: str, param: Sharded, slots: Slots, split: RowSplit, backward: Receiver
+    ) -> None:
         self.name, self.param, self.split, self.backward = name, param, split, backward
         self.rows = fsdp_private.rows_in(param)
-        self.slots: list[tuple[nn.Module, str]] = []
-        """The modules that hold the parameter, and their names for it."""
+        self.slots = slots
         self.stand_in: Tensor | None = None
         """The gathered copy that those modules hold for now."""
         self.is_exposed = False
         """Whether the stand-in's `data` was taken, through which a write leaves no trace."""
         self.may_be_narrow = False
-        """Whether it has been used only as autocast would round it, and so can travel rounded."""
+        """Whether autocast has rounded it in every use so far, so that it can travel in 16 bits."""
         self.pending: Tensor | None = None
         """This rank's whole gradient, until it is reduced."""
         self.hooks: list[Hooks] = []
         self.hooks_after_accumulating: list[Hooks] = []
         self.shows_pending = False
+        """Whether a user's hook is running, to which the parameter's `grad` is `pending`."""
         self._accumulator: Any = None
         # Weak, since autograd's node holds the parameter where the garbage collector cannot see.
         vars(param)[OWNER] = weakref.ref(self)
@@ -94,14 +98,14 @@ class Weight:
         return handle
 
     def take_hooks_of(self, old: Tensor) -> None:
-        """Shares the dicts of a parameter from before sharding, whose handles so go on working."""
+        """Takes over the gradient hooks of a replaced parameter, whose handles go on working."""
         before, after = fsdp_private.gradient_hooks(old)
         self.hooks += [before] if before else []
         self.hooks_after_accumulating += [after] if after else []
         self._follow_requires_grad()
 
     def _watch_gradients(self) -> None:
-        """The user's hooks cannot be the parameter's own, since autograd would also pass None."""
+        """Runs the user's hooks from one of ours, since autograd would also call them with None."""
         with fsdp_private.without_overrides():
             if self.hooks and not fsdp_private.gradient_hooks(self.param)[0]:
                 Tensor.register_hook(self.param, _HookRunner(self))
@@ -121,7 +125,7 @@ class Weight:
         return self.stored_grad
 
     def replace_shown_grad(self, value: Tensor | None) -> bool:
-        """Returns whether a hook is running, to which `grad` is this rank's whole gradient."""
+        """Takes an assignment to `grad` if a user's hook made it, and returns whether it did."""
         if self.shows_pending:
             self.pending = value
         else:
@@ -138,7 +142,7 @@ class Weight:
                 fsdp_private.update_flat_weights(module, name, tensor)
 
     def whole(self, purpose: str) -> Tensor:
-        """Returns all rows, outside autograd, from the unit's gathered copy if that will do."""
+        """Returns the whole weight, outside autograd. It is gathered unless its unit holds it."""
         dtype, unit = self.rows.dtype, self.unit
         with fsdp_private.bookkeeping():
             if unit.wholes is not None and unit.is_current:
@@ -173,6 +177,8 @@ class Weight:
 
 
 class _GradientTaker:
+    """Passes a whole gradient to `Backward`, where autograd would store it in the parameter."""
+
     def __init__(self, weight: Weight) -> None:
         self._weight = weakref.ref(weight)
 
@@ -184,7 +190,7 @@ class _GradientTaker:
 
 
 class _HookRunner:
-    """As under DDP, the user's hooks see this rank's own gradient, whole."""
+    """Runs the user's hooks on this rank's own whole gradient, as under DDP."""
 
     def __init__(self, weight: Weight) -> None:
         self._weight = weakref.ref(weight)
@@ -203,11 +209,9 @@ class OpenCall(Protocol):
 
 
 class Unit:
-    def __init__(
-        self, name: str, number: int, weights: Sequence[Weight], streams: fsdp_private.Streams
-    ) -> None:
-        """`number` stands for it in the itinerary, and `name` in errors."""
-        self.name, self.number, self.weights, self._streams = name, number, weights, streams
+    def __init__(self, name: str, number: int, weights: Sequence[Weight]) -> None:
+        """`number` stands for the unit in the itinerary, and `name` in errors."""
+        self.name, self.number, self.weights = name, number, weights
         self.split = weights[0].split
         for index, weight in enumerate(weights):
             weight.unit, weight.index = self, index
@@ -216,7 +220,7 @@ class Unit:
         self.stream: torch.Stream | None = None
         """The stream to which the memory of `wholes` belongs."""
         self.form = ""
-        """How they were last gathered. See `form_for`."""
+        """The dtypes in which the weights were last gathered, as `form_for` writes them."""
         self.call: OpenCall | None = None
         self.awaited: set[int] = set()
         """The weights whose gradients autograd is about to hand over."""
@@ -225,19 +229,18 @@ class Unit:
 
     def after_a_cast(self) -> None:
         self._carrier: fsdp_private.Carrier | None = None
-        self.is_at_home = all(weight.rows.device == self.split.device for weight in self.weights)
+        self.is_on_device = all(weight.rows.device == self.split.device for weight in self.weights)
 
     @property
     def carrier(self) -> fsdp_private.Carrier:
         if self._carrier is None:
-            if not self.is_at_home:
+            if not self.is_on_device:
                 raise RuntimeError(
                     f"Stage 3 trains {self.name} on {self.split.device}, and its weights have been "
                     "moved. Move the model back."
                 )
-            self._carrier = fsdp_private.Carrier(
-                self._streams, [each.param for each in self.weights]
-            )
+            params = [weight.param for weight in self.weights]
+            self._carrier = fsdp_private.Carrier(self.split.streams, params)
         return self._carrier
 
     def point_at(self, weight: Weight) -> None:
@@ -245,7 +248,7 @@ class Unit:
             self._carrier.point_at(weight.index, weight.rows)
 
     def form_for(self, autocast: torch.dtype | None) -> str:
-        """Returns the 16-bit dtype and a digit for each weight that travels in it, or ""."""
+        """Returns text such as "bfloat16 1101", where 1 marks a weight that travels in 16 bits."""
         if autocast is None:
             return ""
         are_narrow = [w.may_be_narrow and w.rows.dtype == torch.float32 for w in self.weights]
@@ -258,7 +261,7 @@ class Unit:
         name, digits = form.split()
         return [getattr(torch, name) if digit == "1" else None for digit in digits]
 
-    def note_agreement(self) -> None:
+    def mark_current(self) -> None:
         self._versions = list(map(fsdp_private.version, map(_rows, self.weights)))
 
     @property
@@ -269,3 +272,11 @@ class Unit:
     def close_calls(self) -> None:
         if self.call is not None:
             self.call.close()
+
+
+def slots_in(model: nn.Module) -> dict[Tensor, Slots]:
+    slots: dict[Tensor, Slots] = {}
+    for module in model.modules():
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            slots.setdefault(param, []).append((module, name))
+    return slots

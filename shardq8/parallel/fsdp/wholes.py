@@ -9,16 +9,19 @@ from torch import Tensor
 
 from shardq8._compat import fsdp_private
 from shardq8.parallel.fsdp import functions
-from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import (
     IS_WEIGHT,
     UNREDUCED,
-    Origin,
+    GatheredCopy,
     Sharded,
     Whole,
+    contents_of,
     full_tensor,
     owner_of,
 )
+
+_COPIES_AND_PICKLES = ("__reduce_ex__", "__deepcopy__")
+_MODULES_OF_COLLECTIVES = ("torch.distributed", "torch._ops.c10d")
 
 
 class _FromParameter(torch.autograd.Function):
@@ -43,20 +46,23 @@ def with_gradient_to(param: Tensor, whole: Tensor) -> Tensor:
         return _FromParameter.apply(param, whole)
 
 
-def as_whole(tensor: Any, origin: Origin | None = None, is_one_ranks: bool = False) -> Tensor:
+def as_whole(
+    tensor: Any, origin: GatheredCopy | None = None, is_rank_local: bool = False
+) -> Tensor:
     tensor.__class__ = Whole
-    if origin or is_one_ranks:
-        tensor.origin, tensor.is_one_ranks = origin, is_one_ranks
+    if origin or is_rank_local:
+        tensor.origin, tensor.is_rank_local = origin, is_rank_local
     return tensor
 
 
-def is_one_ranks(tensor: Tensor) -> bool:
+def is_rank_local(tensor: Tensor) -> bool:
+    """Whether the tensor comes from unreduced gradients, and so differs from rank to rank."""
     if isinstance(tensor, Sharded):
         return UNREDUCED in vars(fsdp_private.rows_in(tensor))
-    return isinstance(tensor, Whole) and tensor.is_one_ranks
+    return isinstance(tensor, Whole) and tensor.is_rank_local
 
 
-def refuse_one_ranks_write() -> NoReturn:
+def refuse_rank_local_write() -> NoReturn:
     raise RuntimeError(
         "This value comes from gradients that were computed inside no_sync(), and so differs from "
         "rank to rank. At stage 3 the ranks share one copy of the weights, which cannot take it. "
@@ -75,20 +81,16 @@ def gather(sharded: Sharded, purpose: str) -> Tensor:
     """Returns all rows, outside autograd. They may be a copy that the parameter's unit holds."""
     if (owner := owner_of(sharded)) is not None:
         return owner.whole(purpose)
-    split, shape, rows = (
-        RowSplit.of(sharded),
-        fsdp_private.shape_of(sharded),
-        fsdp_private.rows_in(sharded),
-    )
+    split, shape, rows = contents_of(sharded)
     split.announce(f"{purpose} of a weight or gradient of shape {list(shape)}")
     with fsdp_private.bookkeeping():
         whole, unreduced = split.whole(rows, shape), vars(rows).get(UNREDUCED)
         return whole if unreduced is None else whole.add_(unreduced)
 
 
-def keep(origin: Origin) -> None:
-    """Copies this rank's rows of a gathered copy back."""
-    split, rows = RowSplit.of(origin.sharded), fsdp_private.rows_in(origin.sharded)
+def keep(origin: GatheredCopy) -> None:
+    """Writes this rank's rows of a gathered copy back into the sharded tensor."""
+    split, _, rows = contents_of(origin.sharded)
     with fsdp_private.bookkeeping():
         if UNREDUCED in vars(rows):  # each rank has changed its own sum
             vars(rows)[UNREDUCED] = origin.whole.clone()
@@ -96,16 +98,16 @@ def keep(origin: Origin) -> None:
         else:
             rows.copy_(split.own_rows(origin.whole))
     split.may_be_written = True
-    origin.note_agreement()
+    origin.mark_current()
 
 
-def _refreshed(origin: Origin, purpose: str) -> Origin:
-    """A view shows what has happened to the weight since the view was taken."""
+def _refreshed(origin: GatheredCopy, purpose: str) -> GatheredCopy:
+    """Gathers a stale copy again, so that the user's views of it show the current values."""
     if origin.is_stale:
         fresh = gather(origin.sharded, purpose)
         with fsdp_private.bookkeeping():
             origin.whole.data.copy_(fresh)
-        origin.note_agreement()
+        origin.mark_current()
     return origin
 
 
@@ -113,11 +115,11 @@ def run(function: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tens
     name = functions.name_of(function)
     purpose = f"{name.removeprefix('get ')}()"
     copies: dict[int, Tensor] = {}
-    origins: dict[int, Origin] = {}
+    origins: dict[int, GatheredCopy] = {}
     for tensor in {id(tensor): tensor for tensor in tensors}.values():
         if isinstance(tensor, Sharded):
             whole = gather(tensor, purpose)
-            origins[id(tensor)] = Origin(tensor, whole)
+            origins[id(tensor)] = GatheredCopy(tensor, whole)
             is_recorded = torch.is_grad_enabled() and tensor.requires_grad
             with fsdp_private.bookkeeping():
                 alias = whole.detach()
@@ -130,18 +132,16 @@ def run(function: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tens
     args, kwargs = functions.mapped((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
     result = function(*args, **kwargs)
     # A collective writes to its tensors without counting that.
-    is_collective = getattr(function, "__module__", "").startswith(
-        ("torch.distributed", "torch._ops.c10d")
-    )
+    is_collective = getattr(function, "__module__", "").startswith(_MODULES_OF_COLLECTIVES)
     if is_collective and isinstance(result, dist.Work):
         result.wait()
-    differs = any(map(is_one_ranks, tensors))
+    differs = any(map(is_rank_local, tensors))
     for key, origin in origins.items():
         if is_collective or _version(copies[key]) != versions[key]:
-            if differs and not is_one_ranks(origin.sharded):
+            if differs and not is_rank_local(origin.sharded):
                 if (owner := owner_of(origin.sharded)) is not None:
                     owner.unit.wholes = None  # which may be what was written to
-                refuse_one_ranks_write()
+                refuse_rank_local_write()
             keep(origin)
     if name in ("numpy", "__array__") and any(map(_is_of_a_weight, origins.values())):
         result.flags.writeable = False  # a write to it could not reach the rows
@@ -163,10 +163,7 @@ def run(function: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tens
     return result if name in _COPIES_AND_PICKLES else functions.mapped(result, returned)
 
 
-_COPIES_AND_PICKLES = ("__reduce_ex__", "__deepcopy__")
-
-
-def _is_of_a_weight(origin: Origin) -> bool:
+def _is_of_a_weight(origin: GatheredCopy) -> bool:
     return IS_WEIGHT in vars(fsdp_private.rows_in(origin.sharded))
 
 

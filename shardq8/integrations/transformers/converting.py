@@ -1,4 +1,4 @@
-"""8-bit state for a Trainer in its FSDP2 or DeepSpeed mode, where that engine does the sharding."""
+"""8-bit state for a Trainer in its FSDP2 or DeepSpeed mode, which does the sharding itself."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from shardq8.optim.convert import convert_with, select_all
 from shardq8.optim.shard_set import shard_set_of
 
 
-class EngineAccelerator(Accelerator):  # type: ignore[misc]
-    """It converts here, since a Trainer's subclass may build its optimizer in any way."""
+class ConvertingAccelerator(Accelerator):  # type: ignore[misc]
+    """Converts an optimizer when it is prepared, since a Trainer may build it in any way."""
 
     shardq8: Config
 
@@ -29,15 +29,14 @@ class EngineAccelerator(Accelerator):  # type: ignore[misc]
 
 
 def _convert(optimizer: Any, model: nn.Module, config: Config, flattens: bool) -> None:
-    """Both engines replace the parameters, so only a param group can ask for fp32 state.
+    """Converts the optimizer, and moves the parameters that keep fp32 state to groups of their own.
 
-    Args:
-        flattens: Whether the engine joins each group's parameters, which hides the small ones.
+    FSDP2 and DeepSpeed replace the parameters, so only a group can carry that choice. `flattens`
+    says that each group's parameters will be joined, which would hide the small ones.
     """
     chosen = select_all(model, config.fp32_state)
-    chosen |= shard_set_of(
-        convert_with(optimizer, config.optimizer_options, set(), set())
-    ).fp32_params
+    convert_with(optimizer, config.optimizer_options, set(), set())
+    chosen |= shard_set_of(optimizer).fp32_params
 
     def keeps_fp32(param: Tensor, group: dict[str, Any]) -> bool:
         size = getattr(param, "ds_numel", param.numel())  # deepspeed.zero.Init leaves it empty
@@ -47,11 +46,11 @@ def _convert(optimizer: Any, model: nn.Module, config: Config, flattens: bool) -
     for group in optimizer.param_groups:
         flags = [keeps_fp32(param, group) for param in group["params"]]
         for flag in sorted(set(flags)) or [False]:
-            part = group | {"codec": "fp32"} if flag else dict(group)
+            subgroup = group | {"codec": "fp32"} if flag else dict(group)
             for key in group.keys() & {"params", "param_names"}:
-                part[key] = [
+                subgroup[key] = [
                     each for each, its in zip(group[key], flags, strict=True) if its == flag
                 ]
-            groups.append(part)
+            groups.append(subgroup)
     optimizer.param_groups[:] = groups
     convert_with(optimizer, {}, set(), set())  # so that it forgets what the old groups held

@@ -1,0 +1,171 @@
+"""Cuts a model's parameters into rows and groups them into units, also as the model changes."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardq8._compat import c10d_private, fsdp_private, torch_private
+from shardq8.comm.group import Group, device_of, is_initialized
+from shardq8.parallel import meta_init
+from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
+from shardq8.parallel.fsdp import attributes, operations  # noqa: F401  (it completes Sharded)
+from shardq8.parallel.fsdp.backward import Backward
+from shardq8.parallel.fsdp.blocks import inner_first, rounded_by_autocast
+from shardq8.parallel.fsdp.gathering import Gatherer
+from shardq8.parallel.fsdp.itinerary import Event, Kind
+from shardq8.parallel.fsdp.tensors import ORIGINAL, Replaced, Sharded, owner_of
+from shardq8.parallel.fsdp.units import Slots, Unit, Weight, slots_in
+from shardq8.parallel.hooks import on_each_gradient
+
+
+def device_for(module: nn.Module, device_ids: Any, group: Group) -> torch.device:
+    """Returns where the model will train. It need not be there yet, as it may not fit whole."""
+    if not device_ids:
+        return device_of(module) or _default_device(group)
+    if len(device_ids) != 1:
+        raise ValueError(f"device_ids={device_ids!r} must name this rank's one device.")
+    named = torch.device(device_ids[0]) if isinstance(device_ids[0], str) else device_ids[0]
+    if isinstance(named, int):
+        return torch.device("cuda", named)
+    if named.index is None and named.type != "cpu":
+        return torch.device(named.type, torch.accelerator.current_device_index())
+    return named
+
+
+def _default_device(group: Group) -> torch.device:
+    """A job that has NCCL beside gloo trains on its GPUs, as one with NCCL alone does."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    backends = c10d_private.backends(group.handle) if is_initialized() else {}
+    if kind is not None and backends.get(kind.type, "gloo") != "gloo":
+        return torch.device(kind.type, torch.accelerator.current_device_index())
+    return group.device
+
+
+class Sharding:
+    """The units of one model. It tells `Backward` which is the root, and what stays whole."""
+
+    def __init__(self, model: nn.Module, gatherer: Gatherer, backward: Backward) -> None:
+        self._model, self._split = model, gatherer.split
+        self._gatherer, self._backward = gatherer, backward
+        self.units: list[Unit] = []
+        self.blocks: dict[nn.Module, Unit] = {}
+        self._servers: list[_Server] = []
+        self._watched: set[Tensor] = set()
+        self._containers: list[dict[str, Any]] = []
+        """The dicts in which the model's modules hold their parameters and their children."""
+        self._members: list[object] = []
+
+    def shard(self, blocks: Sequence[nn.Module], shares_buffers: bool) -> None:
+        """Shards one block at a time, so that a model from the meta device is never whole."""
+        model, split, chosen = self._model, self._split, {self._model, *blocks}
+        attributes.guard_plain_tensors()
+        first_values = meta_init.FirstValues(model)
+        # In the order in which a forward pass will probably need them.
+        numbers = {m: split.itinerary.new_number() for m in model.modules() if m in chosen}
+        names = {each: name for name, each in torch_private.uncompiled(model).named_modules()}
+        for module in (*blocks, model):
+            first_values.fill(inner_first(module), split.device)
+            prefix = names.get(module, "")
+            if not (weights := self._shard_parameters(module, prefix)):
+                continue
+            if module is model:
+                self._backward.root = self._add_unit("the model", weights, numbers[module])
+            else:
+                unit = self._add_unit(f"the layer {prefix!r}", weights, numbers[module])
+                self.blocks[module] = unit
+        broadcast_tensors(model.buffers() if shares_buffers else (), split.world, BROADCAST_BYTES)
+        model.to(split.device)
+        self._adopt_parameters()
+        first_values.finish()
+
+    def _shard_parameters(self, module: nn.Module, prefix: str) -> list[Weight]:
+        """Shards those that no inner block has taken, apart from scalars and empty ones."""
+        named = torch_private.uncompiled(module).named_parameters(prefix)
+        own = {p: name for name, p in named if p.dim() and p.numel() and not owner_of(p)}
+        rows = meta_init.own_rows([p for p in own if not isinstance(p, Sharded)], self._split)
+        slots = slots_in(module)
+        narrow = rounded_by_autocast(module) if module is not self._model else set()
+        weights = [self._new_weight(name, p, rows.get(p), slots[p]) for p, name in own.items()]
+        for weight, param in zip(weights, own, strict=True):
+            weight.may_be_narrow = param in narrow
+        return weights
+
+    def _new_weight(self, name: str, old: Any, rows: Tensor | None, slots: Slots) -> Weight:
+        """Puts a sharded parameter in place of a whole one, which then stands for it."""
+        split, param = self._split, old
+        with fsdp_private.bookkeeping():
+            if rows is None:  # a deep copy is sharded already
+                own = split.padded(fsdp_private.rows_in(old), old.shape, split.device, copy=False)
+                fsdp_private.replace_rows(old, own)
+            else:
+                param = Sharded.cut(rows, old.shape, split)
+                param.requires_grad, param.__dict__ = old.requires_grad, vars(old)
+                vars(param).update({ORIGINAL: old, "_is_param": True})
+        weight = Weight(name, param, slots, split, self._backward)
+        if param is not old:
+            weight.take_hooks_of(old)
+            weight.put_in_modules(param, instead_of=old)
+            old.grad, old.data = None, torch.empty(0, dtype=old.dtype, device=old.device)
+            old.__class__ = Replaced
+        return weight
+
+    def _add_unit(self, name: str, weights: Sequence[Weight], number: int) -> Unit:
+        self.units.append(unit := Unit(name, number, weights))
+        self._servers.append(_Server(unit, self._gatherer, self._backward))
+        self._split.itinerary.register(number, self._servers[-1])
+        return unit
+
+    def follow_model(self) -> None:
+        """Notices layers and parameters that have been added, moved or removed."""
+        if self._current_members() != self._members:
+            self._adopt_parameters()
+
+    def _current_members(self) -> list[object]:
+        held = itertools.chain.from_iterable(map(dict.values, self._containers))
+        return [*map(id, held), *itertools.chain.from_iterable(self._containers)]
+
+    def _adopt_parameters(self) -> None:
+        """Finds the parameters that are in no unit. Whole ones stay whole on every rank."""
+        slots = slots_in(self._model)
+        replicated: list[Tensor] = []
+        for weight in (weight for unit in self.units for weight in unit.weights):
+            weight.slots = slots.get(weight.param, [])
+        for name, param in torch_private.uncompiled(self._model).named_parameters():
+            if not isinstance(param, nn.Parameter) or owner_of(param):
+                continue
+            if isinstance(param, Sharded):
+                weight = self._new_weight(name, param, None, slots[param])
+                self._add_unit(name, [weight], self._split.itinerary.new_number())
+            else:
+                replicated.append(param)
+        if new := [param for param in replicated if param not in self._watched]:
+            self._split.announce(f"a model with {len(new)} new parameters")
+            broadcast_tensors(new, self._split.world, BROADCAST_BYTES)
+            on_each_gradient(new, weakref.WeakMethod(self._backward.note_replicated))
+            self._watched.update(new)
+        self._backward.replicated = replicated
+        kinds = fsdp_private.parameters_in, fsdp_private.children_in
+        self._containers = [kind(module) for module in self._model.modules() for kind in kinds]
+        self._members = self._current_members()
+
+
+class _Server:
+    """Takes part in another rank's collective for one unit, when the itinerary says so."""
+
+    def __init__(self, unit: Unit, gatherer: Gatherer, backward: Backward) -> None:
+        self._unit, self._gatherer, self._backward = unit, gatherer, backward
+
+    def serve(self, event: Event) -> None:
+        if event.kind == Kind.REDUCE:
+            self._backward.reduce(self._unit)
+        elif event.kind == Kind.FETCH:
+            self._unit.weights[int(event.detail)].fetch()
+        else:
+            self._gatherer.carry(self._unit, event)
+
+    def note_that_ranks_differ(self) -> None:
+        self._unit.split.ranks_may_differ = True
