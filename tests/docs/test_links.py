@@ -48,3 +48,30 @@ def test_the_pages_and_sections_that_the_code_names_exist():
     }
     assert ("docs/migrating.md", "what-converts") in named
     assert [each for each in named if not _leads_somewhere(programs.ROOT / each[0], each[1])] == []
+
+
+def _missing_from_the_code(text):
+    """The paths and identifiers in the text that the repository lacks."""
+    folders = (programs.ROOT, programs.ROOT / "shardq8")
+    code = " ".join(
+        path.read_text()
+        for folder in ("shardq8", "tests")
+        for path in (programs.ROOT / folder).rglob("*.py")
+        if path.parent.name != "docs"
+    )
+    known = {*re.findall(r"\w+", code), *(path.name for f in folders for path in f.iterdir())}
+    missing = []
+    for name in re.findall(r"`([\w./]+)(?:\(\))?`", prose(text)):
+        if "/" in name or name.endswith((".py", ".toml")):
+            exists = any((folder / name).exists() for folder in folders)
+        else:
+            exists = known.issuperset(name.split("."))
+        if not exists:
+            missing.append(name)
+    return missing
+
+
+def test_the_pages_on_the_internals_name_only_what_exists():
+    text = text_of("how-it-works.md") + text_of("contributing.md")
+    planted = ["optim/gone.py", "Engine.gone_method"]
+    assert _missing_from_the_code(text + " ".join(f"`{name}`" for name in planted)) == planted
