@@ -7,7 +7,7 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from shardq8.checkpoint import reading, restoring, save, undo
+from shardq8.checkpoint import reading, restoring, save
 from shardq8.checkpoint.format import sealed
 from shardq8.comm import side_group
 from shardq8.errors import CheckpointError
@@ -100,7 +100,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         states = [(optimizer, content[key]) for key, optimizer in optimizers.items()]
         with (
             restoring.restoring(path, self._group, weights, states, strict),
-            undo.undoing([undo.AttributesUndo(*stateful.values())]),
+            restoring.undoing([restoring.AttributesUndo(*stateful.values())]),
             self._group.together(),
         ):
             for key, live in stateful.items():

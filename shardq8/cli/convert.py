@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from shardq8.checkpoint import save, tree
-from shardq8.checkpoint.format import lines, safetensors
+from shardq8.checkpoint.format import safetensors, sharded_read
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.store import folders
 from shardq8.checkpoint.store.location import Location
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _write_checkpoint(content: Any, output: str, to: str) -> None:
     converters = {
         "torch": export_state_dict,
-        "single": lines.materialise,
+        "single": sharded_read.materialise,
         "sharded": _as_shards,
     }
     ours = [state for state in reading.optimizers(content).values() if schema.HEADER in state]
@@ -86,7 +86,7 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
 
 def _as_shards(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Marks the codec's fields for the ranks' files. What other code keeps lies deeper."""
-    whole = lines.materialise(state_dict)
+    whole = sharded_read.materialise(state_dict)
     state = tree.replace(
         whole["state"],
         lambda node: isinstance(node, Tensor) and node.dim() == 1,

@@ -75,7 +75,7 @@ def convert_with(
         shard_set.skipped, shard_set.clip = earlier.skipped, earlier.clip
     if any(optimizer.state.values()):
         saved = saving.write(optimizer, as_shards=False) if ours else _plain_state_dict(optimizer)
-        loading.stage(draft, saved).commit()
+        loading.load(draft, saved, hooks=False)
 
     for group, converted in zip(optimizer.param_groups, draft.param_groups, strict=True):
         group.clear()

@@ -118,9 +118,7 @@ class Optimizer8bit(Optimizer):
 
         A sharded optimizer takes its part of a whole state dict.
         """
-        staged = loading.stage_with_hooks(self, state_dict)
-        staged.commit()
-        staged.announce()
+        loading.load(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         self._shard_set.require_whole("A copy or a pickle")

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardq8._compat import transformers_private
-from shardq8.checkpoint import undo
+from shardq8.checkpoint import restoring
 from shardq8.comm.group import Group
 from shardq8.config import Config
 from shardq8.integrations.transformers import (
@@ -205,18 +205,18 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             loads.enter_context(group.together())  # for the files that Accelerate reads next
 
         with (
-            undo.undoing(self._copies()),
+            restoring.undoing(self._copies()),
             contextlib.ExitStack() as loads,
             transformers_private.optimizers_hidden(self) as optimizers,
             self.register_load_state_pre_hook(check_optimizers),
         ):
             super().load_state(input_dir, load_kwargs, **kwargs)
 
-    def _copies(self) -> list[undo.Undo | undo.AttributesUndo]:
+    def _copies(self) -> list[restoring.Undo | restoring.AttributesUndo]:
         """Copies what Accelerate will load into, since any later file may turn out not to fit."""
         schedulers = [each.scheduler for each in transformers_private.prepared_schedulers(self)]
-        models = map(undo.Undo, transformers_private.prepared_models(self))
-        return [*models, undo.AttributesUndo(*schedulers, self.scaler)]
+        models = map(restoring.Undo, transformers_private.prepared_models(self))
+        return [*models, restoring.AttributesUndo(*schedulers, self.scaler)]
 
     def free_memory(self, *objects: Any) -> Any:
         self.shardq8.wrappers.clear()  # one that the user still holds goes on working, as DDP does

@@ -11,7 +11,7 @@ from transformers import Trainer
 from shardq8._compat.transformers_private import TrainerInternals, require_trainer_internals
 from shardq8._log import log
 from shardq8._text import printable
-from shardq8.checkpoint import reading, save, undo
+from shardq8.checkpoint import reading, restoring, save
 from shardq8.comm.group import Group
 from shardq8.config import Config
 from shardq8.errors import CheckpointError
@@ -139,15 +139,15 @@ def _to_resume(choice: Any, output_dir: Path) -> str:
 class ShardedTrainer(_Common):
     """A Trainer whose Accelerator shards, and whose checkpoints hold the state of all ranks."""
 
-    _before_resuming: list[undo.Undo]
+    _before_resuming: list[restoring.Undo]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         refusals.check_trainer(self, self.shardq8)  # the arguments may have been changed
         # The Trainer loads the weights before there is an optimizer, which may refuse its state.
-        copies = [undo.Undo(self.model, with_frozen=False)] if resume_from_checkpoint else []
+        copies = [restoring.Undo(self.model, with_frozen=False)] if resume_from_checkpoint else []
         self._before_resuming = copies
         try:
-            with undo.undoing(copies):
+            with restoring.undoing(copies):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             copies.clear()

@@ -291,14 +291,3 @@ def _pair_up(
         for old, new in renamed[:1]
     ]
     return {params[at][0]: entry for at, entry in entries.items()}, warnings
-
-
-# Old names, until their callers have moved.
-def stage(optimizer: Optimizer, state_dict: Mapping[str, Any], hooks: bool = False) -> Any:
-    (loading := StateLoad(optimizer, state_dict, hooks)).read()
-    vars(loading)["announce"] = loading.run_post_hooks
-    return loading
-
-
-def stage_with_hooks(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Any:
-    return stage(optimizer, state_dict, hooks=True)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardq8
-from shardq8.checkpoint.format import lines
+from shardq8.checkpoint.format import sharded_read
 from shardq8.optim.placement import dtensor
 from shardq8.parallel.fsdp.blocks import find_blocks
 from tests import ranks
@@ -161,10 +161,12 @@ def _resumes(folder):
 
 @contextlib.contextmanager
 def _reading():
-    sizes, read = [], lines.StoredTensor.read
+    sizes, read = [], sharded_read.StoredTensor.read
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            lines.StoredTensor, "read", lambda s, a, b: (sizes.append(b - a), read(s, a, b))[1]
+            sharded_read.StoredTensor,
+            "read",
+            lambda s, a, b: (sizes.append(b - a), read(s, a, b))[1],
         )
         yield sizes
 

@@ -1,1 +1,0 @@
-from shardq8.checkpoint.format.sharded_read import StoredTensor, materialise  # noqa: F401

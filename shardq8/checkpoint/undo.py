@@ -1,1 +1,0 @@
-from shardq8.checkpoint.restoring import AttributesUndo, Undo, undoing  # noqa: F401
