@@ -1,18 +1,20 @@
 from typing import Any
 
+from shardq8._compat.lightning.model_checkpoints import CheckpointInternals
 from shardq8.checkpoint import save
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.store.location import Location
 from shardq8.comm import side_group
 from shardq8.comm.group import Group
-from shardq8.integrations.lightning import save_request
-from shardq8.integrations.lightning.private_checkpoints import CheckpointInternals
+from shardq8.integrations.lightning.saving import paths, save_call
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 from shardq8.optim.optimizer import Optimizer8bit
 
 
 class CheckpointPolicy(CheckpointInternals):
     """Decides when and how to save. The strategy does the writing."""
+
+    _link, _find_at_url = paths.link, paths.last_checkpoints_at_url
 
     def __init__(
         self, *args: Any, layout: str | None = None, background: bool = False, **kwargs: Any
@@ -33,7 +35,7 @@ class CheckpointPolicy(CheckpointInternals):
         if isinstance(trainer.strategy, TrainerStrategy):
             layout = self.layout or trainer.strategy.checkpoint_layout
             save.check_layout(layout, self.background)
-            save_request.check_io(trainer.strategy, layout)
+            save_call.check_io(trainer.strategy, layout)
             if self.background and stage == "fit" and trainer.world_size > 1:
                 side_group.connect(Group(home=trainer.strategy.root_device))
         elif stage == "fit" and (self.background or self.layout == "sharded"):
@@ -52,7 +54,7 @@ class CheckpointPolicy(CheckpointInternals):
             )
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """Carries on the top k of a run that used ModelCheckpoint."""
+        """Takes over the list of best checkpoints from a job that used ModelCheckpoint."""
         states = checkpoint.get("callbacks", {})
         plain = self.state_key.replace(type(self).__qualname__, "ModelCheckpoint", 1)
         taken = any(callback.state_key == plain for callback in trainer.callbacks)
@@ -60,7 +62,7 @@ class CheckpointPolicy(CheckpointInternals):
             self.load_state_dict(states[plain])
 
     def _save(self, trainer: Any, path: str) -> None:
-        with save_request.saving_as(self.layout, self.background):
+        with save_call.saving_as(self.layout, self.background):
             trainer.save_checkpoint(path, self.save_weights_only)
         self._loggers_due = True
 

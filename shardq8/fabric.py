@@ -1,23 +1,29 @@
 """The strategy for Lightning Fabric."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
+from shardq8._compat.lightning.strategy import FabricSyncControl, fabric_state_as_dicts
+from shardq8._text import printable
 from shardq8.checkpoint import reading, restoring, save
 from shardq8.checkpoint.format import sealed
 from shardq8.comm import side_group
+from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
-from shardq8.integrations.lightning import fabric_loaders, private, registry
+from shardq8.integrations.lightning import registry
 from shardq8.integrations.lightning.common import CommonStrategy
 from shardq8.optim.shard_set import require_finished_steps
 from shardq8.parallel.engine import engines_with, group_of
 from shardq8.parallel.wrappers import unwrapped
 
 __all__ = ["ShardQ8Strategy"]
+
+_LOADERS = "shardq8_loader_states"
 
 
 class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
@@ -26,9 +32,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
     _saving = False
 
     def module_init_context(self, empty_init: bool | None = None) -> Any:
-        if self._config.shards_weights:
-            return self._off_the_device(empty_init)
-        return super().module_init_context(empty_init)
+        return self._init_context(empty_init, super().module_init_context)
 
     def module_to_device(self, module: nn.Module) -> None:
         if not self._config.shards_weights:  # which moves one block at a time
@@ -36,7 +40,7 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
 
     def setup_module(self, module: nn.Module) -> Any:
         self._group.meet("fabric.setup")
-        private.FabricSyncControl().install(self)
+        FabricSyncControl().install(self)
         wrapper = self._wrap(module)
         side_group.connect_or_warn(self._group)
         return wrapper
@@ -52,10 +56,9 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         return unwrapped(module).state_dict()
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Outside `fabric.save`, a sharded optimizer refuses: it has only a part to give."""
-        return (
-            self._own_state(optimizer) if self._saving else super().get_optimizer_state(optimizer)
-        )
+        """Outside `fabric.save`, a sharded optimizer refuses: it holds only this rank's shards."""
+        read = self._own_state if self._saving else super().get_optimizer_state
+        return read(optimizer)
 
     def save_checkpoint(  # type: ignore[override]
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
@@ -66,10 +69,10 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         try:
             with self._group.together():
                 require_finished_steps(models)
-                content = private.fabric_state_as_dicts(self, state, filter)
+                content = fabric_state_as_dicts(self, state, filter)
         finally:
             self._saving = False
-        content = fabric_loaders.with_everyones(content, state, self._group)
+        content = _with_all_loaders(content, state, self._group)
         spread = [unwrapped(model) for model in models if group_of(model)]
         alike = [weight for model in spread for weight in save.replicated_weights(model)]
         self._write(content, path, storage_options, alike)
@@ -81,8 +84,8 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         content = self._read(path, weights_only)
         if isinstance(state, nn.Module | Optimizer):  # fabric.load_raw
             state, content = {"": state}, {"": content}
-        if isinstance(content, Mapping) and fabric_loaders.KEY in content:
-            content = fabric_loaders.with_own(content, state or {}, self._group)
+        if isinstance(content, Mapping) and _LOADERS in content:
+            content = _with_own_loaders(content, state or {}, self._group)
         if not state:
             return reading.detach(content)
         with sealed.blaming(path):
@@ -108,6 +111,34 @@ class ShardQ8Strategy(CommonStrategy, DDPStrategy):  # type: ignore[misc]
         for key in others.keys() - stateful.keys():
             state[key] = rest.pop(key)
         return rest
+
+
+def _is_stateful_loader(live: object) -> bool:
+    is_loader = isinstance(live, Iterable) and not isinstance(live, nn.Module)
+    return is_loader and hasattr(live, "load_state_dict")
+
+
+def _with_all_loaders(content: dict[str, Any], state: Mapping[str, Any], group: Group) -> Any:
+    """Adds every rank's loader states to rank 0's `content`. Fabric would save only rank 0's."""
+    own = {key: content[key] for key in content if _is_stateful_loader(state[key])}
+    everyones = group.collect(own)
+    return content | {_LOADERS: everyones} if any(everyones[1:]) else content
+
+
+def _with_own_loaders(content: Mapping[str, Any], state: Mapping[str, Any], group: Group) -> Any:
+    """Returns `content` with this rank's loader states in the place of rank 0's."""
+    content = dict(content)
+    everyones = content.pop(_LOADERS, ())
+    if len(everyones) == group.size:
+        return content | everyones[group.rank]
+    if everyones and group.rank == 0 and (names := [key for key in everyones[0] if key in state]):
+        warnings.warn(
+            f"This checkpoint is from {len(everyones)} ranks and the run has {group.size}, so "
+            f"every rank gets rank 0's state of {printable(names)}. Samples may be repeated or "
+            "left out.",
+            stacklevel=1,
+        )
+    return content
 
 
 registry.register_names()

@@ -3,9 +3,11 @@
 from pytorch_lightning.callbacks import Callback, ModelCheckpoint
 from pytorch_lightning.strategies import DDPStrategy
 
+from shardq8._compat.lightning import model_checkpoints
 from shardq8.callbacks.checkpoint import CheckpointPolicy
 from shardq8.callbacks.state_size import StateSizeReporter
-from shardq8.integrations.lightning import private_checkpoints, registry
+from shardq8.integrations.lightning import registry
+from shardq8.integrations.lightning.saving import paths
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 
 __all__ = ["QuantizedCheckpoint", "ShardQ8Strategy", "StateSizeMonitor"]
@@ -26,4 +28,4 @@ class StateSizeMonitor(StateSizeReporter, Callback):  # type: ignore[misc]
 
 
 registry.register_names()
-private_checkpoints.find_last_at_urls(ModelCheckpoint)
+model_checkpoints.find_last_at_urls(ModelCheckpoint, paths.last_checkpoints_at_url)

@@ -163,7 +163,8 @@ class Converter:
     """The sources are csrc/cpu/NAME.cpp and csrc/cuda/NAME.cu."""
     is_chunked: ClassVar[bool] = False
     """Whether the kernel takes values in chunks of the back end's size, and not one by one."""
-    reference: ClassVar[Convert]
+    reference: ClassVar[Any]
+    """This static method makes a call in plain torch operations."""
 
     def defines(self, chunk: int) -> list[str]:
         return [f"-DSQ_VALUE={NATIVE_DTYPES[self.dtype]}", "-DSQ_STOCHASTIC=0"]

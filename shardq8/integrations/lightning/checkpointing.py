@@ -4,27 +4,22 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from torch.optim import Optimizer
 
+from shardq8._compat.lightning import features, model_checkpoints
+from shardq8._compat.lightning.overrides import Overrides, override_for_good
+from shardq8._compat.lightning.strategy import is_mock
 from shardq8.checkpoint import reading, restoring, save
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.format import sealed
 from shardq8.errors import CheckpointError
-from shardq8.integrations.lightning import (
-    bookmark,
-    private,
-    private_checkpoints,
-    private_names,
-    resuming,
-    save_request,
-)
 from shardq8.integrations.lightning.common import CommonStrategy
-from shardq8.integrations.lightning.joint_save import JointSave
-from shardq8.integrations.lightning.preemption import Preemption
-from shardq8.integrations.lightning.progress import Progress
+from shardq8.integrations.lightning.resuming import bookmark
+from shardq8.integrations.lightning.resuming.progress import Progress
+from shardq8.integrations.lightning.saving import paths, save_call
+from shardq8.integrations.lightning.saving.preemption import Preemption
 from shardq8.optim.shard_set import require_finished_steps
 from shardq8.parallel.zero1.ddp import Stage1Model
 
@@ -37,15 +32,15 @@ def _inner(optimizer: Any) -> Optimizer:
 
 
 def real_optimizers(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-    return [_inner(each) for each in optimizers if not private.is_mock(each)]
+    return [_inner(each) for each in optimizers if not is_mock(each)]
 
 
 class CheckpointingStrategy(CommonStrategy):
     _preemption: Preemption | None = None
     _progress: Progress | None = None
-    _during_fit: ExitStack | None = None
+    _during_fit: Overrides | None = None
     _may_resume = False
-    """A later load is a tuner's, which puts back the state that it found."""
+    """Only the first load resumes. A later one is a tuner's, which puts back what it found."""
     _loading_from = ""
     _weights_only: bool | None = None
     _load_once_sharded: Callable[[], None] | None = None
@@ -58,8 +53,8 @@ class CheckpointingStrategy(CommonStrategy):
         return self.lightning_module.trainer
 
     @functools.cached_property
-    def _joint_save(self) -> JointSave:
-        return JointSave()
+    def _joint_save(self) -> save_call.JointSave:
+        return save_call.JointSave()
 
     def setup_distributed(self) -> None:
         if self._is_one_process:
@@ -68,29 +63,25 @@ class CheckpointingStrategy(CommonStrategy):
             super().setup_distributed()
             self._group.meet("Setting up the Trainer")
         trainer = self._trainer
-        if private_names.has(trainer, private_names.AGREEING_ON_A_PATH):
-            private_checkpoints.revise_checkpoint_path(trainer, self._agreed_path)
-        private_checkpoints.wrap_saves(trainer, self._save_on_all_ranks)
+        if features.has(trainer, features.AGREEING_ON_A_PATH):
+            model_checkpoints.revise_checkpoint_path(trainer, self._start_resuming)
+        override_for_good(trainer, "save_checkpoint", self._save_on_all_ranks)  # also after `fit`
         self._may_resume = trainer.state.fn == "fit"
         # This early, since a hook may ask for the training data before the strategy is set up.
-        if trainer.state.fn == "fit" and private_names.has(trainer, private_names.RESUMING):
+        if trainer.state.fn == "fit" and features.has(trainer, features.RESUMING):
             self._progress = Progress(trainer, self._group)
 
-    def _agreed_path(self, own: Any) -> Any:
-        return resuming.agreed_path(own, self._group)
+    def _start_resuming(self, start: Callable[..., None], path: Any = None, **options: Any) -> None:
+        start(paths.agreed_path(path, self._group), **options)
 
     def _set_up_checkpoints(self, trainer: Any) -> None:
-        save_request.check_io(self, self.checkpoint_layout)
+        save_call.check_io(self, self.checkpoint_layout)
         self._may_resume = False
-        if private_names.has(trainer, private_names.SIGNALS):
+        if features.has(trainer, features.SIGNALS):
             self._preemption = Preemption(trainer, self._group)
         if trainer.state.fn == "fit":
-            self._during_fit = private_checkpoints.mend_callbacks(trainer, bool(self._progress))
-
-    def _load_deferred_weights(self) -> None:
-        if load := self._load_once_sharded:
-            self._load_once_sharded = None
-            load()
+            self._during_fit = Overrides()
+            model_checkpoints.mend(self._during_fit, trainer, paths.link, bool(self._progress))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         BACKGROUND.poll()
@@ -108,9 +99,9 @@ class CheckpointingStrategy(CommonStrategy):
     def _is_answering_a_signal(self) -> bool:
         return bool(self._preemption and self._preemption.is_answering)
 
-    def _save_on_all_ranks(self, save: Callable[[], None]) -> None:
+    def _save_on_all_ranks(self, call: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         is_interrupted = self._trainer.interrupted and not self._is_answering_a_signal
-        self._joint_save.around(save, self._group, is_interrupted)
+        self._joint_save.around(lambda: call(*args, **kwargs), self._group, is_interrupted)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -127,7 +118,7 @@ class CheckpointingStrategy(CommonStrategy):
                 )
         checkpoint = {**checkpoint, **self._bookmark_for(checkpoint)}
         alike = save.replicated_weights(self.lightning_module)
-        background = save_request.current().background
+        background = save_call.current().background
         background = background and not (on_signal or self._trainer.interrupted)
         self._write(checkpoint, filepath, storage_options, alike, background)
 
@@ -135,7 +126,7 @@ class CheckpointingStrategy(CommonStrategy):
         # Rank 0 decides, since a hook may have changed the checkpoint there alone.
         if not (self._progress and self._group.rank_zeros("optimizer_states" in checkpoint)):
             return {}
-        # Whoever resumes from an ordinary checkpoint of a run that was stopping wants to train on.
+        # Whoever resumes from an ordinary checkpoint of a job that was stopping wants to train on.
         should_stop = self._is_answering_a_signal and bool(self._trainer.should_stop)
         mark = self._progress.make_bookmark(should_stop)
         order = self.model.gradient_order if isinstance(self.model, Stage1Model) else None
@@ -146,7 +137,7 @@ class CheckpointingStrategy(CommonStrategy):
         self._undo, self._load_once_sharded = (), None
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if save_request.has_own_io(self):
+        if save_call.has_own_io(self):
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
             save.remove(filepath)
@@ -185,10 +176,8 @@ class CheckpointingStrategy(CommonStrategy):
         undo, self._undo = self._undo, ()
         with restoring.undoing(undo):
             with sealed.blaming(self._loading_from):
-                optimizers, states = (
-                    real_optimizers(self.optimizers),
-                    checkpoint["optimizer_states"],
-                )
+                optimizers = real_optimizers(self.optimizers)
+                states = checkpoint["optimizer_states"]
                 if len(states) < self._saved_optimizers:  # a hook wants the others to start afresh
                     optimizers = optimizers[: len(states)]
                 pairs = restoring.pair_optimizers(optimizers, states)
@@ -200,11 +189,9 @@ class CheckpointingStrategy(CommonStrategy):
         try:
             BACKGROUND.wait()
         finally:
-            if self._preemption:
-                self._preemption.close()
-                self._preemption = None
-            if self._during_fit:
-                self._during_fit.close()
-                self._during_fit = None
-            if self._progress:
-                self._progress.close()
+            installed: list[Any] = [self._preemption, self._during_fit, self._progress]
+            for each in filter(None, installed):
+                each.close()
+            self._preemption = self._during_fit = (
+                None  # a save after `fit` still needs the progress
+            )

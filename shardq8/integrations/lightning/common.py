@@ -1,8 +1,7 @@
 """What the Trainer's strategy and Fabric's have in common."""
 
-import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,14 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardq8._compat import torch_private
+from shardq8._compat.lightning.strategy import StrategyInternals
 from shardq8._plain import plain_settings
 from shardq8.checkpoint import reading, save
 from shardq8.checkpoint.format import single
-from shardq8.checkpoint.store.location import PathLike
 from shardq8.comm.group import Group
 from shardq8.config import Config, Selectors, shows_options
-from shardq8.integrations.lightning import registry, save_request
-from shardq8.integrations.lightning.private import StrategyInternals
+from shardq8.integrations.lightning import registry
+from shardq8.integrations.lightning.saving import save_call
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.parallel import setup
 from shardq8.parallel.engine import ModelEngine
@@ -76,12 +75,21 @@ class CommonStrategy(StrategyInternals):
     def _group(self) -> Group:
         return Group(alone=self._is_one_process, home=self.root_device)
 
+    @property
+    def _holds_rows(self) -> bool:
+        """Whether each rank is to hold only some rows of the weights."""
+        return self._config.shards_weights and not self._is_one_process
+
     @contextmanager
-    def _off_the_device(self, empty_init: bool | None) -> Iterator[None]:
-        """For building a stage 3 model, which may not fit there whole."""
-        place = torch.device("meta") if empty_init else nullcontext()
-        with place, self._precision_in_use.tensor_init_context():
-            yield
+    def _init_context(self, empty_init: bool | None, usual: Callable[..., Any]) -> Iterator[None]:
+        """Keeps a new model off the device if it is to be sharded, since it may not fit there."""
+        if self._config.shards_weights:
+            place = torch.device("meta") if empty_init else nullcontext()
+            with place, self._precision_in_use.tensor_init_context():
+                yield
+        else:
+            with usual(empty_init):
+                yield
 
     def _wrap(self, module: nn.Module) -> Any:
         options = dict(self._ddp_options)
@@ -104,42 +112,38 @@ class CommonStrategy(StrategyInternals):
                 torch_private.leave_unscaling_to_the_scaler(optimizer)
 
     def _own_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """No collective of ours here: Lightning may ask on one rank alone."""
-        if (
-            isinstance(optimizer, Optimizer8bit)
-            and self._layout == "single"
-            and self._is_one_process
-        ):
+        """Returns this rank's state with no collective, since Lightning may ask only one rank."""
+        is_whole = self._layout == "single" and self._is_one_process
+        if is_whole and isinstance(optimizer, Optimizer8bit):
             return optimizer.state_dict()
         return save.optimizer_state(optimizer, self._group, replicated=False)
 
     @property
     def _layout(self) -> str:
-        return save_request.current().layout or self.checkpoint_layout
+        return save_call.current().layout or self.checkpoint_layout
 
     def _write(
         self,
         content: dict[str, Any],
-        path: PathLike,
+        path: Any,
         storage_options: Any,
         replicated: Sequence[Tensor],
         background: bool = False,
     ) -> None:
-        save_request.check_io(self, self._layout)
-        if save_request.has_own_io(self):
-            hand_over = functools.partial(self._save_through_plugin, path, storage_options)
-            single.save(content, self._group, hand_over)
+        save_call.check_io(self, self._layout)
+        if save_call.has_own_io(self):
+            plugin, options = self.checkpoint_io, {"storage_options": storage_options}
+            single.save(
+                content, self._group, lambda it: plugin.save_checkpoint(it, path, **options)
+            )
         elif storage_options is not None:
             raise TypeError("storage_options needs a CheckpointIO plugin that understands them.")
         else:
             save.write(content, path, self._group, self._layout, replicated, background)
 
-    def _save_through_plugin(self, path: Any, storage_options: Any, content: Any) -> None:
-        self.checkpoint_io.save_checkpoint(content, path, storage_options=storage_options)
-
     def _read(self, path: Any, weights_only: bool | None) -> Any:
-        if not save_request.has_own_io(self):
-            is_whole = not self._config.shards_weights or self._is_one_process
+        if not save_call.has_own_io(self):
+            is_whole = not self._holds_rows
             return reading.read(path, self._group, weights_only, whole_weights=is_whole).content
         with self._group.together():
             return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)

@@ -1,7 +1,9 @@
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 
-from shardq8.integrations.lightning import private_checkpoints, registry
+from shardq8._compat.lightning import model_checkpoints
+from shardq8.integrations.lightning import registry
+from shardq8.integrations.lightning.saving import paths
 from shardq8.integrations.lightning.trainer import TrainerStrategy
 
 
@@ -12,4 +14,4 @@ class ShardQ8Strategy(TrainerStrategy, DDPStrategy):
 
 
 registry.register_names()
-private_checkpoints.find_last_at_urls(ModelCheckpoint)
+model_checkpoints.find_last_at_urls(ModelCheckpoint, paths.last_checkpoints_at_url)

@@ -1,43 +1,26 @@
 """The Trainer's strategy, under any of Lightning's import names."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
+from shardq8._compat.lightning.overrides import Overrides
+from shardq8._compat.lightning.strategy import keep_users_sampler
 from shardq8.checkpoint import restoring
 from shardq8.config import Config
-from shardq8.integrations.lightning import private
-from shardq8.integrations.lightning.averaging import Averaging
 from shardq8.integrations.lightning.checkpointing import CheckpointingStrategy, real_optimizers
-from shardq8.integrations.lightning.overrides import overridden
+from shardq8.integrations.lightning.sharded_weights import ShardedWeights
 from shardq8.parallel import meta_init
 from shardq8.parallel.engine import engine_of, release
 from shardq8.parallel.wrappers import LocalModel
 from shardq8.parallel.zero2 import in_backward
 
 
-def _refuse_weights_among_hyperparameters(module: Any) -> None:
-    """Or the first checkpoint would fail, after the training that it was to keep."""
-    own = set(module.modules())
-    if names := [
-        k
-        for k, v in module.hparams.items()
-        if isinstance(v, nn.Module) and v in own and list(v.parameters())
-    ]:
-        raise ValueError(
-            "A checkpoint would pickle the modules among the hyperparameters, whose weights stage "
-            f"3 shards. They are saved anyway, so call save_hyperparameters(ignore={names!r})."
-        )
-
-
 class TrainerStrategy(CheckpointingStrategy):
-    _stage_3_overrides: ExitStack | None = None
-    _averaging: Averaging | None = None
+    _sharded: ShardedWeights | None = None
 
     @property
     def _engine(self) -> Any:
@@ -45,27 +28,11 @@ class TrainerStrategy(CheckpointingStrategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if self._config.shards_weights and not self._is_one_process and not self._stage_3_overrides:
-            self._stage_3_overrides = stack = ExitStack()
-            trainer = self._trainer
-            self._averaging = Averaging(trainer, stack)
-            validation = trainer.fit_loop.epoch_loop.val_loop
-            for loop in (
-                validation,
-                trainer.validate_loop,
-                trainer.test_loop,
-                trainer.predict_loop,
-            ):
-                stack.enter_context(overridden(loop, "on_run_end", self._after_all_ranks_batches))
-
-    def _after_all_ranks_batches(self, end_loop: Callable[[], Any]) -> Any:
-        """A rank with fewer batches than another still holds rows that the other needs."""
-        self._engine.forward.serve_the_others("its batches")
-        return end_loop()
+        if self._holds_rows and not self._sharded:
+            self._sharded = ShardedWeights(self._trainer)
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        engine = self._engine if self._stage_3_overrides else None
-        with engine.forward.uneven("a batch") if engine else nullcontext():
+        with self._sharded.evaluating_a_batch() if self._sharded else nullcontext():
             return step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,19 +46,14 @@ class TrainerStrategy(CheckpointingStrategy):
 
     def _read(self, path: Any, weights_only: bool | None) -> Any:
         content = super()._read(path, weights_only)
-        return self._averaging.without_trained_weights(content) if self._averaging else content
+        return self._sharded.without_trained_weights(content) if self._sharded else content
 
     def setup(self, trainer: Any) -> None:
         self._set_up_checkpoints(trainer)
         if self._is_one_process:  # as under Lightning's default strategy
-            private.keep_users_sampler(trainer)
-        if self._config.shards_weights and not self._is_one_process and self._spawns:
-            raise ValueError(
-                "Stage 3 cannot hand sharded weights back to the process that spawned or forked "
-                "the ranks. Run a script with the default start_method, or use stage=2."
-            )
-        if self._stage_3_overrides and trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
-            _refuse_weights_among_hyperparameters(trainer.lightning_module)
+            keep_users_sampler(trainer)
+        if self._sharded:
+            self._sharded.check(self._spawns)
         if trainer.state.fn == "fit" or not (self._is_one_process or self._config.shards_weights):
             super().setup(trainer)
             return
@@ -106,9 +68,7 @@ class TrainerStrategy(CheckpointingStrategy):
         self.setup_precision_plugin()
 
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
-        if self._config.shards_weights:
-            return self._off_the_device(empty_init)
-        return super().tensor_init_context(empty_init)
+        return self._init_context(empty_init, super().tensor_init_context)
 
     def model_to_device(self) -> None:
         if self._config.shards_weights:  # which moves one block at a time
@@ -120,14 +80,13 @@ class TrainerStrategy(CheckpointingStrategy):
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
-        self._load_deferred_weights()
-        if self._averaging and (module := self.lightning_module):
-            self._averaging.shard(module)
-            self._averaging.finish_loading(module, functools.partial(self._load_into, module))
-
-    def _load_into(self, module: Any, weights: Any) -> None:
-        models, strict = [(module, weights)], module.strict_loading
-        restoring.restore(self._loading_from, self._group, models=models, strict=strict)
+        load, self._load_once_sharded = self._load_once_sharded, None
+        if load:
+            load()
+        module: Any = self.lightning_module
+        if self._sharded and (weights := self._sharded.shard_averages(module)) is not None:
+            models, strict = [(module, weights)], module.strict_loading
+            restoring.restore(self._loading_from, self._group, models=models, strict=strict)
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -135,7 +94,7 @@ class TrainerStrategy(CheckpointingStrategy):
 
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
-        """Lightning assigns those of `configure_optimizers`, and a callback may assign others."""
+        """Attaches the optimizers of `configure_optimizers`, and any that a callback assigns."""
         engine = self._engine if optimizers else None
         given = real_optimizers(optimizers) if engine and engine.wrapper is self.model else []
         if engine and (new := [each for each in given if not engine.is_attached(each)]):
@@ -143,10 +102,8 @@ class TrainerStrategy(CheckpointingStrategy):
         # After that, since Lightning's wrappers must subclass the new classes.
         super(TrainerStrategy, type(self)).optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with self._engine.accumulating():
-            yield
+    def block_backward_sync(self) -> Any:
+        return self._engine.accumulating()
 
     def _config_for_job(self) -> Config:
         config, bound = super()._config_for_job(), self._trainer.gradient_clip_val
@@ -172,16 +129,16 @@ class TrainerStrategy(CheckpointingStrategy):
         try:
             self._finish_checkpoints()
         finally:
-            if self._stage_3_overrides:
-                self._stage_3_overrides.close()
-                self._stage_3_overrides = self._averaging = None
-            if self.model is not None:
-                release(self.model)
+            if self._sharded:
+                self._sharded.close()
+                self._sharded = None
+            release(self.model)
             if isinstance(self.model, LocalModel):
                 self.model = self.lightning_module
             module = self.lightning_module
             # A sharded model trains only where its rows are, so they stay there.
-            # Moving a meta model would fail, and hide the error that ended the run.
-            stays = module is not None and (self._engine or meta_init.has_parameters(module))
-            with overridden(module, "cpu", lambda _: module) if stays else nullcontext():
+            # Moving a meta model would fail, and hide the error that ended the job.
+            with Overrides() as overrides:
+                if module is not None and (self._engine or meta_init.has_parameters(module)):
+                    overrides.add(module, cpu=lambda _: module)
                 super().teardown()

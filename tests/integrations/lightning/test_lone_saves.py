@@ -6,8 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardq8 import ShardQ8Strategy
-from shardq8.errors import LoneCallError
+from shardq8 import LoneCallError, ShardQ8Strategy
 from tests import ranks
 from tests.integrations.lightning.common import Plain, fit
 

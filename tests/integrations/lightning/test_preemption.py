@@ -19,7 +19,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 import shardq8
-from shardq8.integrations.lightning import loader_workers, stop_vote
+from shardq8.integrations.lightning.loaders import workers
+from shardq8.integrations.lightning.saving import preemption
 from tests import pretend_gpu, ranks
 from tests.integrations.lightning import resumes, signals
 from tests.integrations.lightning.common import Plain, fit
@@ -43,7 +44,7 @@ class At(pl.Callback):
 
 def _enter(folder):
     signals.enter_slurm(folder)
-    stop_vote.POLL_SECONDS = 0.005
+    preemption.POLL_SECONDS = 0.005
     warnings.filterwarnings("error", ".*dataloader is not resumable")
 
 
@@ -246,7 +247,7 @@ def test_sigterm_spares_the_workers_and_saves_under_a_plain_model_checkpoint(tmp
 
 
 def _ending_workers():
-    shield, exit_codes = loader_workers.SigtermShield(), []
+    shield, exit_codes = workers.SigtermShield(), []
     shield.cover(loader := DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
     for release in (lambda batches: batches._workers_done_event.set(), lambda _: shield.close()):
         next(batches := iter(loader))
@@ -285,7 +286,7 @@ def test_training_goes_on_if_scontrol_refuses_and_later_signals_count(tmp_path):
 
 def _host(store, size, lead, called, progress, rank):
     """Like a GPU's host, it runs ahead of the slowest rank, but by at most `lead` steps."""
-    vote = stop_vote.StopVote(store, size, lambda: progress[rank] >= called)
+    vote = preemption.StopVote(store, size, lambda: progress[rank] >= called)
     deadline = time.monotonic() + 30
     try:
         while not vote.stops_here():
@@ -299,7 +300,7 @@ def _host(store, size, lead, called, progress, rank):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_hosts_that_run_ahead_stop_at_one_boundary(seed, monkeypatch):
-    monkeypatch.setattr(stop_vote, "POLL_SECONDS", 0.002)
+    monkeypatch.setattr(preemption, "POLL_SECONDS", 0.002)
     chance, store = random.Random(seed), dist.HashStore()
     size = chance.choice([2, 3, 16])
     calls = [chance.randrange(20), *(chance.choice([5, float("inf")]) for _ in range(size - 1))]

@@ -6,12 +6,12 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import shardq8.fabric
 from shardq8 import ShardQ8Strategy
 from shardq8.callbacks import QuantizedCheckpoint, StateSizeMonitor
 from shardq8.cli import main
-from shardq8.optim.placement import dtensor
 from tests import ranks
 from tests.integrations.lightning.common import Plain, Scheduled, data, fit, loss_scaling, trainer
 from tests.models import assert_identical
@@ -54,7 +54,7 @@ def _follows_ddp():
             found, expected = (each.callback_metrics[key].item() for each in (fitted, usual))
             assert found == pytest.approx(expected, rel=10 * limit)
         assert ours.largest == pytest.approx(theirs.largest, abs=limit)
-    assert all(map(dtensor.is_stage_3, ours.parameters()))
+    assert all(isinstance(param, DTensor) for param in ours.parameters())
     (found,), (expected,) = (
         each.test(module, data(), verbose=False)
         for each, module in ((fitted, ours), (trainer(DDPStrategy()), theirs))

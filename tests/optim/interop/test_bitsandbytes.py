@@ -7,7 +7,6 @@ import torch
 
 import shardq8
 from shardq8 import CheckpointError
-from shardq8.optim.classes import BY_RULE_NAME
 from tests.optim.common import (
     clones,
     next_update_error,
@@ -33,6 +32,7 @@ PEERS = {
     "lamb": ("LAMB32bit", {"max_unorm": 30.0}),
     "lars": ("LARS32bit", {"momentum": 0.8, "weight_decay": 0.1}),
 }
+OURS = {name.lower().removesuffix("8bit"): getattr(shardq8, name) for name in shardq8.__all__}
 each_rule = pytest.mark.parametrize("rule", PEERS)
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 
@@ -54,7 +54,7 @@ def notice(rule):
 def test_a_converted_optimizer_takes_the_same_next_step(rule, steps):
     with notice(rule):
         converted = shardq8.convert(peer(rule, steps), codec="fp32")
-    assert type(converted) is BY_RULE_NAME[rule]
+    assert type(converted) is OURS[rule]
     assert converted.param_groups[0].keys() == {"params", *ours(rule).defaults}
     assert next_update_error(converted, peer(rule, steps)) < 1e-4
 
@@ -65,7 +65,7 @@ def test_a_file_resumes_on_the_same_next_step(rule, steps):
     source = peer(rule, steps)
     # Its files lack max_unorm.
     trust = {"trust_coefficient": 30.0} if rule == "lamb" else {}
-    target = BY_RULE_NAME[rule](clones(source), codec="fp32", **trust)
+    target = OURS[rule](clones(source), codec="fp32", **trust)
     with notice(rule):
         target.load_state_dict(through_a_file(source.state_dict()))
     assert next_update_error(target, source) < 1e-4

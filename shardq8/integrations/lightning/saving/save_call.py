@@ -1,9 +1,10 @@
-"""Sees that `trainer.save_checkpoint` runs on all ranks or on none, and that none waits in vain."""
+"""One call of `trainer.save_checkpoint`: how it is to save, and that all ranks take part in it."""
 
 import contextlib
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from shardq8.checkpoint.save import EVERY_RANK_SAVES
 from shardq8.comm.group import Group
@@ -12,10 +13,48 @@ from shardq8.errors import LoneCallError
 _CALL = "trainer.save_checkpoint"
 
 
+class Request(NamedTuple):
+    """Says how a callback wants to save, for which `trainer.save_checkpoint` has no argument."""
+
+    layout: str | None = None
+    """None leaves the choice to the strategy."""
+    background: bool = False
+
+
+_current: ContextVar[Request | None] = ContextVar("shardq8_save_request", default=None)
+
+
+def current() -> Request:
+    return _current.get() or Request()
+
+
+@contextlib.contextmanager
+def saving_as(layout: str | None, background: bool) -> Iterator[None]:
+    token = _current.set(Request(layout, background))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def has_own_io(strategy: Any) -> bool:
+    """Whether the user has set a CheckpointIO plugin."""
+    return type(strategy.checkpoint_io).__name__ != "TorchCheckpointIO"
+
+
+def check_io(strategy: Any, layout: str) -> None:
+    if has_own_io(strategy) and layout != "single":
+        raise ValueError(
+            f"The plugin {type(strategy.checkpoint_io).__name__} writes one file, so it needs the "
+            "single layout. For background saves, use QuantizedCheckpoint(background=True)."
+        )
+
+
 class JointSave:
-    def __init__(self) -> None:
-        self._is_collecting = False
-        """Whether the Trainer is running the hooks, and has not yet come to the strategy."""
+    """Sees that a save runs on all ranks or on none, and that no rank waits in vain."""
+
+    _is_collecting = False
+    """Whether the Trainer is running the hooks, and has not yet come to the strategy."""
 
     def around(self, save: Callable[[], None], group: Group, is_interrupted: bool) -> None:
         """The ranks meet first, since the hooks of a save may run collectives."""
@@ -40,7 +79,7 @@ class JointSave:
 
 
 def _require_all(group: Group, error: BaseException | None) -> None:
-    """`error` is the exception on which this rank saves, if it does."""
+    """Raises unless all ranks save, and either all or none do so because of an `error`."""
     try:
         have_raised = group.meet(_CALL, "" if error is None else "raised", EVERY_RANK_SAVES)
     except LoneCallError:

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from shardq8.integrations.lightning.overrides import overridden
+from shardq8._compat.lightning.overrides import Overrides
 
 _RESUMED = "resumed:"
 _REDUCTIONS = ("mean", "sum", "max", "min")
@@ -24,7 +24,7 @@ class Total(TypedDict):
 
 
 def latest(trainer: Any) -> dict[str, Tensor]:
-    """Unlike `trainer.callback_metrics`, it computes nothing, and so runs no collective."""
+    """Returns `trainer.callback_metrics` without computing them, which may run a collective."""
     metrics = trainer._logger_connector._callback_metrics
     return {name: each.detach().cpu() for name, each in metrics.items() if torch.is_tensor(each)}
 
@@ -37,7 +37,7 @@ def set_latest(trainer: Any, metrics: dict[str, Tensor]) -> None:
 
 
 def totals(trainer: Any) -> list[Total]:
-    """Lightning replaces these tensors as it adds to them, so they need no copy."""
+    """Returns the epoch's totals. They need no copy: Lightning replaces a tensor to add to it."""
     return [
         Total(
             hook=metric.meta.fx.removeprefix(_RESUMED),
@@ -64,9 +64,9 @@ def _options(meta: Any) -> dict[str, Any]:
 
 @contextmanager
 def adding_to(trainer: Any, saved: list[Total]) -> Iterator[None]:
-    """Keeps the totals under keys of their own, until the module logs the same names again.
+    """Puts saved totals back, under keys of their own until the module logs the same names again.
 
-    Under its keys, Lightning would refuse any change to the options of `self.log`.
+    Under the original keys, Lightning would refuse any change to the options of `self.log`.
     """
     results, device = trainer.fit_loop.epoch_loop._results, trainer.strategy.root_device
     for total in saved:
@@ -88,7 +88,7 @@ def adding_to(trainer: Any, saved: list[Total]) -> Iterator[None]:
         original(key, *args)
 
     try:
-        with overridden(results, "update_metrics", update):
+        with Overrides().add(results, update_metrics=update):
             yield
     finally:
         for key in [key for key in results if key.startswith(_RESUMED)]:

@@ -17,11 +17,10 @@ _REQUEUED = re.compile(r"(.*://.*/hpc_ckpt_)(\d{1,6})\.ckpt")
 
 
 def last_checkpoints_at_url(path: PathLike, stem: str, suffix: str) -> set[str] | None:
-    """As Lightning finds them in a local folder. At a URL it drops the protocol, and finds none.
+    """Lists the candidates for "last" at a URL, where Lightning finds none. Returns None if local.
 
-    It then asks each for its time, which a remote folder does not have. So the manifest stands for
-    a sharded checkpoint. A folder without one is a first save that was killed.
-    For a local folder it returns None.
+    Lightning asks each for its time, which a remote folder does not have. So the manifest stands
+    for a sharded checkpoint. A folder without one is a first save that was killed.
     """
     folder, url, found = Location.of(path), str(path), set()
     if folder.is_local:
@@ -45,7 +44,7 @@ def link(trainer: Any, path: str, link_path: str) -> None:
 
 
 def _whole_requeue_checkpoint(path: str) -> str | None:
-    """Lightning takes the highest number. At a URL, that may be a save that was killed."""
+    """Goes back from SLURM's checkpoint with the highest number to one whose save finished."""
     found = _REQUEUED.fullmatch(path)
     assert found is not None
     folder = Location.of(path)
@@ -61,7 +60,7 @@ def _whole_requeue_checkpoint(path: str) -> str | None:
 
 
 def agreed_path(own: PathLike | None, group: Group) -> PathLike | None:
-    """Each rank has searched by itself, and one that found nothing would not join in the load."""
+    """Gives rank 0's checkpoint to a rank that found none, and so would not join in the load."""
     with group.together():
         text = os.fspath(own) if own else ""
         if text.endswith(f"/{folders.MANIFEST}") and folders.is_part(Location.of(text)):

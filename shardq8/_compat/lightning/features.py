@@ -15,7 +15,7 @@ LIGHTNING = Library("lightning", "pytorch_lightning")
 class Feature(NamedTuple):
     name: str
     needs: dict[str, str]
-    """The names, by their owner's path from the Trainer."""
+    """Maps the path from the Trainer to an object to the names that this object must have."""
 
 
 _BATCHES = "fit_loop.epoch_loop"
@@ -47,7 +47,7 @@ AGREEING_ON_A_PATH = Feature(
 )
 
 
-def require(trainer: Any, feature: Feature) -> None:
+def _require(trainer: Any, feature: Feature) -> None:
     for path, names in feature.needs.items():
         owner = trainer
         for step in filter(None, path.split(".")):
@@ -61,9 +61,9 @@ def require(trainer: Any, feature: Feature) -> None:
 
 
 def has(trainer: Any, feature: Feature) -> bool:
-    """For a feature that nobody asks for. Without it the run goes on as it would under DDP."""
+    """Warns if Lightning lacks a feature's names. The job then goes on as it would under DDP."""
     try:
-        require(trainer, feature)
+        _require(trainer, feature)
     except UnsupportedVersionError as error:
         if trainer.is_global_zero:
             warnings.warn(f"{error} Training goes on without that.", stacklevel=1)

@@ -1,22 +1,23 @@
 """Follows all of a Trainer's loaders together, and brings them back to where they were."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NotRequired, TypedDict
 
+from shardq8._compat.lightning import fetching
 from shardq8._log import log
 from shardq8.comm.group import Group
-from shardq8.integrations.lightning import generators, private_data, redealing
-from shardq8.integrations.lightning.followed_data_loader import FollowedIndexLoader, follow
-from shardq8.integrations.lightning.followed_loader import FollowedLoader, Place
-from shardq8.integrations.lightning.generators import States
-from shardq8.integrations.lightning.loader_workers import SigtermShield
+from shardq8.integrations.lightning.loaders import generators, ordering
+from shardq8.integrations.lightning.loaders.data_loader import FollowedIndexLoader, follow
+from shardq8.integrations.lightning.loaders.followed import FollowedLoader, Place
+from shardq8.integrations.lightning.loaders.generators import States
+from shardq8.integrations.lightning.loaders.workers import SigtermShield
 
 
 class DataPlace(TypedDict):
     places: list[Place]
     generators: list[States]
-    """Those inside each loader."""
+    """These are the states of the generators inside each loader."""
     index: int
     ended: list[bool]
     """Which loaders have run out in this epoch, and started over."""
@@ -29,32 +30,34 @@ class DataPlace(TypedDict):
 class TrainingData:
     def __init__(self, trainer: Any, group: Group) -> None:
         self._trainer, self._group = trainer, group
-        self._loaders = private_data.TrainingLoaders(trainer)
+        self._loaders = fetching.TrainingLoaders(trainer)
+        self._validation = fetching.ValidationLoaders(trainer)
         self._followed: list[FollowedLoader] = []
         self._shield = SigtermShield()
         self._at_setup: States | None = None
         self._before_fetch: DataPlace | None = None
         self._is_paused = False
         self.problems: list[str] = []
-        """What a resume could not do."""
+        """Each of these phrases says what a resume could not do."""
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        validation = private_data.ValidationLoaders(self._trainer)
         with (
             closing(self._shield),
-            self._loaders.followed(self._follow, self._set_up, self._note_fetch),
-            validation.calling_after_setup(lambda: self._cover(validation.loaders)),
+            self._loaders.on_setup(self._set_up),
+            self._validation.on_setup(self._set_up_validation),
         ):
             yield
-        validation.end_workers()
+        self._validation.end_workers()
 
-    def _cover(self, loaders: Sequence[Any]) -> None:
-        for loader in loaders:
+    def _set_up_validation(self, setup_data: Callable[[], None]) -> None:
+        setup_data()
+        for loader in self._validation.loaders:
             self._shield.cover(loader)
 
     def _follow(self, loaders: list[Any]) -> list[FollowedLoader]:
-        self._cover(loaders)
+        for loader in loaders:
+            self._shield.cover(loader)
         known = {id(each.loader): each for each in self._followed}
         self._followed = [
             known.pop(id(loader))
@@ -70,15 +73,15 @@ class TrainingData:
             followed.is_paused = is_paused
             followed.batches_in_epoch = self._trainer.num_training_batches
 
-    def _set_up(self, set_up: Callable[[], bool]) -> None:
+    def _set_up(self, setup_data: Callable[[], None]) -> None:
         if self._is_paused:
             with generators.process_left_unchanged():
                 if self._at_setup:  # `train_dataloader` may draw a subset
                     generators.set_in_process(self._at_setup)
-                set_up()
+                self._loaders.set_up(setup_data, self._follow, self._note_fetch)
             return
         at_setup = generators.of_process()
-        if set_up():
+        if self._loaders.set_up(setup_data, self._follow, self._note_fetch):
             self._at_setup = at_setup
             self.start_as_lightning_would()
 
@@ -120,12 +123,6 @@ class TrainingData:
         pairs = zip(self._followed, saved["places"], strict=False)
         return saved | {"places": [followed.anchored_now(place) for followed, place in pairs]}
 
-    def take_lightnings_states(self) -> list[Any]:
-        """Returns the states that Lightning was going to load, which are rank 0's."""
-        states = self._loaders.saved_states
-        self._loaders.drop_saved_states()
-        return states
-
     def fits(self, saved: DataPlace) -> bool:
         if len(saved["places"]) != len(self._followed):
             counts = f"{len(self._followed)} training loaders, where it had {len(saved['places'])}"
@@ -150,7 +147,7 @@ class TrainingData:
             self._set_generators(saved)
 
     def resume(self, saved: DataPlace, index: int) -> bool:
-        """A collective. Returns False if the epoch has to start over."""
+        """Puts the loaders in their places, on every rank. Returns False if the epoch restarts."""
         self._unpause()
         if not self.fits(saved):
             starts_over = self._start_over_if(True)
@@ -178,9 +175,9 @@ class TrainingData:
         return True
 
     def _start_over_if(self, has_started_over: bool) -> bool:
-        """A collective. Lightning ends an epoch by its count, which would cut such a loader short.
+        """Starts the epoch over on every rank, if a loader has done so on any. It is a collective.
 
-        So the count starts over too, and with it the other loaders, on every rank.
+        Otherwise Lightning, which ends an epoch by its count, would cut that loader short.
         """
         ends_by_count = self._trainer.num_training_batches != float("inf")
         if not any(self._group.everyones(has_started_over and ends_by_count)):
@@ -200,7 +197,7 @@ class TrainingData:
         self.problems.append(f"the {followed.name}{number} {problem}")
 
     def load_rank_zeros_states(self, states: list[Any]) -> None:
-        """It is all that we can do on other ranks. Some loaders divide such a state anew."""
+        """Gives rank 0's states to another number of ranks. Some loaders divide them anew."""
         self._unpause()
         stateful = [each for each in self._followed if each.kind == "stateful"]
         for followed, state in zip(stateful, states, strict=False):
@@ -216,7 +213,7 @@ class TrainingData:
                 self._complain(followed, problem)
 
     def deal_anew(self, saved: DataPlace, done: int) -> int:
-        """A collective. Shares out what rank 0's place leaves, and returns the next index."""
+        """Deals out the rest of rank 0's epoch, on every rank, and returns the next index."""
         indices = []
         places = saved["places"] if self.fits(saved) else []
         has_started_over = not places
@@ -241,7 +238,7 @@ class TrainingData:
         return min(done, total)
 
     def places_after(self, batches: int, states: list[Any]) -> DataPlace:
-        """Returns the most that can be told from a count of batches and the loaders' states."""
+        """Makes places for an older checkpoint, which has only a count and the loaders' states."""
         places, unused = [], iter(states)
         for followed in self._followed:
             place, taken = followed.new_place(), batches
@@ -267,7 +264,7 @@ def _deal_rest(followed: FollowedLoader, place: Place) -> int | None:
     deal = place.get("deal")
     if not (deal and isinstance(followed, FollowedIndexLoader) and followed.deal()):
         return None
-    whole = redealing.Order(deal=deal, process_states=place["at_first"], first_batch=place["first"])
+    whole = ordering.Order(deal=deal, process_states=place["at_first"], first_batch=place["first"])
     order, seen = place.get("rest_of", (whole, 0))
     return followed.resume_with_rest(
         order, seen + place["taken"] * deal["batch_size"] * deal["ranks"]

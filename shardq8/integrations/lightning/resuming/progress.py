@@ -1,4 +1,4 @@
-"""Keeps track, during `fit`, of the latest moment from which the run could go on.
+"""Keeps track, during `fit`, of the latest moment from which the job could go on.
 
 A checkpoint can be saved from any hook. It holds no gradients, so its bookmark is the last moment
 at which none were waiting: the present, or a mark that was made after an earlier batch.
@@ -11,49 +11,47 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from shardq8._compat.lightning import logged_metrics, strategy
+from shardq8._compat.lightning.loops import FitLoops
+from shardq8._compat.lightning.overrides import LeftOutOfCopies
 from shardq8.comm.group import Group
-from shardq8.integrations.lightning import bookmark, private, private_metrics, randomness
-from shardq8.integrations.lightning.bookmark import Bookmark, Mark, Next, Part
-from shardq8.integrations.lightning.continuation import Continuation
-from shardq8.integrations.lightning.private_loops import FitLoops
-from shardq8.integrations.lightning.training_data import TrainingData
+from shardq8.integrations.lightning.loaders.training_data import TrainingData
+from shardq8.integrations.lightning.resuming import bookmark
+from shardq8.integrations.lightning.resuming.bookmark import Bookmark, Mark, Next, RankRecord
+from shardq8.integrations.lightning.resuming.continuation import Continuation
 
 _Method = Callable[..., Any]
 
 
-class Progress:
-    """It follows one call of `fit`, and then keeps the last mark for a later save."""
+class Progress(LeftOutOfCopies):
+    """Follows one call of `fit`, and then keeps the last mark for a later save."""
 
     def __init__(self, trainer: Any, group: Group) -> None:
         self._trainer, self._group = trainer, group
         self._loops, self._data = FitLoops(trainer), TrainingData(trainer, group)
         self._mark: Mark | None = None
         self._now: Next | None = None
-        """What would come next, while the present is a moment from which the run could go on."""
-        self._validations: dict[int, randomness.Randomness] = {}
+        """This is None unless the job could go on from the present. Then it says what is next."""
+        self._validations: dict[int, bookmark.Randomness] = {}
         self._is_ending_batch = self._has_validated = self._is_running = False
         self._awaited: Continuation | None = None
-        """The resume, until the loop has got back to its mark."""
+        """This holds a resume until the loop is back at its mark. Then `_resumed` holds it."""
         self._resumed: Continuation | None = None
         self._installed = ExitStack()
         self._installed.enter_context(self._data.following())
-        self._installed.enter_context(
-            self._loops.around(
-                run=self._run,
-                train_start=self._start_training,
-                epoch_start=self._start_epoch,
-                batch_end=self._end_batch,
-                validation=self._validate,
-                validation_end=self._end_validation,
-                epoch_end=self._end_epoch,
-            )
+        moments = self._loops.around(
+            fit=self._run,
+            train_start=self._start_training,
+            epoch_start=self._start_epoch,
+            batch_end=self._end_batch,
+            validation=self._validate,
+            validation_end=self._end_validation,
+            epoch_end=self._end_epoch,
         )
+        self._installed.enter_context(moments)
         if not trainer.lightning_module.automatic_optimization:  # which may bypass the strategy
             handle = register_optimizer_step_post_hook(lambda *_: self.note_step())
             self._installed.callback(handle.remove)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a data loader's worker may be sent a copy of the Trainer
 
     def close(self) -> None:
         with self._installed:  # after an exception, a save may yet follow
@@ -64,32 +62,32 @@ class Progress:
             self._awaited = Continuation(loaded, self._trainer, self._group, self._data)
 
     def note_step(self) -> None:
-        """Call it when an optimizer has stepped."""
+        """Notes that an optimizer has stepped, so that no gradients are waiting."""
         if self._is_running and self._now in (None, "schedulers"):
             self._now = "schedulers"
 
     def make_bookmark(self, should_stop: bool) -> Bookmark | None:
-        """A collective. Only rank 0's result is whole."""
+        """Call it on every rank. Only rank 0's bookmark holds the records of all ranks."""
         if self._awaited:  # the run has not moved since it was loaded
             return self._awaited.saved | {"counts": self._loops.counts}
         if self._now == "epoch_end" and not self._trainer.interrupted:
             self._trainer.callback_metrics  # noqa: B018  reading it computes the epoch's metrics
         with self._group.together():
-            part = self._own_part()
-            packed = bookmark.pack(part) if part else b"none"
+            record = self._own_record()
+            packed = bookmark.pack(record) if record else b"none"
         ranks = bookmark.gather(packed, self._group)
-        return part and Bookmark(counts=self._loops.counts, should_stop=should_stop, ranks=ranks)
+        return record and Bookmark(counts=self._loops.counts, should_stop=should_stop, ranks=ranks)
 
-    def _own_part(self) -> Part | None:
+    def _own_record(self) -> RankRecord | None:
         if (mark := self._mark_to_save()) is None:
             return None
         begun, validations = self._loops.batches_begun, dict(self._validations)
         if self._has_validated and self._now is None and mark["next"] == "batch":
-            validations[begun] = randomness.read(self._trainer)
+            validations[begun] = bookmark.read_randomness(self._trainer)
         if self._resumed:
             begun = self._resumed.undo_repeats(begun)
-        metrics = private_metrics.latest(self._trainer)
-        return Part(mark=mark, metrics=metrics, batches_begun=begun, validations=validations)
+        metrics = logged_metrics.latest(self._trainer)
+        return RankRecord(mark=mark, metrics=metrics, batches_begun=begun, validations=validations)
 
     def _latest_mark(self) -> Mark | None:
         now = self._now
@@ -115,19 +113,19 @@ class Progress:
             next=following,
             validates=is_in_batch and self._loops.is_validation_scheduled,
             counters=self._loops.counters,
-            randomness=randomness.read(self._trainer),
+            randomness=bookmark.read_randomness(self._trainer),
             data=self._data.place(),
-            totals=private_metrics.totals(self._trainer),
+            totals=logged_metrics.totals(self._trainer),
         )
 
     def _set_mark(self, following: Next) -> None:
         self._mark, self._now, self._validations = self._make_mark(following), None, {}
 
     def _holds_gradients(self) -> bool:
-        """For a batch in which no optimizer has stepped."""
+        """Whether gradients are waiting, given that no optimizer has stepped in this batch."""
         if self._trainer.lightning_module.automatic_optimization:
             return self._loops.is_accumulating
-        return not all(map(private.is_mock, self._trainer.optimizers))
+        return not all(map(strategy.is_mock, self._trainer.optimizers))
 
     def _run(self, run: _Method) -> None:
         if self._awaited and not self._awaited.set_counters():
@@ -175,7 +173,7 @@ class Progress:
         elif is_whole and self._mark:  # it has validated only because it was told to stop
             self._mark = self._mark | {"next": "batch", "counters": self._loops.counters}
         elif self._has_validated:
-            self._validations[self._loops.batches_begun] = randomness.read(self._trainer)
+            self._validations[self._loops.batches_begun] = bookmark.read_randomness(self._trainer)
         self._is_ending_batch = self._has_validated = False
 
     def _validate(self, validate: _Method) -> Any:
@@ -188,7 +186,7 @@ class Progress:
         return validate()
 
     def _end_validation(self, end: _Method) -> None:
-        """From its hooks on, the validation counts as done."""
+        """Counts a validation as done before its last hooks run, since these may save."""
         if self._is_ending_batch and (mark := self._mark):
             is_this_batch = mark["counters"]["all_batches"] == self._loops.counters["all_batches"]
             if is_this_batch and mark["validates"]:

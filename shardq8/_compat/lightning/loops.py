@@ -1,25 +1,24 @@
 """The Trainer's loop over epochs, the loop over batches inside it, and their counters."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
-from shardq8.integrations.lightning.overrides import overridden
+from shardq8._compat.lightning.overrides import Overrides
 
 _PROGRESS = ("epoch_progress", "epoch_loop.batch_progress")
 
 
 class Counters(TypedDict):
     epoch: int
-    """The one under way, or between epochs the next."""
+    """This is the epoch under way, or between two epochs the next."""
     batches: int
-    """Those of this epoch that are done."""
+    """So many batches of this epoch are done."""
     all_batches: int
     is_last_batch: bool
     logged_steps: int
     loaded_in_epoch: float
-    """When `train_dataloader` was last called."""
+    """`train_dataloader` was last called in this epoch."""
 
 
 def counts_in(checkpoint: Mapping[str, Any]) -> tuple[int, int]:
@@ -30,7 +29,7 @@ def counts_in(checkpoint: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def counters_in(checkpoint: Mapping[str, Any], loaded_in_epoch: float) -> Counters:
-    """For a checkpoint that was saved between two batches."""
+    """Reads the counters of a checkpoint that was saved between two batches."""
     loop = checkpoint["loops"]["fit_loop"]
     epochs, batches = (loop[key] for key in _PROGRESS)
     return Counters(
@@ -48,13 +47,12 @@ class FitLoops:
         self._trainer = trainer
         self._epochs, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
-    @contextmanager
-    def around(self, **wrappers: Callable[..., Any]) -> Iterator[None]:
+    def around(self, **wrappers: Callable[..., Any]) -> Overrides:
         """Each wrapper is called with the method that it names, and then with its arguments."""
         methods = {
             # It runs once the checkpoint is restored and the signal handlers are in place.
-            "stage": (self._trainer, "_run_stage"),
-            "run": (self._epochs, "run"),
+            "loop": (self._trainer, "_run_stage"),
+            "fit": (self._epochs, "run"),
             "train_start": (self._epochs, "on_run_start"),
             "epoch_start": (self._batches, "on_run_start"),
             "sigterm_check": (self._batches, "_broadcast_sigterm_tensor"),
@@ -68,19 +66,20 @@ class FitLoops:
             "epoch_end": (self._epochs, "on_advance_end"),
             "train_end": (self._epochs, "on_run_end"),
         }
-        with ExitStack() as stack:
-            for moment, wrapper in wrappers.items():
-                stack.enter_context(overridden(*methods[moment], wrapper))
-            yield
+        overrides = Overrides()
+        for moment, wrapper in wrappers.items():
+            owner, name = methods[moment]
+            overrides.add(owner, **{name: wrapper})
+        return overrides
 
     @property
     def counts(self) -> tuple[int, int]:
-        """As `counts_in` reads them from a checkpoint."""
+        """So many epochs and batches have begun. `counts_in` reads the same from a checkpoint."""
         return self._epochs.epoch_progress.total.ready, self._batches.batch_progress.total.ready
 
     @property
     def counters(self) -> Counters:
-        """They count a batch that is under way as done."""
+        """The present counters, in which a batch that is under way counts as done."""
         progress = self._batches.batch_progress
         return Counters(
             epoch=self._epochs.epoch_progress.current.processed,
@@ -107,29 +106,25 @@ class FitLoops:
     def set_loaded_in_epoch(self, epoch: float) -> None:
         self._epochs._last_train_dl_reload_epoch = epoch
 
-    def count_the_open_step(self) -> None:
-        """For a checkpoint from after an optimizer's step, but before Lightning counted it."""
+    def close_the_open_step(self, has_stepped: bool) -> None:
+        """Counts or forgets an optimizer step that Lightning had begun when it saved."""
         automatic = self._batches.automatic_optimization.optim_progress.optimizer.step
         for steps in (automatic, self._batches.manual_optimization.optim_step_progress):
-            if steps.total.ready > steps.total.completed:
+            if has_stepped and steps.total.ready > steps.total.completed:
                 steps.increment_completed()
-
-    def forget_the_open_step(self) -> None:
-        automatic = self._batches.automatic_optimization.optim_progress.optimizer.step
-        for steps in (automatic, self._batches.manual_optimization.optim_step_progress):
             steps.total.ready = steps.total.completed
 
     def forget_restart(self, in_epoch: bool, has_begun: bool) -> None:
-        """Lightning would guess from its counters what is left to do, and we know.
+        """Stops Lightning from guessing what is left of the epoch, since the bookmark says so.
 
         It calls `on_train_epoch_start` unless the epoch `has_begun`.
         """
         for loop in (self._epochs, self._batches, self._batches.val_loop):
             loop.on_iteration_done()
         if in_epoch:
-            stages = importlib.import_module(type(self._epochs).__module__).RestartStage
-            stage = stages.RESTARTED_MID_EPOCH if has_begun else stages.RESTARTED_ON_EPOCH_START
-            self._epochs._restart_stage = stage
+            points = importlib.import_module(type(self._epochs).__module__).RestartStage
+            point = points.RESTARTED_MID_EPOCH if has_begun else points.RESTARTED_ON_EPOCH_START
+            self._epochs._restart_stage = point
 
     @property
     def is_resuming(self) -> bool:
@@ -167,7 +162,7 @@ class FitLoops:
 
     @property
     def is_validation_scheduled(self) -> bool:
-        """Lightning also validates when it is told to stop, which a run that goes on would not."""
+        """Lightning also validates when it is told to stop, which a job that goes on would not."""
         should_stop, self._trainer.should_stop = self._trainer.should_stop, False
         try:
             return self._batches._should_check_val_fx(self._epochs._data_fetcher)

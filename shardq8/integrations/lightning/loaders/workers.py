@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from shardq8.integrations.lightning import private_data
-from shardq8.integrations.lightning.generators import Generators, States
+from shardq8._compat.lightning import fetching
+from shardq8.integrations.lightning.loaders.generators import Generators, States
 
 Report = States
 """The states of those of a worker's generators that have changed since it started."""
@@ -40,7 +40,7 @@ class WorkerReports:
         self._unread = [deque() for _ in self.latest] if keep_each else None
 
     def after_next_round(self) -> list[Report]:
-        """Call it whenever one more batch has been taken from every worker."""
+        """Returns the reports of one batch from each worker, once all of those have been taken."""
         assert self._unread is not None
         return [reports.popleft() for reports in self._unread]
 
@@ -132,5 +132,5 @@ class _Shielded:
         threading.Thread(target=self._exit_if_dismissed, daemon=True).start()
 
     def _exit_if_dismissed(self) -> None:
-        if not self._is_up or private_data.is_this_worker_dismissed():
+        if not self._is_up or fetching.is_this_worker_dismissed():
             os._exit(0)  # as torch's own handler does when the parent sends the signal

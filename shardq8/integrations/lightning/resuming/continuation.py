@@ -1,26 +1,29 @@
 """Brings a Trainer back to the mark in its checkpoint, and does what was left to do there."""
 
+import functools
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
+from shardq8._compat.lightning import features, fetching, logged_metrics
+from shardq8._compat.lightning.loops import FitLoops
+from shardq8._compat.lightning.overrides import Overrides
 from shardq8._log import log
 from shardq8._text import printable
 from shardq8.comm.group import Group
-from shardq8.integrations.lightning import private_metrics, private_names, randomness
-from shardq8.integrations.lightning.bookmark import Loaded
-from shardq8.integrations.lightning.overrides import overridden
-from shardq8.integrations.lightning.private_loops import FitLoops
-from shardq8.integrations.lightning.training_data import DataPlace, TrainingData
+from shardq8.integrations.lightning.loaders.training_data import DataPlace, TrainingData
+from shardq8.integrations.lightning.resuming import bookmark
+from shardq8.integrations.lightning.resuming.bookmark import LoadedBookmark
 
 
 class Continuation:
-    """Its methods stand in the order in which the loop calls them. Rank 0's mark steers it."""
+    """Resumes one job, by rank 0's mark. The methods stand in the order of the loop's calls."""
 
-    def __init__(self, loaded: Loaded, trainer: Any, group: Group, data: TrainingData) -> None:
+    def __init__(
+        self, loaded: LoadedBookmark, trainer: Any, group: Group, data: TrainingData
+    ) -> None:
         self.saved, self._own, self._mark = loaded.saved, loaded.own, loaded.first["mark"]
         self._trainer, self._group, self._data = trainer, group, data
         self._loops, self._counters = FitLoops(trainer), self._mark["counters"]
@@ -32,28 +35,26 @@ class Continuation:
         self._lightnings_states: list[Any] = []
         self._saved_names = loaded.saved_names
         self._buffers: dict[str, Tensor] = {}
-        self._for_this_epoch = ExitStack()
+        self._for_this_epoch = Overrides()
         data.pause(self._own["mark"]["data"] if self._has_same_ranks else None)
 
     def set_counters(self) -> bool:
-        """Returns False, and steps aside, if a hook has changed those in the checkpoint."""
+        """Restores the loops' counters. If a hook has changed them, gives up and returns False."""
         if self._loops.counts != tuple(self.saved["counts"]):
             self._data.start_as_lightning_would()
             return False
-        if self._mark["next"] == "schedulers":
-            self._loops.count_the_open_step()
-        self._loops.forget_the_open_step()
+        self._loops.close_the_open_step(has_stepped=self._mark["next"] == "schedulers")
         if not 0 <= self._trainer.max_steps <= self._trainer.global_step:  # or nothing will run
             self._loops.set_counters(self._counters, self.is_in_epoch)
         return True
 
     def start_training(self) -> None:
-        """It follows `on_train_start`."""
-        self._lightnings_states = self._data.take_lightnings_states()
+        """Restores what belongs to no epoch, after `on_train_start`."""
+        self._lightnings_states = fetching.TrainingLoaders(self._trainer).take_saved_states()
         has_begun = self.is_in_epoch and not self._mark.get("was_cut_short")
         self._loops.forget_restart(self.is_in_epoch, has_begun)
         self._loops.set_loaded_in_epoch(self._counters["loaded_in_epoch"])
-        private_metrics.set_latest(self._trainer, self._own["metrics"])
+        logged_metrics.set_latest(self._trainer, self._own["metrics"])
         if not self._has_same_ranks and self._group.rank == 0:
             log.info(
                 "This checkpoint is from %d ranks and the run has %d, so shardq8 leaves the random "
@@ -71,12 +72,12 @@ class Continuation:
         else:
             self._go_to_end_of_epoch()
         if self._mark["next"] == "epoch_end":
-            self._tolerating("a scheduler")(self._loops.step_plateau_schedulers_of_last_epoch)
+            self._try("a scheduler", self._loops.step_plateau_schedulers_of_last_epoch)
         self._finish_arriving()
 
     def _tell_callbacks_the_epoch(self) -> None:
-        """These set themselves up in the hook that is skipped."""
-        known = private_names.module_of(self._trainer, "callbacks")
+        """Calls `on_train_epoch_start`, which a resume skips, for the callbacks that need it."""
+        known = features.module_of(self._trainer, "callbacks")
         for callback in self._trainer.callbacks:
             if isinstance(callback, known.GradientAccumulationScheduler | known.ProgressBar):
                 callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
@@ -103,7 +104,7 @@ class Continuation:
                 self._loops.step_schedulers("step")
             if is_last and (self._mark["next"] == "schedulers" or not was_last):
                 self._loops.step_schedulers("epoch")
-        totals = private_metrics.adding_to(self._trainer, self._own["mark"]["totals"])
+        totals = logged_metrics.adding_to(self._trainer, self._own["mark"]["totals"])
         self._for_this_epoch.enter_context(totals)
         if self._repeats_until > self._counters["all_batches"]:
             self._buffers = {name: each.to("cpu", copy=True) for name, each in self._live_buffers()}
@@ -121,7 +122,7 @@ class Continuation:
             self._data.load_rank_zeros_states(self._lightnings_states)
 
     def _go_to_batch(self) -> int:
-        """Returns how many of the epoch's batches count as done."""
+        """Moves the loaders to the mark, and returns how many of the epoch's batches are done."""
         done, first = self._counters["batches"], self._mark["data"]
         if self._has_same_ranks and not self._data.is_dealt_anew(first):
             index = first["index"] if first["places"] else done
@@ -140,7 +141,7 @@ class Continuation:
 
     def _finish_arriving(self) -> None:
         if self._has_same_ranks:
-            randomness.write(self._trainer, self._own["mark"]["randomness"])
+            bookmark.write_randomness(self._trainer, self._own["mark"]["randomness"])
         everyones = self._group.everyones(self._data.problems)
         problems = dict.fromkeys(problem for own in everyones for problem in own)
         if problems and self._group.rank == 0:
@@ -163,7 +164,7 @@ class Continuation:
         return [(k, each) for k, each in buffers if k in self._saved_names and type(each) is Tensor]
 
     def undo_repeats(self, batches_begun: int) -> int:
-        """The saved buffers, such as running means, already hold the batches that are repeated.
+        """Resets the buffers after a repeated batch, since saved running means already include it.
 
         Returns the number of batches that the buffers hold now.
         """
@@ -176,38 +177,35 @@ class Continuation:
         return max(batches_begun, self._repeats_until)
 
     def skips_validation(self) -> bool:
-        """Callbacks have already counted a validation among the batches that are repeated."""
+        """Whether this validation ran before the save, so that callbacks have counted it."""
         after = self.validations.get(self._loops.batches_begun)
         if after:
-            randomness.write(self._trainer, after)
+            bookmark.write_randomness(self._trainer, after)
         return after is not None
 
     def end_epoch(self, end: Callable[[], None]) -> None:
         with self._for_this_epoch as stack:
             if self._loops.counters["all_batches"] == self._counters["all_batches"]:
-                stack.enter_context(self._loops.around(schedulers=self._tolerating("a scheduler")))
+                schedulers = functools.partial(self._try, "a scheduler")
+                stack.enter_context(self._loops.around(schedulers=schedulers))
                 for owner in (*self._trainer.callbacks, self._trainer.lightning_module):
                     if owner not in self._trainer.checkpoint_callbacks:
-                        hook = self._tolerating(f"{type(owner).__name__}.on_train_epoch_end")
-                        stack.enter_context(overridden(owner, "on_train_epoch_end", hook))
+                        name = f"{type(owner).__name__}.on_train_epoch_end"
+                        stack.add(owner, on_train_epoch_end=functools.partial(self._try, name))
             end()
 
-    def _tolerating(self, name: str) -> Callable[..., None]:
-        """For the end of an epoch of which this process has seen no batch."""
-
-        def call(method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            try:
-                method(*args, **kwargs)
-            except Exception as error:
-                if self._group.rank == 0:
-                    warnings.warn(
-                        f"The run resumed after the last batch of an epoch, and {printable(name)} "
-                        f"failed at that epoch's end, so it is left out once: {error!r}. It may "
-                        "need something from the epoch's batches that no checkpoint holds.",
-                        stacklevel=1,
-                    )
-
-        return call
+    def _try(self, name: str, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Turns an error into a warning, at the end of an epoch that an earlier job ran."""
+        try:
+            method(*args, **kwargs)
+        except Exception as error:
+            if self._group.rank == 0:
+                warnings.warn(
+                    f"The run resumed after the last batch of an epoch, and {printable(name)} "
+                    f"failed at that epoch's end, so it is left out once: {error!r}. It may "
+                    "need something from the epoch's batches that no checkpoint holds.",
+                    stacklevel=1,
+                )
 
     def close(self) -> None:
         self._for_this_epoch.close()

@@ -1,4 +1,4 @@
-"""Follows torch's own DataLoader, between whose sampler and workers we can step in."""
+"""Follows torch's own DataLoader, by standing between its sampler and its workers."""
 
 import itertools
 from collections import deque
@@ -8,22 +8,23 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from shardq8.integrations.lightning import private_data, redealing
-from shardq8.integrations.lightning.fingerprint import fingerprint
-from shardq8.integrations.lightning.followed_loader import (
+from shardq8._compat.lightning import fetching
+from shardq8.integrations.lightning.loaders import ordering
+from shardq8.integrations.lightning.loaders.followed import (
     ANOTHER_ORDER,
     FollowedLoader,
     FollowedStatefulLoader,
     Place,
 )
-from shardq8.integrations.lightning.generators import States
-from shardq8.integrations.lightning.loader_workers import WorkerReports
+from shardq8.integrations.lightning.loaders.generators import States
+from shardq8.integrations.lightning.loaders.ordering import fingerprint
+from shardq8.integrations.lightning.loaders.workers import WorkerReports
 
 
 def follow(loader: Any, world_size: int) -> FollowedLoader:
     if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
         return FollowedStatefulLoader(loader)
-    if not private_data.iterates_as_torchs(loader) or private_data.has_live_workers(loader):
+    if not fetching.iterates_as_torchs(loader) or fetching.has_live_workers(loader):
         return FollowedLoader(loader)
     if not isinstance(loader.dataset, IterableDataset):
         return FollowedIndexLoader(loader, world_size)
@@ -35,11 +36,11 @@ class _FollowedDataLoader(FollowedLoader):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
-        self._source = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._prepare_workers({}, None)
 
     def _prepare_workers(self, at_birth: States, reports: list[States] | None) -> None:
-        self._at_birth, self._tap = at_birth, _Tap(getattr(self.loader, self._source))
+        self._at_birth, self._tap = at_birth, _Tap(getattr(self.loader, self._sampler_name))
         self._reports = WorkerReports(reports or [{}] * self.workers)
 
     def _start_idle_workers(self, at_birth: States, reports: list[States] | None) -> None:
@@ -49,7 +50,7 @@ class _FollowedDataLoader(FollowedLoader):
         self._iterate_over(lambda _: iter(()))
 
     def _iterate(self, place: Place) -> Iterator[Any]:
-        if private_data.has_live_workers(self.loader):
+        if fetching.has_live_workers(self.loader):
             place["at_birth"] = self._at_birth
         else:
             self._prepare_workers(place["at_iter"], place.get("reports"))
@@ -61,13 +62,13 @@ class _FollowedDataLoader(FollowedLoader):
     def _iterate_over(self, read: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Any]:
         settings = self._reports.settings_for(self.loader) if self.workers else {}
         with (
-            _replaced(self.loader, settings | {self._source: self._tap}),
+            _replaced(self.loader, settings | {self._sampler_name: self._tap}),
             _replaced(self._tap, {"read": read}),
         ):
             return iter(self.loader)
 
     def _note_workers(self, place: Place, keep_each: bool) -> None:
-        """Call it when torch asks for the first indices. It has all earlier batches by then."""
+        """Notes the workers' generators. Call it when torch asks for a pass's first indices."""
         self._reports.begin_pass(keep_each)
         place["reports"] = list(self._reports.latest)
 
@@ -81,7 +82,7 @@ class _FollowedDataLoader(FollowedLoader):
 
 
 class FollowedPersistentStream(_FollowedDataLoader):
-    """An iterable data set under persistent workers."""
+    """Follows a loader that has an iterable data set and persistent workers."""
 
     def copy_of_place(self) -> Place:
         return self.place | Place(latest_reports=list(self._reports.latest))
@@ -105,7 +106,7 @@ class FollowedPersistentStream(_FollowedDataLoader):
 
 
 class FollowedIndexLoader(_FollowedDataLoader):
-    """It jumps by passing over indices: to any batch, or with workers to a whole round of them."""
+    """Jumps to a batch by skipping indices. With n workers it can jump to every n-th batch."""
 
     kind = "indices"
 
@@ -115,20 +116,20 @@ class FollowedIndexLoader(_FollowedDataLoader):
         self._is_in_order = loader.in_order or not self.workers
         self._dealt: list[Any] | None = None
 
-    def deal(self) -> redealing.Deal | None:
-        return redealing.describe(self.loader, self._world_size)
+    def deal(self) -> ordering.Deal | None:
+        return ordering.describe(self.loader, self._world_size)
 
     def has_started_over(self, saved: Place) -> bool:
         if saved["kind"] == self.kind and self.place["taken"] == saved["taken"]:
             return False
-        return redealing.is_ordered_by_torch(self.loader) or super().has_started_over(saved)
+        return ordering.is_ordered_by_torch(self.loader) or super().has_started_over(saved)
 
-    def resume_with_rest(self, order: redealing.Order, seen: int) -> int | None:
-        """Makes the next `iter` give this rank's share of an order, after so many samples.
+    def resume_with_rest(self, order: ordering.Order, seen: int) -> int | None:
+        """Makes the next `iter` give this rank's samples of an order, after the first `seen`.
 
         Returns the number of its batches, or None if the order cannot be drawn again.
         """
-        self._dealt = batches = redealing.rest_for(self.loader, order, seen)
+        self._dealt = batches = ordering.rest_for(self.loader, order, seen)
         if batches is None:
             return None
         self._prepared = self._begin(self.new_place() | Place(rest_of=(order, seen)))
@@ -152,7 +153,7 @@ class FollowedIndexLoader(_FollowedDataLoader):
         self._note(place, "at_first")
         self._note_workers(place, keep_each=self._is_in_order)
         # With workers, torch asks while it makes the iterator, when the tap is still in place.
-        with _replaced(self.loader, {self._source: self._tap.sampler}):
+        with _replaced(self.loader, {self._sampler_name: self._tap.sampler}):
             place["deal"] = self.deal()
 
     def _reader_for(self, place: Place) -> Callable[[Iterator[Any]], Iterator[Any]]:
@@ -161,7 +162,7 @@ class FollowedIndexLoader(_FollowedDataLoader):
 
     def _repeat(self, saved: Place) -> tuple[Iterator[Any] | None, str | None]:
         if "rest_of" in saved:
-            self._dealt = redealing.rest_for(self.loader, *saved["rest_of"])
+            self._dealt = ordering.rest_for(self.loader, *saved["rest_of"])
         if saved["workers"] != self.workers:
             saved = saved | Place(anchor=saved["taken"])
         place = self._at_anchor(saved)
@@ -179,7 +180,7 @@ class FollowedIndexLoader(_FollowedDataLoader):
 
 
 class _IndexReader:
-    """The indices of one pass, from its anchor on."""
+    """Gives the indices of one pass, from its anchor on."""
 
     def __init__(
         self, followed: FollowedIndexLoader, place: Place, dealt: list[Any] | None
@@ -188,7 +189,7 @@ class _IndexReader:
         self._indices: Iterator[Any] = iter(())
         self._ahead: list[Any] | None = None
         self.fingerprints: deque[int] = deque()
-        """Those of the batches that the loader has asked for, and not yet given."""
+        """These stand for the batches that the loader has asked for, and not yet given."""
         self.is_another_order = False
 
     def reading(self, indices: Iterator[Any]) -> "_IndexReader":
@@ -196,7 +197,7 @@ class _IndexReader:
         return self
 
     def start(self) -> None:
-        """Most samplers draw their order only when the first indices are asked for."""
+        """Asks for the first indices, which makes most samplers draw their order, and skips on."""
         if self._ahead is not None:
             return
         place = self._place

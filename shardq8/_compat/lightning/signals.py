@@ -1,32 +1,25 @@
 """Lightning's handling of SIGTERM and of SLURM's requeue signal."""
 
-import contextlib
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from shardq8.integrations.lightning import private_checkpoints
-from shardq8.integrations.lightning.overrides import overridden
-from shardq8.integrations.lightning.private_names import LIGHTNING
+from shardq8._compat.lightning import model_checkpoints
+from shardq8._compat.lightning.features import LIGHTNING
+from shardq8._compat.lightning.overrides import Overrides
 
 
 class Signals:
-    """Lightning's signal connector, with noticing a signal and answering it taken apart."""
+    """Lightning answers a signal as soon as it arrives. These methods can do so later."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._connector = trainer, trainer._signal_connector
 
-    @contextlib.contextmanager
-    def handled_by(
-        self, requeue: Callable[[], None], sigterm: Callable[[], None]
-    ) -> Iterator[None]:
+    def handled_by(self, requeue: Callable[..., None], sigterm: Callable[..., None]) -> Overrides:
         """Lightning still decides which signals to catch, and calls the user's own handlers."""
-        with (
-            overridden(self._connector, "_slurm_sigusr_handler_fn", lambda *_: requeue()),
-            overridden(self._connector, "_sigterm_notifier_fn", lambda *_: sigterm()),
-        ):
-            yield
+        handlers = {"_slurm_sigusr_handler_fn": requeue, "_sigterm_notifier_fn": sigterm}
+        return Overrides().add(self._connector, **handlers)
 
     def save_and_requeue(self) -> None:
         signum = self._trainer.strategy.cluster_environment.requeue_signal
@@ -43,7 +36,7 @@ class Signals:
     def leave_on_sigterm(self) -> NoReturn:
         trainer = self._trainer
         self.mark_sigterm()
-        private_checkpoints.save_before_leaving(trainer)
+        model_checkpoints.save_before_leaving(trainer)
         loops = sys.modules[type(trainer.fit_loop).__module__]  # under either of Lightning's names
         error = loops.SIGTERMException()
         if trainer.strategy.launcher and trainer.strategy._start_method != "popen":

@@ -1,14 +1,13 @@
 """The Trainer's data loaders: Lightning's fetcher and CombinedLoader, and torch's workers."""
 
 import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from multiprocessing.synchronize import Event
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from shardq8.integrations.lightning.overrides import overridden
+from shardq8._compat.lightning.overrides import Overrides
 
 
 def iterates_as_torchs(loader: object) -> bool:
@@ -36,7 +35,7 @@ def sampler_wrapped_by(sampler: Any) -> Any:
 
 
 class _StandIn:
-    """What the fetcher has in place of the CombinedLoader, which keeps the user's own loaders."""
+    """The fetcher iterates over this, so that the CombinedLoader keeps the user's own loaders."""
 
     def __init__(self, combined: Any, loaders: Sequence[Any], before: Callable[[], None]) -> None:
         self.combined, self._loaders, self._before_fetch = combined, loaders, before
@@ -79,46 +78,40 @@ class TrainingLoaders:
     def __init__(self, trainer: Any) -> None:
         self._loop = trainer.fit_loop
 
-    @contextmanager
-    def followed(
-        self,
-        follow: Callable[[list[Any]], Sequence[Any]],
-        around_setup: Callable[[Callable[[], bool]], None],
-        before_fetch: Callable[[], None],
-    ) -> Iterator[None]:
-        """Has the fetcher iterate over what `follow` gives for the loaders.
+    def on_setup(self, wrapper: Callable[..., None]) -> Overrides:
+        return Overrides().add(self._loop, setup_data=wrapper)
 
-        Lightning starts a pass as it sets them up, and only after that can we step in. So those
-        stand-ins must seem empty at first, and `around_setup` must load their states and start the
-        pass. It is given the set-up, which returns whether it made new loaders.
+    def set_up(
+        self,
+        setup_data: Callable[[], None],
+        follow: Callable[[list[Any]], Sequence[Any]],
+        before_fetch: Callable[[], None],
+    ) -> bool:
+        """Runs Lightning's `setup_data`, and returns whether that made new loaders.
+
+        The fetcher then iterates over what `follow` gives for them. Lightning starts a pass
+        before we can step in, so those must seem empty at first. The caller starts the real one.
         """
         made: list[tuple[list[Any], Sequence[Any]]] = []
 
-        def just_before_the_first_pass(_: Callable[[], None]) -> None:
+        def before_first_pass(_: Callable[[], None]) -> None:
             combined = self._loop._combined_loader
             made.append((combined.flattened, follow(combined.flattened)))
             combined._flattened = made[0][1]
 
-        def set_up(original: Callable[[], None]) -> bool:
-            made.clear()
-            try:
-                with overridden(
-                    self._loop, "_load_combined_loader_states", just_before_the_first_pass
-                ):
-                    original()
-            finally:
-                if made:
-                    self._loop._combined_loader._flattened = made[0][0]
+        try:
+            with Overrides().add(self._loop, _load_combined_loader_states=before_first_pass):
+                setup_data()
+        finally:
             if made:
-                stand_in = _StandIn(self._loop._combined_loader, made[0][1], before_fetch)
-                self._loop._data_fetcher.setup(stand_in)
-            return bool(made)
-
-        with overridden(self._loop, "setup_data", lambda each: around_setup(lambda: set_up(each))):
-            yield
+                self._loop._combined_loader._flattened = made[0][0]
+        if made:
+            stand_in = _StandIn(self._loop._combined_loader, made[0][1], before_fetch)
+            self._loop._data_fetcher.setup(stand_in)
+        return bool(made)
 
     def start_pass(self, index: int = 0, ended: Sequence[bool] = ()) -> None:
-        """`index` counts the batches taken so far, and `ended` marks the loaders that cycled."""
+        """Starts a pass after `index` batches. `ended` marks the loaders that have cycled."""
         fetcher = self._loop._data_fetcher
         fetcher.combined_loader.next_start = index, list(ended)
         iter(fetcher)
@@ -150,16 +143,14 @@ class TrainingLoaders:
     def has_read_ahead(self) -> bool:
         return bool(getattr(self._loop._data_fetcher, "batches", None))
 
-    @property
-    def saved_states(self) -> list[Any]:
-        """Those that Lightning would load into the stateful loaders. They are rank 0's."""
-        return self._loop._combined_loader_states_to_load if self._loop.restarting else []
+    def take_saved_states(self) -> list[Any]:
+        """Takes away the loaders' states that Lightning was going to load, which are rank 0's."""
+        states = self._loop._combined_loader_states_to_load if self._loop.restarting else []
+        self._loop._combined_loader_states_to_load = []
+        return states
 
     def load_saved_states(self) -> None:
         self._loop._load_combined_loader_states()
-
-    def drop_saved_states(self) -> None:
-        self._loop._combined_loader_states_to_load = []
 
 
 class ValidationLoaders:
@@ -171,17 +162,11 @@ class ValidationLoaders:
         combined = self._loop._combined_loader
         return [] if combined is None else combined.flattened
 
-    @contextmanager
-    def calling_after_setup(self, after: Callable[[], None]) -> Iterator[None]:
-        def set_up(original: Callable[[], None]) -> None:
-            original()
-            after()
-
-        with overridden(self._loop, "setup_data", set_up):
-            yield
+    def on_setup(self, wrapper: Callable[..., None]) -> Overrides:
+        return Overrides().add(self._loop, setup_data=wrapper)
 
     def end_workers(self) -> None:
-        """Lightning ends them only if a validation has used them."""
+        """Ends the workers of loaders that no validation has used, which Lightning would leave."""
         combined, fetcher = self._loop._combined_loader, self._loop._data_fetcher
         if combined is not None and getattr(fetcher, "combined_loader", None) is not combined:
             combined.reset()

@@ -12,16 +12,17 @@ from typing import Any, TypedDict
 
 from torch.utils.data import DataLoader
 
+from shardq8._compat.lightning.overrides import LeftOutOfCopies
 from shardq8._text import printable
-from shardq8.integrations.lightning import redealing
-from shardq8.integrations.lightning.fingerprint import fingerprint
-from shardq8.integrations.lightning.generators import Generators, Seeds, States
+from shardq8.integrations.lightning.loaders import ordering
+from shardq8.integrations.lightning.loaders.generators import Generators, States
+from shardq8.integrations.lightning.loaders.ordering import fingerprint
 
 ANOTHER_ORDER = "does not give the same batches again"
 
 _BATCHES_BETWEEN_STATES = 32
 _SAMPLERS = ("sampler", "batch_sampler")
-_PARTS_OF_A_LOADER = (*_SAMPLERS, "generator", "dataset", "collate_fn")
+_SEARCHED = (*_SAMPLERS, "generator", "dataset", "collate_fn")
 
 
 class Place(TypedDict, total=False):
@@ -53,8 +54,8 @@ class Place(TypedDict, total=False):
     latest_reports: list[States]
     at_birth: States
     """The generators when persistent workers were started, if that was in an earlier pass."""
-    deal: redealing.Deal | None
-    rest_of: tuple[redealing.Order, int]
+    deal: ordering.Deal | None
+    rest_of: tuple[ordering.Order, int]
     """For a pass that other ranks began: its order, and how many samples they saw."""
 
 
@@ -110,7 +111,7 @@ class FollowedLoader:
         return problem
 
     def has_started_over(self, saved: Place) -> bool:
-        """After a resume that failed. A loader that the user's code may have moved on has not."""
+        """Whether a failed resume restarted the pass, and the user's code cannot have moved it."""
         was_as_long = saved.get("batches_in_epoch", self.batches_in_epoch) == self.batches_in_epoch
         return saved["kind"] != self.kind or not was_as_long
 
@@ -119,12 +120,12 @@ class FollowedLoader:
         self._prepared = None
 
     def finish(self, saved: Place) -> None:
-        """Leaves the loader as the pass `saved` did, where the next pass depends on that."""
+        """Brings the loader to the end of the saved pass, if its next pass depends on that."""
 
     def find_generators(self) -> None:
         roots = {"loader": self.loader}
         if isinstance(self.loader, DataLoader):
-            roots = {name: getattr(self.loader, name) for name in _PARTS_OF_A_LOADER}
+            roots = {name: getattr(self.loader, name) for name in _SEARCHED}
         self.generators = Generators(roots)
 
     def _next_place(self) -> Place:
@@ -180,12 +181,9 @@ class FollowedLoader:
         return batches, None if place.get("last") == saved.get("last") else ANOTHER_ORDER
 
 
-class _Pass:
+class _Pass(LeftOutOfCopies):
     def __init__(self, followed: FollowedLoader, place: Place, batches: Iterator[Any]) -> None:
         self._followed, self._place, self._batches = followed, place, batches
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
 
     def __iter__(self) -> "_Pass":
         return self
@@ -201,20 +199,21 @@ class _Pass:
 
 
 class FollowedStatefulLoader(FollowedLoader):
-    """Its anchors are states. One is taken now and then, since a checkpoint may have to go back."""
+    """Anchors a loader by its `state_dict` every few batches, since a checkpoint may go back."""
 
     kind = "stateful"
 
     def find_generators(self) -> None:
-        """The loader's state answers for its own, but not for the seed that Lightning gave it."""
+        """Finds only the seed that Lightning gave the sampler. The state holds all the rest."""
         if isinstance(self.loader, DataLoader):
-            self.generators = Seeds({name: getattr(self.loader, name) for name in _SAMPLERS})
+            samplers = {name: getattr(self.loader, name) for name in _SAMPLERS}
+            self.generators = Generators(samplers, only=":seed")
 
     def has_started_over(self, saved: Place) -> bool:
         return saved["kind"] != self.kind
 
     def start_over(self) -> None:
-        """It goes on from its state."""
+        """Does nothing, since a stateful loader goes on from its state."""
 
     def anchored_now(self, place: Place) -> Place:
         is_this_pass = place.get("at_iter") is self.place.get("at_iter")
@@ -242,7 +241,7 @@ class FollowedStatefulLoader(FollowedLoader):
         place.pop("previous", None)
 
     def _try_to_anchor(self, place: Place) -> None:
-        """Nobody has asked for this state, so a loader that cannot give one must still train."""
+        """Ignores errors, since a loader that cannot give its state unasked must still train."""
         with contextlib.suppress(Exception):
             self._anchor(place)
 

@@ -63,10 +63,11 @@ class _Access(NamedTuple):
 
 
 class Generators:
-    """The generators, samplers' seeds and counts of epochs that some objects hold, however deep."""
+    """Finds the generators, samplers' seeds and counts of epochs in some objects, however deep."""
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        self._found = dict(_search(roots))
+    def __init__(self, roots: Mapping[str, object], only: str = "") -> None:
+        """With `only=":seed"`, it keeps the seeds alone."""
+        self._found = {path: access for path, access in _search(roots) if path.endswith(only)}
 
     def read(self) -> States:
         return {path: access.read() for path, access in self._found.items()}
@@ -81,13 +82,6 @@ class Generators:
     def write_with_process(self, states: States) -> None:
         set_in_process(states)
         self.write(states)
-
-
-class Seeds(Generators):
-    """The seeds alone."""
-
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        self._found = {path: access for path, access in _search(roots) if path.endswith(":seed")}
 
 
 def _search(roots: Mapping[str, object]) -> Iterator[tuple[str, _Access]]:
@@ -116,7 +110,7 @@ def _children(node: object) -> list[tuple[object, object]]:
 
 
 def _attributes(node: object) -> dict[str, Any]:
-    """Returns a copy, without running any `__getattr__` of the user's."""
+    """Copies an object's attributes, without running any `__getattr__` of the user's."""
     try:
         return dict(object.__getattribute__(node, "__dict__"))
     except AttributeError:
@@ -140,7 +134,7 @@ def _access_to_generator(node: object) -> _Access | None:
 
 
 def _access_to_epoch(node: Any) -> _Access | None:
-    """Samplers and data sets commonly seed their order with such a count."""
+    """Finds a count of epochs, with which samplers and data sets commonly seed their order."""
     for name in ("epoch", "_epoch"):
         if type(_attributes(node).get(name)) is int:
             return _access_to_attribute(node, name)

@@ -1,14 +1,11 @@
-"""What the strategies use of Lightning's underscored names.
-
-The other files named private*.py hold the rest, by subject. A new release is checked in these.
-"""
+"""The private names of Lightning's strategies, optimizers and averaging callbacks."""
 
 import contextlib
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from shardq8.integrations.lightning.private_names import LIGHTNING
+from shardq8._compat.lightning.features import LIGHTNING, module_of
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Strategy
@@ -19,7 +16,7 @@ _COMM_HOOK_OPTIONS = ("_ddp_comm_hook", "_ddp_comm_wrapper", "_ddp_comm_state")
 
 
 def is_mock(optimizer: object) -> bool:
-    """What Lightning steps when `configure_optimizers` returns nothing."""
+    """Recognises what Lightning steps when `configure_optimizers` returns nothing."""
     return type(optimizer).__name__ == "_MockOptimizer"
 
 
@@ -96,3 +93,15 @@ class FabricSyncControl:
 @LIGHTNING.needed_for("fabric.save")
 def fabric_state_as_dicts(strategy: Any, state: dict[str, Any], filters: Any) -> dict[str, Any]:
     return strategy._convert_stateful_objects_in_state(state, filter=filters or {})
+
+
+def averagers(trainer: Any, class_name: str) -> list[Any]:
+    """Returns the Trainer's callbacks of one of Lightning's classes."""
+    cls = getattr(module_of(trainer, "callbacks"), class_name)
+    return [callback for callback in trainer.callbacks if isinstance(callback, cls)]
+
+
+@LIGHTNING.needed_for("weight averaging at stage 3")
+def average_in(callback: Any) -> nn.Module | None:
+    """Returns the callback's copy of the model, which it makes only for `fit`."""
+    return callback._average_model

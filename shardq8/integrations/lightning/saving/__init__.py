@@ -1,0 +1,1 @@
+"""Decides when the Trainer saves and from where it resumes, the same on all ranks."""
