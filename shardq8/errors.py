@@ -1,3 +1,6 @@
+"""The exceptions of our own."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint or state dict is damaged, or does not fit what it is loaded into."""
 

@@ -69,7 +69,7 @@ def foreach_mul_(tensors: list[Tensor], factor: Any) -> None:
 
 @needed_for("the norms of gradients")
 def each_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Sequence[Tensor]:
-    """In fp32."""
+    """Returns the norm of each tensor, in fp32."""
     return torch._foreach_norm(list(tensors), order, dtype=torch.float32)
 
 
@@ -95,7 +95,7 @@ def tensor_without_storage(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
 
 @needed_for("an optimizer's step")
 def test_of_likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Whether as many other tensors, all distinct, differ from these in memory and values alone."""
+    """Returns a test of whether other, distinct tensors have these shapes, strides and types."""
     fixed: dict[str, Any] = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
     return torch._C._dynamo.guards.TensorGuards(*tensors, **fixed).check
 
@@ -123,7 +123,7 @@ def backward_id() -> int:
 
 @needed_for("stage 2")
 def will_get_gradient(param: Tensor) -> bool:
-    """From the running pass of autograd itself, and not from one that it starts."""
+    """Whether the running pass of autograd reaches it. Passes nested in that do not count."""
     return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node)
 
 
@@ -195,7 +195,7 @@ def is_scheduler_wrapper(step: object) -> bool:
 
 @needed_for("seeing that a tensor has changed")
 def version(tensor: Tensor) -> int:
-    """It rises with every change in place."""
+    """Returns a number that rises with every change in place."""
     if type(tensor) is Tensor:
         return tensor._version
     # FSDP2 accumulates into the local shard, behind the DTensor's back.
@@ -204,13 +204,13 @@ def version(tensor: Tensor) -> int:
 
 @needed_for("DTensors")
 def local_shard(dtensor: Any) -> Tensor:
-    """Unlike `to_local`, it makes no new view on each call."""
+    """Returns what `to_local` does, without making a new view on each call."""
     return dtensor._local_tensor
 
 
 @needed_for("DTensors")
 def shard_offsets(dtensor: Any) -> tuple[int, ...]:
-    """Where the local shard lies, by torch.distributed.checkpoint's own reckoning."""
+    """Returns where the local shard begins, as torch.distributed.checkpoint computes it."""
     (chunk,) = dtensor.__create_chunk_list__()
     return tuple(chunk.offsets)
 
@@ -227,7 +227,7 @@ def called_by_dcp() -> bool:
 
 
 def unscale_in_step(optimizer: Optimizer) -> None:
-    """GradScaler then sets `grad_scale` and `found_inf` on it, and always calls `step`."""
+    """Has GradScaler set `grad_scale` and `found_inf` on the optimizer, and always step it."""
     optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
 
 
@@ -255,26 +255,12 @@ def remove_ddp_hooks(model: DistributedDataParallel) -> None:
 
 @needed_for("resuming at stage 1")
 def fix_ddp_buckets_in_order(model: DistributedDataParallel) -> None:
-    """Lays them out as after a pass whose gradients came in the order of DDP's parameters."""
+    """Fills DDP's buckets as after a pass whose gradients came in its parameters' order."""
     _torch.require(
         DistributedDataParallel, "_build_params_for_reducer", feature="resuming at stage 1"
     )
     model.reducer._push_all_rebuilt_params()
     model.reducer._rebuild_buckets()
-
-
-@needed_for("stage 3")
-def keep_fsdp_informed_of_moves(module: nn.Module, root: Any) -> None:
-    """FSDP2 holds views of the shards, and renews them only when its own unit is moved or cast."""
-    apply = module._apply
-
-    def apply_and_renew(*args: Any, **kwargs: Any) -> nn.Module:
-        root.reshard()
-        apply(*args, **kwargs)
-        root._apply(lambda tensor: tensor, recurse=False)
-        return module
-
-    module._apply = apply_and_renew  # type: ignore[method-assign]
 
 
 @needed_for("sharding")
@@ -283,12 +269,12 @@ def default_store() -> dist.Store:
 
 
 def module_versions(state_dict: Any) -> dict[str, Any]:
-    """By module name. A module's `load_state_dict` reads them to upgrade old weights."""
+    """Returns each module's version, by which its `load_state_dict` upgrades old weights."""
     return getattr(state_dict, "_metadata", {})
 
 
 def came_from_fsdp(state_dict: Any) -> bool:
-    """The first FSDP takes its wrapper out of the weights' names, but not out of these."""
+    """FSDP1 takes its wrapper out of the weights' names, but leaves it in the versions' names."""
     return any("_fsdp_wrapped_module" in str(name) for name in module_versions(state_dict))
 
 

@@ -19,7 +19,7 @@ class Notice(NamedTuple):
     waiting_at: Counts = {}  # noqa: RUF012
     """How far the ranks in the open meeting have come."""
     reached: dict[str, list[int]] = {}  # noqa: RUF012
-    """For each count in which a rank has passed one that waited: that count, and the rank."""
+    """Where a rank has issued more collectives than one that waits: how many, and which rank."""
     last_met: str = ""
     """The last meeting at which all arrived. None can follow it until all have read this."""
     clash: list[Any] | None = None

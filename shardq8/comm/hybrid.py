@@ -16,11 +16,11 @@ class Groups(NamedTuple):
     shard_group: Group
     """The ranks that hold one copy of the state between them."""
     replicas: Group
-    """The ranks that hold the same part of it as this one."""
+    """The ranks that hold the same shards of it as this one."""
 
 
 def split(world: Group, shard_size: int | None) -> Groups:
-    """Call it on every rank."""
+    """Divides the ranks into groups of `shard_size`. Call it on every rank."""
     size, alone = shard_size or world.size, world.over(None, alone=True)
     if world.size % size:
         divisors = [each for each in range(1, world.size + 1) if world.size % each == 0]

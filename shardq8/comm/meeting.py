@@ -91,7 +91,7 @@ class _Visit:
         self._meeting = ""
 
     def attend(self) -> bool:
-        """Returns whether all arrived, and not that the meeting was closed before they did."""
+        """Returns True once all have arrived, or False if the meeting was closed before that."""
         self._require_store()
         notice = self._board.change(self._with_meeting)
         self._require_nobody_gone(notice)
@@ -121,7 +121,7 @@ class _Visit:
         return notice.last_met == self._meeting
 
     def _with_meeting(self, notice: Notice) -> Notice:
-        """Opens one, unless one is open that this rank has not already gone past."""
+        """Opens a meeting, unless one is open that this rank has not already gone past."""
         if passed := progress.ahead(self._counts, notice.waiting_at):
             notice = notice.passed_by(self._rank, passed).closed()
         if notice.meeting or self._who_is_ahead(notice) is not None:

@@ -22,11 +22,11 @@ class Progress:
         self._followed += [(weakref.ref(process_group), *each) for each in device_types.items()]
 
     def on_devices(self) -> dict[str, int]:
-        """Counts NCCL's, which is quick. There a rank can run ahead without waiting for anyone."""
+        """Counts NCCL's collectives, which is quick. Under NCCL a rank can run far ahead."""
         return self._operations("nccl", "xccl")
 
     def everywhere(self) -> dict[str, int]:
-        """Ranks may differ in their sends and receives, so gloo's own count cannot be compared."""
+        """Counts gloo's too, which is slow. Its own count includes sends, in which ranks differ."""
         operations = self._operations("gloo")
         then, counts = self._last_over_gloo
         if operations != then:

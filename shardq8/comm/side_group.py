@@ -33,7 +33,7 @@ def connect(group: Group, timeout: timedelta = _PATIENCE_IF_ASKED) -> Group:
 
 
 def connect_or_warn(group: Group) -> None:
-    """At set-up, so that a cluster on which gloo fails shows long before the first save."""
+    """Connects at set-up, so that a cluster on which gloo fails shows long before a save."""
     try:
         connect(group, _PATIENCE_IF_UNASKED)
     except ConnectionError as error:
@@ -41,7 +41,7 @@ def connect_or_warn(group: Group) -> None:
 
 
 def if_reachable(group: Group) -> Group | None:
-    """For a save, which must not fail for want of gloo. Only the first one tries to connect."""
+    """Returns the group, or None where gloo fails. Only a job's first save tries to connect."""
     main = group.handle or dist.group.WORLD
     if group.size > 1 and main in _given_up and main not in _connected:
         return None

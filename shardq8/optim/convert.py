@@ -46,7 +46,7 @@ def check_codec(optimizer: Optimizer, options: Mapping[str, Any]) -> None:
 def convert_with(
     optimizer: Any, options: Mapping[str, Any], fp32_params: set[Tensor], embeddings: set[Tensor]
 ) -> Optimizer8bit:
-    """`embeddings` keep fp32 state where they would get the dynamic codec."""
+    """Converts, with fp32 state for `fp32_params`, and under the dynamic codec for `embeddings`."""
     cls, defaults, groups, already_fp32 = counterpart(optimizer)
     options = {name: plain(value) for name, value in options.items() if value is not None}
     if unknown := options.keys() - OPTION_NAMES:
@@ -103,7 +103,7 @@ def _common_options(groups: list[dict[str, Any]], names: Iterable[str]) -> dict[
 
 
 def _plain_state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """Without the user's hooks, which are meant for checkpoints."""
+    """Returns the state dict without running the user's hooks, which are meant for checkpoints."""
     groups = [{**g, "params": list(map(id, g["params"]))} for g in optimizer.param_groups]
     return {"state": {id(p): state for p, state in optimizer.state.items()}, "param_groups": groups}
 
@@ -132,7 +132,7 @@ def select_all(module: nn.Module, selectors: Iterable[Selector] | None) -> set[T
 
 
 def select(model: nn.Module, selector: Selector) -> set[Tensor]:
-    """The parameters of modules of a type, or those whose own or module's name fits a pattern."""
+    """Returns the parameters in modules of a type, or whose own or module's name fits a pattern."""
     named = model.named_parameters(remove_duplicate=False)
     inside = (param for each in select_modules(model, selector) for param in each.parameters())
     return {*inside, *(param for name, param in named if _fits(selector, name, param))}

@@ -25,7 +25,7 @@ class Counterpart(NamedTuple):
     cls: type[Optimizer8bit]
     defaults: dict[str, Any]
     groups: list[dict[str, Any]]
-    """Both in the terms of `cls`."""
+    """These and the defaults are in the terms of `cls`."""
     fp32_params: frozenset[Tensor] = frozenset()
 
 
@@ -42,7 +42,7 @@ def counterpart(optimizer: Any) -> Counterpart:
 
 
 def nearest(optimizer: object) -> type[Optimizer8bit] | None:
-    """For a suggestion: the class with the same name as its own, or as one of its bases."""
+    """Suggests the class of ours that is named like the optimizer's, or like one of its bases."""
     names = (cls.__name__.lower() for cls in type(optimizer).__mro__)
     names = (name.removeprefix("fused").removeprefix("sparse") for name in names)
     return next((BY_RULE_NAME[name] for name in names if name in BY_RULE_NAME), None)
@@ -71,7 +71,7 @@ def _by_class(optimizer: Any) -> Counterpart:
 
 
 def _has_code(cls: type) -> bool:
-    """Besides a constructor, which has done its work."""
+    """Whether the class defines more than a constructor, which has done its work already."""
     own = vars(cls).keys() - _NO_CODE
     inherited = getattr(super(cls, cls), "step", None)
     if "step" in own and inherited and inspect.unwrap(cls.step) is inspect.unwrap(inherited):  # type: ignore[attr-defined]

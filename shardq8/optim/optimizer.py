@@ -15,7 +15,7 @@ from shardq8.optim.family import Family
 from shardq8.optim.options import DEFAULTS, check_options
 from shardq8.optim.shard_set import ShardSet, shard_set_of
 from shardq8.optim.state_dict import loading, saving
-from shardq8.optim.update import norms
+from shardq8.optim.update import clipping
 
 old_pickles.register_moved_names()
 
@@ -86,7 +86,7 @@ class Optimizer8bit(Optimizer):
         self._shard_set.swap.check_norm(self._shard_set.params())
         shards = self._shard_set.plan().shards
         factor = self._shard_set.clip.factor_for([shard.param for shard in shards])
-        norm = norms.grad_norm(shards, float(norm_type))
+        norm = clipping.grad_norm(shards, float(norm_type))
         return norm if factor is None else norm * factor
 
     @torch.no_grad()

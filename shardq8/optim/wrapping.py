@@ -4,7 +4,7 @@ from torch.optim import Optimizer
 
 
 def with_inner(optimizer: object) -> list[Optimizer]:
-    """It and the optimizers inside it, outermost first. A wrapper need not be an Optimizer."""
+    """Lists an optimizer and those inside it, outermost first. A wrapper may be any object."""
     found = [optimizer]
     for each in found:
         for value in getattr(each, "__dict__", {}).values():

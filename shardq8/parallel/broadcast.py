@@ -1,3 +1,5 @@
+"""Copies rank 0's weights or buffers to the other ranks."""
+
 from collections import defaultdict
 from collections.abc import Iterable
 

@@ -175,7 +175,7 @@ def test_dtensors_of_any_placement_give_the_bits_of_one_process(on_devices):
 def test_no_rank_has_a_whole_matrix_more_work_than_another(found, size):
     loads = [0] * size
     for shape, owner in zip(found, matrices.choose_owners(found, [0] * size), strict=True):
-        loads[owner] += matrices.work(shape)
+        loads[owner] += matrices.cost(shape)
     assert max(loads) - min(loads) <= max(map(matrices.work, found))
 
 

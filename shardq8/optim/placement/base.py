@@ -10,14 +10,14 @@ from shardq8.kernels.interface import is_plain
 
 
 class Owners:
-    """The processes among which something is divided. Equal ones share a collective."""
+    """The ranks among which something is divided. Parameters with equal owners share a sum."""
 
     def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
-        """Counts each part once, however many replicas it has. It may overwrite `tensor`."""
+        """Reduces over the shards, each once whatever its replicas. It may overwrite `tensor`."""
         return tensor
 
     def meet(self, call: str, note: str = "") -> list[str]:
-        """Comes before the collectives of a user's call, which may be on one rank alone."""
+        """Makes sure that every owner has made a user's call, and returns the note of each."""
         return [note]
 
 
@@ -26,14 +26,14 @@ ALONE = Owners()
 
 @dataclass(frozen=True)
 class Placement:
-    """The part of one parameter that this process steps."""
+    """Where this rank's shard of a parameter lies, and where the gradient for it is."""
 
     start: int
     stop: int
     """The row-major elements of `local` whose state is here."""
     owners: Owners = ALONE
     grad_owners: Owners = ALONE
-    """Those who hold the gradient between them. At stage 1 every rank has all of it."""
+    """The ranks that hold the gradient between them. At stage 1 each has all of it."""
     bucket: int = 0
     """Parameters of one bucket are updated, and then published, together."""
 
@@ -41,19 +41,19 @@ class Placement:
     """Whether the kernel takes the parameter and an ordinary gradient as they are."""
 
     def local(self, param: Tensor) -> Tensor:
-        """The tensor that holds this process's weights."""
+        """Returns the tensor that holds this rank's weights."""
         return param
 
     def origin(self, param: Tensor) -> int:
-        """Where `local` begins in the whole parameter."""
+        """Returns where `local` begins in the whole parameter."""
         return 0
 
     def local_grad(self, param: Tensor, grad: Tensor) -> Tensor:
-        """Shaped like `local`, or flat and for `start` to `stop` alone."""
+        """Returns a gradient that is shaped like `local`, or is flat and holds the shard alone."""
         return torch_private.with_memory(grad) if is_plain(grad) else grad
 
     def grad_for_norm(self, param: Tensor, grad: Tensor, order: float) -> Tensor:
-        """`local_grad`, or any tensor that has the same norm."""
+        """Returns `local_grad`, or any tensor that has the same norm."""
         return self.local_grad(param, grad)
 
     def knows_norm(self, grad: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO, which swaps an optimizer's parameters for flat partitions of them.
 
-A partition runs across parameters, and the engine steps each by itself. Element-wise rules do not
+A partition runs across parameters, and DeepSpeed steps each by itself. Element-wise rules do not
 care. Whatever needs whole parameters or all gradients would be wrong, and is refused.
 """
 
@@ -15,7 +15,7 @@ _OWN_GROUP = 'Put them in a param group of their own with codec="fp32".'
 
 
 def placement(partition: Tensor) -> Placement:
-    """Its other owners are out of our reach, so SwapDetector refuses whatever would ask them."""
+    """Places a partition as if it were whole. SwapDetector refuses what needs the other ranks."""
     return Placement(0, partition.numel())
 
 
@@ -49,7 +49,7 @@ class SwapDetector:
             )
 
     def check_step(self, optimizer_name: str, needs_wholes: bool, skips_nonfinite: bool) -> None:
-        """For a step on partitions."""
+        """Refuses, or warns of, what a step on flat partitions would get wrong."""
         if needs_wholes:
             raise RuntimeError(
                 f"{optimizer_name} needs each parameter as a whole, which DeepSpeed's "

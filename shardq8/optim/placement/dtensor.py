@@ -53,7 +53,7 @@ def box(param: Tensor) -> Box:
 
 
 def _collective_device(dtensor: Any) -> torch.device:
-    """Its own, unless it is offloaded. Then FSDP2 computes on the current one."""
+    """Returns the DTensor's device, or if it is offloaded the one on which FSDP2 computes."""
     kind = dtensor.device_mesh.device_type
     return dtensor.device if dtensor.device.type == kind else torch.device(kind)
 
@@ -87,7 +87,7 @@ class Spread(Owners):
         return [each for group in groups for each in group.meet(call, note)]
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Each shard's numbers."""
+        """Returns the numbers that the owner of each shard gave."""
         sizes = [self.mesh.size(dim) for dim in self.dims]
         table = torch.zeros(*sizes, len(numbers), dtype=torch.int64, device="cpu")
         own = tuple(self.mesh.get_local_rank(dim) for dim in self.dims)
@@ -95,7 +95,7 @@ class Spread(Owners):
         return self.reduce(table).view(math.prod(sizes), len(numbers)).tolist()
 
     def scatter(self, flat: Tensor) -> Tensor:
-        """A DTensor of what every rank holds whole."""
+        """Turns a flat tensor that every rank holds whole into a DTensor."""
         from torch.distributed.tensor import distribute_tensor, placement_types
 
         cut, copied = placement_types.Shard(0), placement_types.Replicate()
@@ -105,7 +105,7 @@ class Spread(Owners):
 
 
 def shaped_like(param: Tensor, flat: Tensor) -> Tensor:
-    """A DTensor placed like the parameter, with a copy of `flat` as this rank's shard."""
+    """Returns a DTensor placed like the parameter, with a copy of `flat` as this rank's shard."""
     placed = torch.empty_like(param, dtype=flat.dtype)
     local(placed).copy_(flat.view(local(placed).shape))
     return placed
@@ -118,7 +118,7 @@ def whole(values: Any) -> Tensor:
 
 
 def part_for(param: Any, values: Any) -> Tensor:
-    """Of one value per weight, those of this rank's shard."""
+    """Takes one value per weight, and returns those of this rank's shard."""
     if is_dtensor(values) and all(
         getattr(values, name) == getattr(param, name, None)
         for name in ("shape", "device_mesh", "placements")
@@ -129,7 +129,7 @@ def part_for(param: Any, values: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class LocalShard(Placement):
-    """All of this rank's shard. The engine that made the DTensor publishes its weights."""
+    """A DTensor's whole local tensor. Whatever made the DTensor gathers the new weights."""
 
     is_direct = False
 

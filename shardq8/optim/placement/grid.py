@@ -22,7 +22,7 @@ class Box(NamedTuple):
         return whole[tuple(slice(at, at + size) for at, size in zip(*self, strict=True))]
 
     def origin(self, shape: Sequence[int]) -> int:
-        """The row-major index of its first element in the whole parameter."""
+        """Returns the row-major index of its first element in the whole parameter."""
         return sum(at * math.prod(shape[dim + 1 :]) for dim, at in enumerate(self.offsets))
 
 
@@ -47,20 +47,20 @@ class Grid:
         self._firsts = blocks.cumsum(0) - blocks
 
     def places(self, box: Box, indices: Tensor) -> Tensor:
-        """For row-major indices into a box: block number * block + place in that block."""
+        """Maps row-major indices into a box to places in the blocks, laid end to end."""
         cell, place = torch.zeros_like(indices), torch.zeros_like(indices)
         cells, stride = 1, torch.ones_like(indices)
         for offset, size, cuts in reversed(list(zip(*box, self.cuts, strict=True))):
             edges = torch.tensor(cuts, device=indices.device)
             at, indices = indices % size + offset, indices // size
-            piece = torch.bucketize(at, edges, right=True) - 1
-            cell += piece * cells
-            place += (at - edges[piece]) * stride
-            cells, stride = cells * (len(cuts) - 1), edges.diff()[piece] * stride
+            interval = torch.bucketize(at, edges, right=True) - 1
+            cell += interval * cells
+            place += (at - edges[interval]) * stride
+            cells, stride = cells * (len(cuts) - 1), edges.diff()[interval] * stride
         return self._firsts.to(cell.device)[cell] * self.block + place
 
     def first_block(self, box: Box) -> int | None:
-        """Where the box's blocks begin, if they are consecutive blocks of one cell."""
+        """Returns where the box's blocks begin, if they are consecutive blocks of one cell."""
         count = math.prod(box.sizes)
         if not count:
             return 0

@@ -12,31 +12,31 @@ from torch import Tensor
 from shardq8.optim.placement import dtensor
 
 
-def work(shape: Sequence[int]) -> int:
-    """The multiplications in one iteration of Newton-Schulz."""
+def cost(shape: Sequence[int]) -> int:
+    """Counts the multiplications in one iteration of Newton-Schulz."""
     short, long = sorted(shape)
     return short * short * (2 * long + short)
 
 
 def choose_owners(shapes: Sequence[Sequence[int]], loads: list[int]) -> list[int]:
-    """A rank for each matrix. `loads` holds each rank's work so far, and is added to."""
-    by_work = defaultdict(list)
+    """Chooses a rank for each matrix, and adds its cost to that rank's entry in `loads`."""
+    by_cost = defaultdict(list)
     for index, shape in enumerate(shapes):
-        by_work[work(shape)].append(index)
+        by_cost[cost(shape)].append(index)
     owners = [0] * len(shapes)
-    for cost in sorted(by_work, reverse=True):
+    for amount in sorted(by_cost, reverse=True):
         ranks = []
-        for _ in by_work[cost]:
+        for _ in by_cost[amount]:
             ranks.append(loads.index(min(loads)))
-            loads[ranks[-1]] += cost
+            loads[ranks[-1]] += amount
         # A rank gets neighbouring layers, so that its buckets fill early in a backward pass.
-        for index, rank in zip(by_work[cost], sorted(ranks), strict=True):
+        for index, rank in zip(by_cost[amount], sorted(ranks), strict=True):
             owners[index] = rank
     return owners
 
 
 def capacity(spread: dtensor.Spread) -> int:
-    """How many matrices `changed_as_wholes` takes at once."""
+    """Returns how many matrices `changed_as_wholes` takes at once."""
     return spread.mesh.size(spread.dims[0]) if len(spread.dims) == 1 else 1
 
 
@@ -46,7 +46,7 @@ def changed_as_wholes(
     shards: Sequence[Tensor],
     changes: Sequence[Callable[[Tensor], Tensor]],
 ) -> list[Tensor]:
-    """A collective. Each change sees a whole matrix, which is sharded like its parameter."""
+    """Applies each change to a whole matrix, given and returned in shards. It is a collective."""
     if len(spread.dims) == 1 and all(p.placements[spread.dims[0]].is_shard() for p in params):
         return _on_owners(spread, params, shards, changes)
     return [
@@ -79,9 +79,11 @@ def _on_owners(
     dist.all_to_all_single(theirs, own, group=group)
 
     if (rank := spread.mesh.get_local_rank(along)) < len(params):
-        pieces = theirs[:, : widths[rank]].contiguous()
-        whole = pieces.view(-1)[: math.prod(shapes[rank])].view(shapes[rank]).movedim(0, cuts[rank])
+        received = theirs[:, : widths[rank]].contiguous()
+        whole = (
+            received.view(-1)[: math.prod(shapes[rank])].view(shapes[rank]).movedim(0, cuts[rank])
+        )
         whole.copy_(changes[rank](whole.contiguous()))
-        theirs[:, : widths[rank]] = pieces
+        theirs[:, : widths[rank]] = received
     dist.all_to_all_single(own, theirs, group=group)
     return [area.to(shard.device) for area, shard in zip(areas, shards, strict=True)]

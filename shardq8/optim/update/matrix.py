@@ -17,7 +17,6 @@ from shardq8.optim.placement import dtensor, matrices
 from shardq8.optim.placement.lanes import fill_buckets
 from shardq8.optim.shard import Shard
 from shardq8.optim.state.param_state import for_kernels
-from shardq8.optim.update.plan import BoundPlan, States, StepPlan
 from shardq8.optim.update.updater import Updater
 
 # Bounds the bf16 directions that are held at once.
@@ -42,21 +41,11 @@ class _Matrix(NamedTuple):
 class MatrixUpdater(Updater):
     """Brings each matrix to one rank. A subclass says what happens to it there."""
 
-    def __init__(
-        self,
-        plan: StepPlan,
-        bound: BoundPlan,
-        states: States,
-        groups: Sequence[Mapping[str, Any]],
-        hypers: Sequence[Hyper],
-    ) -> None:
-        super().__init__(plan, bound, states, groups, hypers)
-        for group in groups:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for group in self.groups:
             self.check_group(group)
-        self._matrices = [
-            self._matrix(shard, grad, for_kernels(states[shard.param]), groups[shard.group])
-            for shard, grad in zip(bound.shards, bound.grads, strict=True)
-        ]
+        self._matrices = list(map(self._matrix, self.bound.shards, self.bound.grads))
 
     @abstractmethod
     def check_group(self, group: Mapping[str, Any]) -> None:
@@ -81,12 +70,11 @@ class MatrixUpdater(Updater):
     @property
     def _census_hypers(self) -> Sequence[Hyper]:
         # The plan's kernel is the one for the weights, and only looks for what is not finite.
-        return [Hyper(0.0, (0.0, 0.0))] * len(self._hypers)
+        return [Hyper(0.0, (0.0, 0.0))] * len(self.hypers)
 
-    def _matrix(
-        self, shard: Shard, grad: Tensor, stored: dict[str, Tensor], group: Mapping[str, Any]
-    ) -> _Matrix:
-        param = shard.param
+    def _matrix(self, shard: Shard, grad: Tensor) -> _Matrix:
+        param, group = shard.param, self.groups[shard.group]
+        stored = for_kernels(self.states[param])
         shape = param.shape if param.numel() else torch.Size((1, 1))
         factor = self.lr_factor(group, shape)
         variant = Variant(shard.rule, shard.codec, torch.bfloat16, grad.dtype)
@@ -111,7 +99,7 @@ class MatrixUpdater(Updater):
                     kernel,
                     shard.segment(directions[-1], stored, variant),
                     grad,
-                    self._hypers[shard.group],
+                    self.hypers[shard.group],
                 )
             )
         _launch(launches, controls)
@@ -123,7 +111,7 @@ class MatrixUpdater(Updater):
             shard, settings = matrix.shard, {**matrix.group, "lr_factor": matrix.lr_factor}
             weight, variant = shard.placement.local(shard.param), shard.variant(torch.bfloat16)
             segment = shard.segment(weight, matrix.stored | {"step": count}, variant)
-            hyper = Hyper(self._hypers[shard.group].lr, variant.rule.hyperparameters(settings))
+            hyper = Hyper(self.hypers[shard.group].lr, variant.rule.hyperparameters(settings))
             launches.append((matrix.weight_kernel, segment, update.contiguous(), hyper))
         _launch(launches, controls._replace(clip=None, loss_scale=None))
 
@@ -161,7 +149,7 @@ def _rounds(found: Sequence[_Matrix]) -> Iterator[list[_Matrix]]:
     for (owners, _), members in alike.items():
         if isinstance(owners, dtensor.Spread):
             # A matrix for each rank. With like shapes together, all have as much work.
-            members.sort(key=lambda matrix: matrices.work(matrix.shard.param.shape))
+            members.sort(key=lambda matrix: matrices.cost(matrix.shard.param.shape))
             size = matrices.capacity(owners)
             yield from (members[first : first + size] for first in range(0, len(members), size))
         else:

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardq8._compat import torch_private
 from shardq8.kernels import census
 from shardq8.kernels.interface import PLAIN, Controls, Hyper
-from shardq8.optim.update import norms
+from shardq8.optim.placement.base import Owners
+from shardq8.optim.shard import Shard
 from shardq8.optim.update.plan import Batch, BoundPlan, States, StepPlan
 
 
@@ -29,19 +32,18 @@ class SkipCount:
         return int(self._count)
 
 
+@dataclass(eq=False)
 class Updater(ABC):
     """One kind of update. All that can be refused is refused before `start`."""
 
-    def __init__(
-        self,
-        plan: StepPlan,
-        bound: BoundPlan,
-        states: States,
-        groups: Sequence[Mapping[str, Any]],
-        hypers: Sequence[Hyper],
-    ) -> None:
-        self.plan, self.bound, self._hypers = plan, bound, hypers
-        self._controls = dict.fromkeys((batch.device for batch in bound.batches), PLAIN)
+    plan: StepPlan
+    bound: BoundPlan
+    states: States
+    groups: Sequence[Mapping[str, Any]]
+    hypers: Sequence[Hyper]
+
+    def __post_init__(self) -> None:
+        self._controls = dict.fromkeys((batch.device for batch in self.bound.batches), PLAIN)
 
     def scale_gradients(
         self, clip: Tensor | None, loss_scale: Tensor | None, found_inf: Tensor | None
@@ -73,7 +75,7 @@ class Updater(ABC):
         total, *others = counts.values()
         for other in others:
             total += other.to(total.device)
-        norms.sum_census_(total, self.plan.by_owners)
+        _sum_census_(total, self.plan.by_owners)
         for other in others:
             other.copy_(total)
         if skipped is not None:
@@ -89,7 +91,7 @@ class Updater(ABC):
 
     @property
     def _census_hypers(self) -> Sequence[Hyper]:
-        return self._hypers
+        return self.hypers
 
     def _grads_of(self, batch: Batch) -> list[Tensor]:
         return list(map(self.bound.grads.__getitem__, batch.members))
@@ -100,7 +102,7 @@ class ElementwiseUpdater(Updater):
 
     def start(self) -> None:
         self._started = [
-            (batch.start(self._grads_of(batch), self._hypers, self._controls[batch.device]), batch)
+            (batch.start(self._grads_of(batch), self.hypers, self._controls[batch.device]), batch)
             for batch in self.bound.batches
         ]
 
@@ -116,3 +118,15 @@ def _scalar(value: Tensor | float | None, device: torch.device) -> Tensor | None
     if not isinstance(value, Tensor):
         return torch.full((), value, dtype=torch.float32, device=device)
     return value.detach().to(device, torch.float32).reshape(())
+
+
+def _sum_census_(counts: Tensor, by_owners: Mapping[Owners, Sequence[Shard]]) -> None:
+    """Each parameter's words are summed over its own owners, and word 0 over all."""
+    for owners, shards in by_owners.items():
+        if len(by_owners) == 1 or len(counts) == 1:
+            counts.copy_(owners.reduce(counts))
+            continue
+        # Views, since indexing by a list would upload it, and wait for the device.
+        parts = [counts[:1], *(census.sums_of(counts, shard.position).view(-1) for shard in shards)]
+        total = owners.reduce(torch.cat(parts))
+        torch_private.foreach_copy_(parts, total.split([len(part) for part in parts]))

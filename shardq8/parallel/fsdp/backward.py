@@ -13,7 +13,7 @@ from shardq8.parallel.fsdp.itinerary import Event, Kind
 from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import UNREDUCED
 from shardq8.parallel.fsdp.units import Unit, Weight
-from shardq8.parallel.home_stream import HomeStream
+from shardq8.parallel.hooks import HomeStream
 
 
 class Backward:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class UseWatcher(TorchFunctionMode):
-    """Enter it around forward passes. It slows each operation down, so only around the first."""
+    """Counts the uses of each weight. It slows operations, so only the first pass is watched."""
 
     def __init__(self) -> None:
         super().__init__()

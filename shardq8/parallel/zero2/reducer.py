@@ -24,8 +24,7 @@ from shardq8.comm.hybrid import Groups
 from shardq8.optim import checks
 from shardq8.parallel import replicas, sparse
 from shardq8.parallel.buckets import Bucket
-from shardq8.parallel.home_stream import HomeStream
-from shardq8.parallel.hooks import move_last, on_each_gradient
+from shardq8.parallel.hooks import HomeStream, move_last, on_each_gradient
 from shardq8.parallel.scheduler import Collectives, Operation, Scheduler
 from shardq8.parallel.wires import compressed
 from shardq8.parallel.wires.base import Reduced, copy_each

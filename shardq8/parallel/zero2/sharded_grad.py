@@ -21,7 +21,7 @@ class Norm(NamedTuple):
 
 class Spent(NamedTuple):
     own_norm: Tensor
-    """Of this rank's shard, before any clipping. It is empty if the shard is."""
+    """The norm of this rank's shard before any clipping. It is empty if the shard is."""
     clip_value: float | None
 
 
@@ -56,7 +56,7 @@ class GradShard:
 
 @functools.cache
 def nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The values of every shard that is empty, or has not landed yet."""
+    """Returns the one tensor that stands for every shard that is empty or has not landed yet."""
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=device)
 
@@ -167,7 +167,7 @@ def _scale(grad: ShardedGrad, name: str, factor: Tensor | float) -> None:
 
 
 def _multiply_all(grads: Sequence[ShardedGrad], factor: Tensor | float) -> None:
-    """A few launches, however many gradients there are."""
+    """Scales the gradients and their norms in a few launches, however many there are."""
     shards = list(map(_reduced, grads))
     if filled := [shard.values for shard in shards if shard.count]:
         torch_private.foreach_mul_(filled, factor)
