@@ -27,53 +27,53 @@ class Field(NamedTuple):
         return torch.zeros(self.length(weights), dtype=self.dtype, device=device)
 
     def entries(self, start: int, stop: int) -> slice:
-        """The entries for a range of weights that starts on a block edge, or is empty."""
+        """Returns the entries for a range of weights that starts on a block edge, or is empty."""
         return slice(self.length(start), self.length(stop))
 
 
 @dataclass(frozen=True)
 class Codec(ABC):
-    """Stores a rule's slots for a run of whole blocks. The last block may be short."""
+    """Stores a rule's slots for consecutive whole blocks. The last block may be short."""
 
     name: ClassVar[str]
     native: ClassVar[str]
     """The C++ type in csrc/codecs that does the same."""
     block: ClassVar[int]
-    """A run starts at a multiple of this."""
+    """So many weights share a scale. A shard must start at a multiple of it."""
     only_for: ClassVar[str] = ""
-    """The rules that it suits, in words, unless it suits all."""
+    """If the codec suits only some rules, this names them for an error message."""
 
     def suits(self, rule: Rule) -> bool:
         return True
 
     @abstractmethod
     def slot_fields(self, slot: Slot) -> tuple[Field, ...]:
-        """The slot's values, unless an earlier slot's hold them too, then any scales."""
+        """Returns a slot's field of codes, unless it shares an earlier one, and then its scales."""
 
     @abstractmethod
     def decode(self, rule: Rule, stored: Mapping[str, Tensor]) -> list[Tensor]:
-        """One flat fp32 tensor per slot."""
+        """Returns one flat fp32 tensor for each slot."""
 
     @abstractmethod
     def encode(
         self, rule: Rule, state: Sequence[Tensor], first: int, step: int
     ) -> dict[str, Tensor]:
-        """The fields for a run whose first element has index `first` in the whole parameter."""
+        """Returns the fields for state that begins at index `first` of the whole parameter."""
 
     def fields(self, rule: Rule) -> list[Field]:
         return [field for slot in rule.slots for field in self.slot_fields(slot)]
 
     def zeros(self, rule: Rule, weights: int, device: torch.device) -> dict[str, Tensor]:
-        """In every codec, zeroed memory is zero state."""
+        """Returns the initial state, which in every codec is zeroed memory."""
         return {field.name: field.zeros(weights, device) for field in self.fields(rule)}
 
     def blocks(self, flat: Tensor) -> Tensor:
-        """One block per row, padded with zeros."""
+        """Reshapes the values to one block per row, padded with zeros."""
         return torch.nn.functional.pad(flat, (0, -flat.numel() % self.block)).view(-1, self.block)
 
 
 CORRECTION = Field("weight_correction", torch.int16, "codes")
-"""What a 16-bit weight lacks to be a master weight. It is the same in every codec."""
+"""This field holds the bits that make a 16-bit weight an fp32 master weight, in every codec."""
 
 
 def reset_unsound(rule: Rule, state: Sequence[Tensor]) -> list[Tensor]:

@@ -75,7 +75,7 @@ class Lattice(Codec):
 
 
 def exact_root(values: Tensor) -> Tensor:
-    """Correctly rounded. On some processors torch's fp32 root is not, which would change codes."""
+    """Takes a correctly rounded root. On some processors torch's is not, and would change codes."""
     return values.double().sqrt().float() if values.is_cpu else values.sqrt()
 
 

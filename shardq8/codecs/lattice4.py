@@ -66,7 +66,7 @@ def _decode_ratios(codes: Tensor, headers: Tensor) -> Tensor:
 
 
 def _encode_ratios(ratios: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Multiples of a unit, modulo 16. The header says how many of the levels are negative."""
+    """Codes count units, modulo 16. The header says how many of the 16 levels are negative."""
     least = ratios.amin(dim=1, keepdim=True).clamp(max=0)
     most = ratios.amax(dim=1, keepdim=True).clamp(min=2.0**-30)
     # The peak gets a level of its own, or dither would carry it past the bound of Adam's updates.

@@ -17,7 +17,7 @@ def _noise(
 
 
 def state_noise(first: int, count: int, step: int, device: torch.device, every: int = 1) -> Tensor:
-    """For `count` elements, or for one in `every` of them."""
+    """Returns the dither for `count` elements, or for one in `every` of them."""
     return _noise(first, count, 0xC13FA9A9, step * 0x9E3779B9, device, every)
 
 
@@ -36,7 +36,7 @@ def from_bits(pattern: Tensor) -> Tensor:
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
-    """One of each value's two neighbours in `dtype`, with the odds that make the mean exact."""
+    """Picks one of each value's two neighbours in `dtype`, with odds that make the mean exact."""
     magnitudes = values.abs()
     if dtype == torch.bfloat16:
         rounded = from_bits((bits(magnitudes) + (noise >> 16)) >> 16 << 16)
@@ -48,19 +48,19 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> T
 
 
 def _correction_unit(weights: Tensor) -> Tensor:
-    """2^-16 of the spacing at each 16-bit weight, with its sign."""
+    """Returns 2^-16 of the gap between 16-bit numbers at each weight, with the weight's sign."""
     lowest, places = (27, 23) if weights.dtype == torch.bfloat16 else (113, 26)
     binades = (bits(weights.float()) >> 23 & 255).clamp(lowest, 254)
     return from_bits((binades - places) << 23).copysign(weights)
 
 
 def corrected(weights: Tensor, corrections: Tensor) -> Tensor:
-    """The fp32 master weights. A correction left over from another weight does no harm."""
+    """Returns the fp32 master weights. A stale correction is too small to do harm."""
     return weights.float() + corrections * _correction_unit(weights)
 
 
 def round_with_correction(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The nearest numbers of `dtype`, and what they lack."""
+    """Returns the nearest numbers of `dtype`, and the corrections that restore the values."""
     weights = round_stochastically(values, dtype, torch.full((), 1 << 31, device=values.device))
     units = (values - weights.float()) / _correction_unit(weights)
     return weights, units.where(units.abs() <= 32768, 0).round().clamp(max=32767).short()

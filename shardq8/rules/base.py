@@ -49,7 +49,7 @@ class Rule(ABC):
 
     @abstractmethod
     def hyperparameters(self, group: Group) -> Floats:
-        """What `update` and the C++ type need from a param group, besides the learning rate."""
+        """Returns what `update` and the C++ type need from a param group, besides the lr."""
 
     @abstractmethod
     def update(
@@ -59,11 +59,11 @@ class Rule(ABC):
 
     @property
     def torch_names(self) -> list[str]:
-        """Of the tensors that `to_torch` returns and `from_torch` takes."""
+        """torch has these names for the tensors that `to_torch` returns and `from_torch` takes."""
         return [slot.name for slot in self.slots]
 
     def torch_scalars(self, hyper: Floats, step: int) -> dict[str, float]:
-        """State that torch's class keeps besides, and that this rule works out when it needs it."""
+        """Returns the numbers that torch's class stores, and this rule computes from the step."""
         return {}
 
     def to_torch(self, state: State) -> State:
@@ -93,7 +93,7 @@ class Layerwise(Rule):
         return weight - direction * lr, state
 
     def trust_hyperparameters(self, group: Group) -> Floats:
-        """They come before the rule's others."""
+        """Returns the settings of the trust ratio, which lead the rule's hyperparameters."""
         return float(group["trust_coefficient"]), 1.0 if group["trust_clip"] else math.inf
 
     def trust_ratio(self, hyper: Floats, weight_norm: float, direction_norm: float) -> float:
@@ -108,5 +108,5 @@ def floats(group: Group, *names: str) -> Floats:
 
 
 def with_decay(grad: Tensor, weight: Tensor, decay: float) -> Tensor:
-    """A decay of 0 adds nothing, even to an infinite weight's gradient."""
+    """Adds L2 weight decay. A decay of 0 adds nothing, even where a weight is infinite."""
     return grad + weight * decay if decay else grad

@@ -7,7 +7,7 @@ from shardq8.rules.base import Floats, Group, Rule, Slot, State, floats
 
 @dataclass(frozen=True)
 class Muon(Rule):
-    """The part of Muon that has state. shardq8/optim/update/muon.py does the rest.
+    """The part of Muon that has state. shardq8/optim/update/matrix.py does the rest.
 
     b = momentum b + (1 - momentum) g
     d = momentum b + (1 - momentum) g with `nesterov`, and otherwise b

@@ -13,7 +13,7 @@ def _momentum(hyper: Floats, step: int) -> float:
 
 
 def _product(hyper: Floats, step: int) -> float:
-    """It about halves at each step, so a few dozen factors settle it."""
+    """Multiplies the momenta of all steps. Each about halves it, so a few dozen settle it."""
     product = 1.0
     for earlier in range(1, step + 1):
         if (product := product * _momentum(hyper, earlier)) < _NEGLIGIBLE:

@@ -22,7 +22,7 @@ def wrote(state_dict: Mapping[str, Any]) -> bool:
 
 
 def translate(group: Mapping[str, Any], rule_name: str) -> dict[str, Any]:
-    """It names neither its rule nor most hyperparameters: all go by `betas` and `eps`."""
+    """Renames a group's settings, which bitsandbytes stores as `betas` and `eps` for every rule."""
     betas, eps = tuple(group.get("betas", ())), group.get("eps")
     if len(betas) != (3 if rule_name == "ademamix" else 2):
         raise _another_rule(betas, eps)
@@ -66,7 +66,7 @@ def _another_rule(betas: object, eps: object) -> CheckpointError:
 
 
 def rule_name(cls: type, optimizer: Any) -> str | None:
-    """None unless `cls`, which the optimizer is an instance of, is one of the library's own."""
+    """Returns our name for the optimizer's rule, or None if `cls` is not bitsandbytes' own."""
     if not cls.__module__.startswith("bitsandbytes.optim.") or not hasattr(optimizer, "args"):
         return None
     name = optimizer.optimizer_name
@@ -74,7 +74,7 @@ def rule_name(cls: type, optimizer: Any) -> str | None:
 
 
 def live_groups(optimizer: Any, name: str) -> list[dict[str, Any]]:
-    """The defaults and then each param group, with what it keeps outside them."""
+    """Translates the defaults and each param group, with the settings kept outside the groups."""
     groups = [optimizer.defaults, *optimizer.param_groups]
     if optimizer.args.skip_zeros:
         raise ValueError("shardq8 has no counterpart of bitsandbytes' skip_zeros=True.")
@@ -92,7 +92,7 @@ def live_groups(optimizer: Any, name: str) -> list[dict[str, Any]]:
 
 
 def fp32_params(optimizer: Any) -> set[Tensor]:
-    """Those for which its global manager holds an override, as for its StableEmbedding."""
+    """Returns the parameters to which bitsandbytes' GlobalOptimManager gives 32-bit state."""
     manager = optimizer.mng
     by_module = {id(getattr(m, name)): own for m, name, own in manager.module_weight_config_triple}
     chosen = set()

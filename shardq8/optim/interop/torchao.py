@@ -25,7 +25,7 @@ UNPACKERS = {"OptimState4bit": _nibbles, "OptimStateFp8": _floats}
 
 
 def unpacked(state: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Codes in the state's shape, their scales, their book, and the size of a block."""
+    """Returns codes in the state's shape, their scales, their book, and the size of a block."""
     parts, count = vars(state), state.shape.numel()
     packed, scales = parts.get("codes"), parts.get("scale")
     if not (isinstance(packed, Tensor) and isinstance(scales, Tensor)):
