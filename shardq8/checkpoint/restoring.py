@@ -65,8 +65,8 @@ def restoring(
     with sharded_read.fetching([*ours, *models], needs), group.together(), sealed.blaming(origin):
         for load in loads:
             load.read()
-        # Weights that may not fit are tried first, at the price of a copy of the model.
-        is_sure = all(each.is_sure() for each in weights)
+        # Weights that may yet fail go in first, at the price of a copy of the model.
+        is_sure = all(each.can_be_tried for each in weights)
     undos: list[Undo | AttributesUndo] = []
     with undoing(undos):
         with group.together(), sealed.blaming(origin):

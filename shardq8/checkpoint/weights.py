@@ -1,38 +1,37 @@
-"""Loads a model's weights. At stage 3 each rank takes only its own rows of them."""
+"""Loads a model's weights. At stage 3 each rank takes only its own rows of them.
 
+The weights go through the model's own `load_state_dict`, so that its hooks run and torch checks the
+names. A hook of ours comes last in each module, and takes over the copying.
+"""
+
+import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from shardq8._compat import module_private
+from shardq8._on_disk import Copy, OnDisk, copy_all
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import safetensors
-from shardq8.checkpoint.format.sharded_read import StoredTensor, is_stored
+from shardq8.checkpoint.format.sharded_read import is_stored
 from shardq8.errors import CheckpointError
 from shardq8.optim.placement import dtensor
-from shardq8.optim.state import saved as saved_state
 from shardq8.optim.state_dict import matching
-
-
-class _Rows(NamedTuple):
-    values: Tensor
+from shardq8.parallel import unread
+from shardq8.parallel.unread import Unread, UnreadParameter
 
 
 class WeightsLoad:
-    """Takes one model through a load, whose steps are these methods in order."""
+    """Takes one model through a load, whose steps are the public methods in order."""
 
     def __init__(self, module: nn.Module, weights: object, strict: bool) -> None:
         if not isinstance(weights, Mapping):
             raise CheckpointError("it holds no model's state dict")
-        if any(param.is_meta for param in module.parameters()):  # torch would only warn
-            raise CheckpointError(
-                "it cannot be loaded into a model on the meta device. First build the model on the "
-                "CPU, give it memory with to_empty(), or shard it at stage 3"
-            )
-        self.module, self._strict, self._live = module, strict, module.state_dict()
-        self._weights = matching.renamed_weights(weights, self._live)
+        self.module, self._strict = module, strict
+        self._live = self._live_weights()
+        self._weights = self._renamed(weights)
         for name, saved in self._weights.items():
             is_sharded = dtensor.is_stage_3(self._live.get(name))
             if is_sharded and isinstance(saved, Tensor) and not _is_ordinary(saved):
@@ -40,79 +39,127 @@ class WeightsLoad:
                     f"its weight {name!r} is not an ordinary dense tensor, so it cannot be divided "
                     "among the ranks. Save it as one, as with to_dense()"
                 )
+        self.can_be_tried = (
+            all(map(_can_take, self._live.values()))
+            and all(is_stored(each) or _is_ordinary(each) for each in self._weights.values())
+            and not any(map(has_own_loading_code, module.modules()))
+        )
+        """If so, `read` finds whatever does not fit. Otherwise `commit` may fail halfway."""
+        self._copies: dict[int, Copy] = {}
 
-    def needs(self) -> Iterator[tuple[StoredTensor, slice]]:
-        """Yields the elements that `read` will ask of each tensor of a sharded checkpoint."""
+    def _live_weights(self) -> Mapping[str, Any]:
+        if any(param.is_meta for param in self.module.parameters()):  # torch would only warn
+            raise CheckpointError(
+                "it cannot be loaded into a model on the meta device. First build the model on the "
+                "CPU, give it memory with to_empty(), or shard it at stage 3"
+            )
+        return self.module.state_dict()
+
+    def _renamed(self, weights: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        return matching.renamed_weights(weights, self._live)
+
+    def needs(self) -> Iterator[tuple[OnDisk, slice]]:
+        """Yields the elements that `read` will ask of each tensor that is still on disk."""
         for path, saved in tree.find(self._weights, is_stored).items():
-            yield saved, self._own_elements(path, saved) or slice(0, saved.numel())
-
-    def _own_elements(self, path: tree.Path, saved: Tensor | StoredTensor) -> slice | None:
-        live: Any = self._live.get(path[0]) if len(path) == 1 else None
-        if not dtensor.is_stage_3(live) or live.shape != saved.shape:
-            return None
-        count = dtensor.local(live).numel()
-        start = dtensor.box(live).origin(live.shape) if count else 0
-        return slice(start, start + count)
+            yield saved, own_elements(self._live.get(path[0]) if len(path) == 1 else None, saved)
 
     def read(self) -> None:
-        def taken(path: tree.Path, saved: Tensor | StoredTensor) -> Any:
-            if elements := self._own_elements(path, saved):
-                return _Rows(saved_state.read(saved, elements))
-            return saved if isinstance(saved, Tensor) else saved.whole()
+        """Reads what this rank needs, and changes nothing."""
+        self._weights = tree.replace(self._weights, is_stored, self._as_tensor)
+        if self.can_be_tried:
+            self._route()
 
-        self._weights = tree.replace(
-            self._weights, lambda node: isinstance(node, Tensor | StoredTensor), taken
-        )
+    def _as_tensor(self, path: tree.Path, saved: OnDisk) -> Tensor:
+        live = self._live.get(path[0]) if len(path) == 1 else None
+        if not dtensor.is_stage_3(live):
+            return saved.whole()
+        return Unread.of(_PartlyRead(saved, own_elements(live, saved)), saved.dtype)
 
-    def is_sure(self) -> bool:
-        """Says whether `commit` must succeed. If not, the model's own hooks may yet make it."""
-        live, weights = self._live, self._weights
-        fits = live.keys() == weights.keys() and all(_takes(live[n], weights[n]) for n in live)
-        return fits and not _has_own_loading_code(self.module)
-
-    @torch.no_grad()
     def commit(self) -> None:
-        def put_in(path: tree.Path, rows: _Rows) -> Tensor:
-            shard = dtensor.local(self._live[path[0]])
-            shard.copy_(rows.values.view(shard.shape))
-            return self._live[path[0]]  # which torch copies onto itself
+        if not self.can_be_tried:
+            self._route()
+        self._copy()
 
-        weights = tree.replace(self._weights, lambda node: isinstance(node, _Rows), put_in)
-        try:
-            self.module.load_state_dict(weights, strict=self._strict)
-        except RuntimeError as error:
-            cause = " ".join(str(error).split())
-            raise CheckpointError(f"its weights do not fit this model. {cause}") from None
+    def _route(self) -> None:
+        self._load_state_dict(self._strict)
+
+    def _load_state_dict(self, strict: bool) -> Any:
+        with contextlib.ExitStack() as hooks:
+            for module in filter(module_private.saved_tensors, self.module.modules()):
+                if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                    hooks.enter_context(module.register_load_state_dict_pre_hook(self._take_own))
+            try:
+                return self.module.load_state_dict(self._weights, strict=strict)
+            except RuntimeError as error:
+                cause = " ".join(str(error).split())
+                raise CheckpointError(f"its weights do not fit this model. {cause}") from None
+
+    def _take_own(self, module: nn.Module, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+        for name, live in module_private.saved_tensors(module).items():
+            saved = weights.get(prefix + name)
+            if not (_can_take(live) and _is_ordinary(saved)) or saved is live:
+                continue
+            if live.shape == saved.shape or (live.shape, saved.shape) == ((), (1,)):  # as in torch
+                self._take(module, prefix + name, live, unread.saved_behind(saved) or saved)
+                weights[prefix + name] = live  # which torch copies onto itself
+        if not self.can_be_tried:  # the module's own code may go on to use the values
+            self._copy()
+
+    def _take(self, module: nn.Module, name: str, live: Tensor, saved: Tensor | OnDisk) -> None:
+        self._copies[id(live)] = Copy(dtensor.local(live), saved, own_elements(live, saved).start)
+
+    def _copy(self) -> None:
+        copies, self._copies = self._copies, {}
+        copy_all(copies.values())
 
 
-def _takes(ours: object, saved: object) -> bool:
-    if isinstance(saved, _Rows):
-        return _is_ordinary(saved.values)
+class _PartlyRead(OnDisk):
+    """Holds this rank's rows of a saved weight. Only a hook can ask for any others."""
+
+    def __init__(self, saved: OnDisk, elements: slice) -> None:
+        self.dtype, self.shape, self._saved = saved.dtype, saved.shape, saved
+        self._first, self._values = elements.start, saved.read(elements.start, elements.stop)
+
+    def read(self, start: int, stop: int) -> Tensor:
+        if self._first <= start and stop <= self._first + len(self._values):
+            return self._values[start - self._first : stop - self._first]
+        return self._saved.read(start, stop)
+
+
+def own_elements(live: Any, saved: Tensor | OnDisk) -> slice:
+    """Returns the elements of a saved weight that this rank holds of the live one."""
+    if not dtensor.is_stage_3(live) or live.shape != saved.shape:
+        return slice(0, saved.numel())
+    count = dtensor.local(live).numel()
+    start = dtensor.box(live).origin(live.shape) if count else 0
+    return slice(start, start + count)
+
+
+def _is_dense(tensor: Any) -> bool:
     return (
-        isinstance(ours, Tensor)
-        and isinstance(saved, Tensor)
-        and _is_ordinary(ours)
-        and _is_ordinary(saved)
-        and is_writable(ours)
-        and ours.shape == saved.shape
-    )
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
+        type(tensor) in (Tensor, nn.Parameter, Unread, UnreadParameter)
         and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_nested)
+        and not tensor.is_nested
         and (tensor.dtype in safetensors.DTYPE_NAMES or tensor.dtype == torch.complex128)
     )
 
 
-def _has_own_loading_code(model: nn.Module) -> bool:
-    """Looks for code other than torch's, which may refuse weights after some were copied."""
+def _is_ordinary(saved: Any) -> TypeGuard[Tensor]:
+    return _is_dense(saved) and not saved.is_meta
+
+
+def _can_take(live: Any) -> bool:
+    if isinstance(live, Unread) or dtensor.is_stage_3(live):
+        return True
+    return _is_dense(live) and is_writable(live)
+
+
+def has_own_loading_code(module: nn.Module) -> bool:
+    """Says whether loading this one module runs code that may do more than rename weights."""
+    homes = (str(getattr(code, "__module__", "")) for code in module_private.loading_code(module))
     return any(
-        not str(getattr(code, "__module__", "")).startswith(("torch.", "shardq8."))
-        for module in model.modules()
-        for code in module_private.loading_code(module)
+        not home.startswith(("torch.nn.", "torch.distributed.", "torch._dynamo.", "shardq8."))
+        for home in homes
     )
 
 

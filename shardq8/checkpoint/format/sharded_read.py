@@ -13,7 +13,6 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import numpy
@@ -21,6 +20,7 @@ import torch
 from torch import Tensor
 
 from shardq8 import _rowmajor
+from shardq8._on_disk import OnDisk
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import manifest, sealed
 from shardq8.checkpoint.format.manifest import File, Manifest, Piece, Stored
@@ -235,24 +235,12 @@ class _HeldBytes:
                         ]
 
 
-@dataclass(frozen=True, eq=False)
-class StoredTensor:
-    """Stands for optimizer state or a sharded weight, of which a rank reads only some range."""
+class StoredTensor(OnDisk):
+    """Stands for optimizer state or a sharded weight, whose pieces the ranks hold between them."""
 
-    held: _HeldBytes
-    key: str
-    stored: Stored
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES[self.stored.dtype]
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self.stored.shape)
-
-    def numel(self) -> int:
-        return math.prod(self.stored.shape)
+    def __init__(self, held: _HeldBytes, key: str, stored: Stored) -> None:
+        self.held, self.key, self.stored = held, key, stored
+        self.dtype, self.shape = DTYPES[stored.dtype], torch.Size(stored.shape)
 
     def read(self, start: int, stop: int) -> Tensor:
         """Returns these elements, which may share the memory that the file was read into."""
@@ -260,9 +248,6 @@ class StoredTensor:
         if len(chunks) > 1:
             return torch.cat(chunks)
         return chunks[0] if chunks else torch.empty(0, dtype=self.dtype, device="cpu")
-
-    def whole(self) -> Tensor:
-        return self.read(0, self.numel()).view(self.shape)
 
     def locate(self, start: int, stop: int) -> Iterator[tuple[_PlacedPiece, int, int]]:
         """Yields each piece that holds some of these elements, with their bytes within it."""
@@ -273,12 +258,14 @@ class StoredTensor:
             begin, end = max(start - each.piece.start, 0), stop - each.piece.start
             yield each, begin * size, min(end * size, each.size)
 
-    def __deepcopy__(self, memo: object) -> "StoredTensor":
-        return self
-
 
 def is_stored(node: object) -> bool:
-    return isinstance(node, StoredTensor)
+    return isinstance(node, OnDisk)
+
+
+def _holders(content: Any) -> list[_HeldBytes]:
+    found = tree.find(content, lambda node: isinstance(node, StoredTensor))
+    return list(dict.fromkeys(each.held for each in found.values()))
 
 
 @contextmanager
@@ -287,11 +274,12 @@ def fetching(content: Any, needs: Iterable[tuple[Any, slice]]) -> Iterator[None]
 
     It is a collective of the ranks that read `content`.
     """
-    holders = dict.fromkeys(each.held for each in tree.find(content, is_stored).values())
+    holders = _holders(content)
     try:
         for stored, elements in needs if holders else ():
-            for where in stored.locate(elements.start, elements.stop) if is_stored(stored) else ():
-                stored.held.want(*where)
+            if isinstance(stored, StoredTensor):
+                for where in stored.locate(elements.start, elements.stop):
+                    stored.held.want(*where)
         for held in holders:
             if any(held.group.everyones(bool(held.wanted))):
                 held.fetch()
@@ -303,11 +291,9 @@ def fetching(content: Any, needs: Iterable[tuple[Any, slice]]) -> Iterator[None]
 
 def materialise(content: Any) -> Any:
     """Puts whole tensors in place of stored ones. Every rank that read `content` must call it."""
-    found = list(tree.find(content, is_stored).values())
-    if not found:
-        return content
-    needs = ((each, slice(0, each.numel())) for each in found)
-    with fetching(content, needs), found[0].held.group.together():
+    needs = [(each, slice(0, each.numel())) for each in tree.find(content, is_stored).values()]
+    group = next((held.group for held in _holders(content)), Group(alone=True))
+    with fetching(content, needs), group.together():
         return tree.replace(content, is_stored, lambda _, each: each.whole())
 
 

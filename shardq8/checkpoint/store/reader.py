@@ -11,30 +11,37 @@ from typing import IO, TypeVar
 import torch
 
 from shardq8 import _rowmajor
+from shardq8._on_disk import REQUESTS_AT_ONCE
 from shardq8.checkpoint.store.location import Location
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 
 REQUEST_BYTES = 1 << 25
-_REQUESTS_AT_ONCE = 8
 _MOST_BUFFERS = 1024  # in one system call
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
 def concurrently(read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """Acts as `map`, on threads, since an object store is fast only under several requests."""
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "shardq8-read") as threads:
+    """Acts as `map`, with several calls under way at once."""
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE, "shardq8-read") as threads:
         yield from threads.map(read, items)
 
 
 class RangeReader:
-    """Reads ranges of bytes from a file whose name is never used for other content."""
+    """Reads ranges of bytes. A local file is held open, and a remote one is asked for by name."""
 
     def __init__(self, location: Location, files: ExitStack) -> None:
         self.location = location
         self._file = files.enter_context(location.open()) if location.is_local else None
         self.size = size_of(self._file) if self._file else location.size()
+
+    def version(self) -> object:
+        """Returns a value that changes if `read_into` would give other content."""
+        if self._file is None:
+            return self.location.version()
+        facts = os.fstat(self._file.fileno())
+        return facts.st_size, facts.st_mtime_ns
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         if self._file is None:
@@ -51,7 +58,9 @@ class RangeReader:
 
 
 def _require_all(found: int, expected: int) -> None:
-    if found != expected:
+    if found > expected:
+        raise CheckpointError("its server cannot send a range of a file. Download the file first")
+    if found < expected:
         raise CheckpointError("it is truncated")
 
 

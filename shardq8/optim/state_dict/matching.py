@@ -48,6 +48,10 @@ class _Spelling(NamedTuple):
         return _unique([name and self.of(name) for name in names])
 
 
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def _spellings(names: Names, of_state: bool) -> Iterator[_Spelling]:
     """Yields ever looser spellings. Those of weights drop nothing but wrappers."""
     yield _Spelling()

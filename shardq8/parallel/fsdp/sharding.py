@@ -15,6 +15,7 @@ from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
 from shardq8.parallel.fsdp import attributes, operations  # noqa: F401  (it completes Sharded)
 from shardq8.parallel.fsdp.backward import Backward
 from shardq8.parallel.fsdp.blocks import inner_first, rounded_by_autocast
+from shardq8.parallel.fsdp.first_rows import own_rows
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
 from shardq8.parallel.fsdp.tensors import ORIGINAL, Replaced, Sharded, owner_of
@@ -86,7 +87,7 @@ class Sharding:
         """Shards those that no inner block has taken, apart from scalars and empty ones."""
         named = torch_private.uncompiled(module).named_parameters(prefix)
         own = {p: name for name, p in named if p.dim() and p.numel() and not owner_of(p)}
-        rows = meta_init.own_rows([p for p in own if not isinstance(p, Sharded)], self._split)
+        rows = own_rows([p for p in own if not isinstance(p, Sharded)], self._split)
         slots = slots_in(module)
         narrow = rounded_by_autocast(module) if module is not self._model else set()
         weights = [self._new_weight(name, p, rows.get(p), slots[p]) for p, name in own.items()]

@@ -197,7 +197,7 @@ def _from_meta():
     class Counting(Block):
         def reset_parameters(self):
             real = [p for p in module.parameters() if not p.is_meta and not dtensor.is_dtensor(p)]
-            largest.append(sum(param.numel() for param in real))
+            largest.extend([sum(param.numel() for param in real)] if real else [])  # or a rehearsal
             nn.init.constant_(self.linear.bias, 0.25)
 
     with torch.device("meta"):
@@ -265,8 +265,9 @@ def _refusals():
         assert not any(map(dtensor.is_dtensor, refused(message, **options).parameters()))
     refused("no reset_parameters", Weights(ALIGNED).to("meta"))
     for dtype in (torch.bool, torch.float32):
-        (masked := Tied()).blocks[0].linear.register_buffer("mask", torch.ones(3, dtype=dtype))
-        refused("Nothing fills the buffer 'mask' of Linear", masked.to("meta"))
+        with torch.device("meta"):
+            (masked := Tied()).blocks[0].linear.register_buffer("mask", torch.ones(3, dtype=dtype))
+        refused("Nothing fills the buffer 'mask' of Linear", masked)
     refused("meta device.*use stage=3", Tied().to("meta"), stage=2)
     module = Tied()
     shardq8.shard(module, torch.optim.AdamW(module.parameters()), 3, **_on_device())
