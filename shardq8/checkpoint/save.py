@@ -13,7 +13,8 @@ from shardq8._plain import plain_settings
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.arguments import Optimizers, all_ranks, listed
 from shardq8.checkpoint.background import BACKGROUND, finished
-from shardq8.checkpoint.format import sharded_write, single
+from shardq8.checkpoint.export import saving as export
+from shardq8.checkpoint.format import model_folder, sharded_write, single
 from shardq8.checkpoint.store import folders
 from shardq8.checkpoint.store.location import Location, PathLike
 from shardq8.comm import side_group
@@ -40,6 +41,7 @@ def save(
     extra: Any = None,
     *,
     background: bool = False,
+    max_shard_size: int | str = model_folder.DEFAULT_FILE_SIZE,
 ) -> Future[None] | None:
     """Saves a checkpoint that loads on any number of ranks. Call it on every rank.
 
@@ -49,13 +51,25 @@ def save(
         path: A local path, or a URL that fsspec knows.
         model: The model, wrapped or not.
         optimizer: One optimizer, a list of them, or None for the weights alone.
-        layout: "single" for one torch file, or "sharded" for a folder with a file per rank.
+        layout: "single" for one torch file, "sharded" for a folder with a file per rank, or
+            "safetensors" for the weights alone, in a folder that `from_pretrained` reads.
         extra: Anything else to keep, such as a scheduler's state dict. Rank 0's is saved.
         background: Return once this rank's part is copied, with a Future for the rest.
+        max_shard_size: The largest file of the safetensors layout, in bytes or like "5GB".
     """
     optimizers, spread_over = listed(model, optimizer)
-    group, module = spread_over or all_ranks(model), unwrapped(model)
-    group.meet("shardq8.save", way_out=EVERY_RANK_SAVES)
+    group = spread_over or export.ranks_holding(model.parameters()) or all_ranks(model)
+    module = unwrapped(model)
+    if group.meet("shardq8.save", str(layout), EVERY_RANK_SAVES)[0] == "safetensors":
+        with group.together():
+            BACKGROUND.wait()
+            if optimizers or extra is not None or background:
+                raise ValueError(
+                    "layout='safetensors' holds the weights alone, and is written at once. For an "
+                    "optimizer, `extra` or a background save, use layout='sharded'."
+                )
+        export.save(path, module, group, max_shard_size)
+        return None
     with group.together():
         require_finished_steps([module])
         content = {
@@ -71,7 +85,10 @@ def save(
 
 def check_layout(layout: object, background: bool = False) -> None:
     if layout not in ("single", "sharded"):
-        raise ValueError(f"The layout must be 'single' or 'sharded', not {layout!r}.")
+        raise ValueError(
+            f"A checkpoint's layout must be 'single' or 'sharded', not {layout!r}. For the weights "
+            "alone, call shardq8.save with layout='safetensors'."
+        )
     if background and layout != "sharded":
         raise ValueError("A background save needs layout='sharded'.")
 
@@ -137,11 +154,7 @@ def write(
         check_layout(layout, background)
         target = Location.of(path).destination()
         dtensors = tree.find(content, dtensor.is_dtensor).values()
-        if not all(map(dtensor.is_stage_3, dtensors)):
-            raise TypeError(
-                "This model is sharded by FSDP2. Use torch.distributed.checkpoint, or let "
-                "shardq8.shard do the sharding with stage=3."
-            )
+        export.require_stage_3(dtensors)
     # Rank 0 decides, since a path with a time in it differs from rank to rank.
     has_rows = bool(dtensors or tree.find(content, _is_record))
     inner_path, layout, background, has_rows = group.rank_zeros(

@@ -1,7 +1,8 @@
 """Write a checkpoint in the other layout, with fp32 state for torch.optim, or as weights alone."""
 
 import argparse
-import functools
+import os
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,16 +10,20 @@ from torch import Tensor
 from tqdm import tqdm
 
 from shardq8.checkpoint import save, tree
-from shardq8.checkpoint.format import safetensors, sharded_read
-from shardq8.checkpoint.restoring import WEIGHT_KEYS
+from shardq8.checkpoint.format import sharded_read
+from shardq8.checkpoint.format.safetensors import is_dense
+from shardq8.checkpoint.reading import ATTEMPTS
 from shardq8.checkpoint.store import folders
 from shardq8.checkpoint.store.location import Location
-from shardq8.cli import limits, reading, trainer_folder
+from shardq8.cli import limits, reading, trainer_folder, weights_export
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
 from shardq8.optim.export import export_state_dict
 from shardq8.optim.state import schema
 from shardq8.optim.state.saved import TensorShard
+
+MOST_DOWNLOAD_BYTES = 1 << 30
+"""A larger single file at a URL goes to a temporary file, and not into memory."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=str.lower,
         choices=("single", "sharded", "torch", "safetensors"),
-        help="a layout, one file with fp32 state, or the weights alone",
+        help="a layout, one file with fp32 state, or the weights as a folder or .safetensors file",
     )
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+    weights_export.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,21 +47,41 @@ def run(arguments: argparse.Namespace) -> int:
             f"{source} holds the weights in a file of their own, which needs no conversion. To "
             f"convert the optimizer's state, pass {source / found.optimizer}."
         )
-    if not arguments.force and (output.is_file() or output.is_folder()):
+    export = weights_export.WeightsExport(arguments) if arguments.to == "safetensors" else None
+    if not export and any(vars(arguments)[name] is not None for name in weights_export.OPTIONS):
+        raise ValueError("--submodule, --config and --max-shard-size need --to safetensors.")
+    if not arguments.force and (export.would_replace() if export else output.kind()):
         raise FileExistsError(f"{output} exists. Pass --force to replace it.")
-    if arguments.to == "safetensors" and output.resolved() == source.resolved():
-        raise ValueError("The weights alone would replace the checkpoint. Choose another output.")
-    content, location, _, size = reading.read(arguments, keep=True)
-    with reading.blaming(location):
-        if not arguments.trust:
-            tensors = tree.find(content, reading.is_dense).values()
-            limits.check_growth(size, sum(values.nbytes for values in tensors))
-        if arguments.to == "safetensors":
-            _write_weights(content, output)
-        else:
+    if export:
+        _write_weights(arguments, export)
+    else:
+        content, location, _, size = reading.read(arguments, keep=True)
+        with reading.blaming(location):
+            if not arguments.trust:
+                tensors = tree.find(content, is_dense).values()
+                limits.check_growth(size, sum(values.nbytes for values in tensors))
             _write_checkpoint(content, arguments.output, arguments.to)
     print(f"Wrote {output}")
     return 0
+
+
+def _write_weights(arguments: argparse.Namespace, export: weights_export.WeightsExport) -> None:
+    """Leaves the weights on disk until each is written, so that their size does not matter."""
+    source = Location.of(arguments.path)
+    if not source.is_local and source.is_file() and source.size() > MOST_DOWNLOAD_BYTES:
+        with tempfile.TemporaryDirectory() as scratch:  # the reader would hold it in memory
+            copy = os.path.join(scratch, source.name)
+            source.fs.get_file(source.path, copy)
+            return _write_weights(argparse.Namespace(**vars(arguments) | {"path": copy}), export)
+    for attempts_left in reversed(range(ATTEMPTS)):
+        before = folders.version(source)
+        try:
+            content, location, _, size = reading.read(arguments, keep=False)
+            return export.write(content, location, size)
+        except CheckpointError:  # another job's save removes a sharded checkpoint's files
+            if not attempts_left or folders.version(source) == before:
+                raise
+    return None
 
 
 def _write_checkpoint(content: Any, output: str, to: str) -> None:
@@ -78,7 +104,7 @@ def _write_checkpoint(content: Any, output: str, to: str) -> None:
 
         converted = tree.replace(content, reading.is_optimizer, convert)
         weights = content.get("state_dict") if isinstance(content, Mapping) else None
-        alike = list(tree.find(weights, reading.is_dense).values())
+        alike = list(tree.find(weights, is_dense).values())
         layout = "sharded" if to == "sharded" else "single"
         save.write(converted, output, Group(alone=True), layout, alike)
         bar.update()
@@ -93,29 +119,3 @@ def _as_shards(state_dict: Mapping[str, Any]) -> dict[str, Any]:
         lambda path, flat: flat if len(path) > 2 else TensorShard(flat, 0, len(flat)),
     )
     return {**whole, "state": state}
-
-
-def _write_weights(content: Any, output: Location) -> None:
-    top = content if isinstance(content, Mapping) else {}
-    is_bare = bool(top) and all(isinstance(values, Tensor) for values in top.values())
-    weights = top if is_bare else next((top[key] for key in WEIGHT_KEYS if key in top), None)
-    if not isinstance(weights, Mapping):
-        raise CheckpointError(f"it has no weights under any of {list(WEIGHT_KEYS)}")
-    for name, values in weights.items():
-        if not reading.is_dense(values) or values.dtype not in safetensors.DTYPE_NAMES:
-            raise CheckpointError(f"safetensors cannot hold {name!r}. Use --to single")
-    total = sum(values.nbytes for values in weights.values())
-    with tqdm(desc="writing", total=total, unit="B", unit_scale=True, disable=None) as bar:
-
-        def counted(values: Tensor) -> Tensor:
-            bar.update(values.nbytes)
-            return values.detach()
-
-        entries = [
-            safetensors.Entry(
-                str(name), values.dtype, values.shape, functools.partial(counted, values)
-            )
-            for name, values in weights.items()
-        ]
-        with folders.replacing_with_file(output) as file:
-            safetensors.write(entries, file)

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardq8._text import format_bytes, format_table, printable
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.format.manifest import Manifest
+from shardq8.checkpoint.format.safetensors import is_dense
 from shardq8.checkpoint.reading import Loaded
 from shardq8.checkpoint.store.location import Location
 from shardq8.cli import limits, reading, trainer_folder
@@ -88,7 +89,7 @@ def _optimizer(path: tree.Path, state_dict: Mapping[str, Any]) -> dict[str, Any]
 def _bytes(content: Any) -> int:
     """Adds up the tensors' sizes, counting tied weights once."""
     found = tree.find(content, lambda node: isinstance(node, Tensor | Deferred)).values()
-    distinct = {(t.data_ptr(), t.numel()) if reading.is_dense(t) else id(t): t for t in found}
+    distinct = {(t.data_ptr(), t.numel()) if is_dense(t) else id(t): t for t in found}
     return sum(map(_stored_bytes, distinct.values()))
 
 

@@ -5,8 +5,6 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from shardq8.checkpoint import reading, tree
@@ -74,12 +72,3 @@ def blaming(location: object) -> Iterator[None]:
         except _OF_ODD_VALUES as error:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
             raise CheckpointError(f"its content is malformed ({cause})") from error
-
-
-def is_dense(values: Any) -> bool:
-    """Says whether this is a tensor with one number in memory for each element."""
-    return (
-        type(values) in (Tensor, torch.nn.Parameter)
-        and values.layout == torch.strided
-        and not (values.is_meta or values.is_nested or values.is_quantized)
-    )

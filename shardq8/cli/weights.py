@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import manifest, sealed, sharded_read
-from shardq8.checkpoint.format.safetensors import DTYPE_NAMES
+from shardq8.checkpoint.format.safetensors import DTYPE_NAMES, is_dense
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.store import folders
 from shardq8.checkpoint.store.location import Location
@@ -156,7 +156,7 @@ def _in_content(content: Any) -> list[Weight]:
         if isinstance(values, Tensor):
             dtype = DTYPE_NAMES.get(values.dtype, str(values.dtype))
             name = ".".join(str(key)[:_LONGEST_KEY] for key in path)
-            memory = (reading.is_dense(values) and values.data_ptr()) or id(values)
+            memory = (is_dense(values) and values.data_ptr()) or id(values)
             count = limits.check_shape(values.shape)
             distinct.setdefault((memory, count), Weight(name, dtype, tuple(values.shape)))
     return list(distinct.values())

@@ -1,7 +1,7 @@
 """`shard`, and the choice of an engine. Integrations call `wrap`, and attach optimizers later."""
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -19,6 +19,8 @@ from shardq8.parallel.engine import ModelEngine, engine_of
 from shardq8.parallel.wrappers import LocalModel
 
 # By name, since DTensor and FSDP2 are slow to import.
+after_sharding_weights: list[Callable[[nn.Module], None]] = []
+"""Through this, checkpoint/export/saving.py takes over the model's `save_pretrained`."""
 _ENGINES = {
     1: "shardq8.parallel.zero1.engine:Zero1Engine",
     2: "shardq8.parallel.zero2.engine:Zero2Engine",
@@ -78,6 +80,8 @@ def wrap(
     if (earlier := engine_of(module)) and earlier.wrapper is not None:
         earlier.release()
     engine = engine_class.create(module, config, groups)
+    for hook in after_sharding_weights if engine.shards_weights else ():
+        hook(module)
     return engine.wrap(), engine
 
 

@@ -71,14 +71,15 @@ def test_convert_to_torch_resumes_without_shardq8(saved, tmp_path):
 
 def test_convert_to_safetensors_gives_the_weights(saved, tmp_path):
     assert main(["convert", str(saved), str(tmp_path / "out"), "--to", "safetensors"]) == 0
-    weights = safetensors.torch.load_file(tmp_path / "out")
+    weights = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     assert_identical(weights, sharded_run(2)[0].module.state_dict())
 
 
 def test_convert_to_safetensors_takes_a_bare_state_dict(tmp_path):
-    torch.save(weights := Awkward().state_dict(), source := tmp_path / "bare")
-    assert main(["convert", str(source), str(tmp_path / "out"), "--to", "safetensors"]) == 0
-    assert_identical(safetensors.torch.load_file(tmp_path / "out"), weights)
+    source, out = tmp_path / "bare", tmp_path / "weights.safetensors"
+    torch.save(weights := Awkward().state_dict(), source)
+    assert main(["convert", str(source), str(out), "--to", "safetensors"]) == 0
+    assert_identical(safetensors.torch.load_file(out), weights)
 
 
 def test_healthy_files_of_other_kinds_are_not_called_damaged(tmp_path, capsys):

@@ -4,14 +4,16 @@ The safetensors package takes either a local path or the whole file in memory, a
 the host at once. We write to any file system, from any device, a piece at a time.
 """
 
+import contextlib
 import json
 import math
+import os
 import zlib
-from collections.abc import Callable, Sequence
-from typing import IO, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import IO, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 DTYPES = {
     "F64": torch.float64,
@@ -29,13 +31,29 @@ DTYPES = {
     "C64": torch.complex64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_WRITEBACK_BYTES = 1 << 24
+
+
+def is_dense(values: Any) -> bool:
+    """Says whether this is a plain tensor with one number in memory for each element."""
+    return (
+        type(values) in (Tensor, nn.Parameter)
+        and values.layout == torch.strided
+        and not (values.is_meta or values.is_nested or values.is_quantized)
+    )
+
+
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Returns a key that is equal for tied weights, whose tensors need not be one object."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class Entry(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: Sequence[int]
-    values: Callable[[], Tensor]
+    chunks: Iterable[Tensor]
+    """The elements in order, on any device. They are asked for only when their turn comes."""
 
 
 class Written(NamedTuple):
@@ -46,7 +64,7 @@ class Written(NamedTuple):
     """Each entry's offset in the file, and its checksum."""
 
 
-def write(entries: Sequence[Entry], file: IO[bytes]) -> Written:
+def write(entries: Sequence[Entry], file: IO[bytes], checksums: bool = True) -> Written:
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # keeps each one aligned
     index, end = {}, 0
     for entry in entries:
@@ -58,11 +76,21 @@ def write(entries: Sequence[Entry], file: IO[bytes]) -> Written:
     header = len(text).to_bytes(8, "little") + text
     file.write(header)
 
-    offset, placed = len(header), {}
+    offset, flushed, placed = len(header), 0, {}
     for entry in entries:
-        flat = entry.values().detach().cpu().reshape(-1).contiguous()
-        content = flat.view(torch.uint8).numpy().data if flat.numel() else memoryview(b"")
-        file.write(content)
-        placed[entry.name] = offset, zlib.crc32(content)
-        offset += len(content)
+        first, crc32 = offset, 0
+        for chunk in entry.chunks:
+            flat = chunk.detach().resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
+            content = flat.view(torch.uint8).numpy().data if flat.numel() else memoryview(b"")
+            file.write(content)
+            crc32 = zlib.crc32(content, crc32) if checksums else 0
+            if (offset := offset + len(content)) - flushed >= _WRITEBACK_BYTES:
+                _start_writeback(file, flushed, flushed := offset)
+        placed[entry.name] = first, crc32
     return Written(offset, len(header), zlib.crc32(header), placed)
+
+
+def _start_writeback(file: IO[bytes], start: int, stop: int) -> None:
+    """Lets the disk work while the rest is written, so that the final sync finds little to do."""
+    with contextlib.suppress(AttributeError, OSError):  # it is for local files, and not on macOS
+        os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardq8 import _rowmajor
 from shardq8.checkpoint import tree
@@ -68,7 +67,9 @@ class Plan:
 
 def make_plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Plan:
     """Divides rank 0's `content`: each rank writes its shards, and 1/N of the `replicated`."""
-    numbers = {_identity(t): number for number, t in enumerate(replicated) if _is_storable(t)}
+    numbers = {
+        safetensors.identity(t): number for number, t in enumerate(replicated) if _is_storable(t)
+    }
     tensors: dict[str, Stored] = {}
     weights: dict[int, str] = {}
     states: dict[tree.Path, str] = {}
@@ -81,8 +82,8 @@ def make_plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Plan:
         tensors[key] = Stored(safetensors.DTYPE_NAMES[values.dtype], shape, kind, [])
         return key
 
-    def is_spread(node: object) -> bool:
-        return is_shard(node) or (_is_storable(node) and _identity(node) in numbers)
+    def is_spread(node: Any) -> bool:
+        return is_shard(node) or (_is_storable(node) and safetensors.identity(node) in numbers)
 
     def mark(path: tree.Path, node: TensorShard | Tensor) -> dict[str, str]:
         if isinstance(node, TensorShard):
@@ -90,7 +91,7 @@ def make_plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Plan:
                 shape, kind = list(node.shape or [node.total]), "weight" if node.shape else "state"
                 states[path] = shards[id(node)] = describe(path, node.values, shape, kind)
             return {manifest.MARKER: shards[id(node)]}
-        number = numbers[_identity(node)]
+        number = numbers[safetensors.identity(node)]
         if number not in weights:  # tied weights are stored once
             weights[number] = describe(path, node, list(node.shape), "weight")
         return {manifest.MARKER: weights[number]}
@@ -114,13 +115,8 @@ def make_plan(content: Any, replicated: Sequence[Tensor], group: Group) -> Plan:
 
 
 def _is_storable(node: Any) -> bool:
-    plain = type(node) in (Tensor, nn.Parameter) and node.layout == torch.strided
-    plain = plain and not (node.is_conj() or node.is_meta or node.is_nested)
+    plain = safetensors.is_dense(node) and not node.is_conj()
     return plain and node.dtype in safetensors.DTYPE_NAMES and node.numel() > 0
-
-
-def _identity(tensor: Any) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _cut(key: str, held: Tensor, first: int, start: int, stop: int) -> list[_Slice]:
@@ -134,7 +130,7 @@ def write(plan: Plan, target: Location, group: Group) -> None:
             draft = None
             if group.rank == 0:
                 in_place = folders.writes_in_place(target)
-                draft = folders.claim_folder(target, folders.MANIFEST, in_place, claims)
+                draft = folders.claim_folder(target, in_place, claims)
         path, tag = group.rank_zeros(draft and (draft.target.parent.path, draft.tag))
         folder = Location(target.fs, path)
         own, rest = f"rank-{group.rank:05d}-{tag}.safetensors", f"rest-{tag}.pt"
@@ -167,7 +163,8 @@ def _write_slices(
     slices: list[_Slice], folder: Location, name: str, rank: int
 ) -> tuple[File, list[tuple[str, Piece]]]:
     entries = [
-        safetensors.Entry(p.name, p.held.dtype, [p.stop - p.start], p.values) for p in slices
+        safetensors.Entry(p.name, p.held.dtype, [p.stop - p.start], map(_Slice.values, [p]))
+        for p in slices
     ]
     with (folder / name).create() as file:
         written = safetensors.write(entries, file)

@@ -18,6 +18,7 @@ import os
 import posixpath
 import re
 import secrets
+import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -62,15 +63,9 @@ class Draft:
     def _stem(self) -> str:
         return f".shardq8-{_digest(self.target.name, 12)}-{_this_host()}-{self.tag}"
 
-    def create(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+    def create(self, like: Location | None = None) -> contextlib.AbstractContextManager[IO[bytes]]:
         self.require_claim()
-        return self.claim.create(self.descriptor)
-
-    def take_permissions(self) -> None:
-        """Keeps a file that is overwritten as private as it was."""
-        if self.descriptor is not None and self.target.is_file():
-            with contextlib.suppress(OSError):  # not every file system has permissions
-                os.fchmod(self.descriptor, os.stat(self.target.path).st_mode & 0o777 | 0o600)
+        return self.claim.create(self.descriptor, like)
 
     def publish(self) -> None:
         try:
@@ -246,6 +241,30 @@ def publish(draft: Location, target: Location) -> None:
             raise
         os.rename(old, draft.path)
     target.parent.sync()
+
+
+def publish_copy(file: Location, spare: Location, target: Location) -> None:
+    """Does as `publish` by way of a `spare` name, so that the file keeps its present name too."""
+    if not target.is_local:
+        target.fs.cp_file(file.path, target.path)
+        return
+    try:
+        os.link(file.path, spare.path)
+    except OSError:  # not every file system has hard links
+        with file.open() as content, spare.create(like=file) as copy:
+            shutil.copyfileobj(content, copy)
+    publish(spare, target)
+
+
+@contextlib.contextmanager
+def one_at_a_time(folder: Location) -> Iterator[None]:
+    """Makes another job's block on this folder wait, where the file system has locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if folder.is_local:
+                stack.callback(os.close, descriptor := os.open(folder.path, os.O_RDONLY))
+                _lock(descriptor, exclusive=True)
+        yield
 
 
 def _exchange(first: str, second: str) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from shardq8.checkpoint.store import atomic
@@ -12,28 +12,42 @@ from shardq8.checkpoint.store.location import Location
 from shardq8.errors import CheckpointError
 
 MANIFEST = "manifest.json"
+MODEL_INDEX, MODEL_CONFIG = "model.safetensors.index.json", "config.json"
 _DATA_FILE = re.compile(r"rank-\d+-([0-9a-f]{8})\.safetensors|rest-([0-9a-f]{8})\.pt")
+_PENDING = re.compile(r"shardq8-([0-9a-f]{8})-pending-")
 SIGNATURE = b'{"format":"shardq8"'
 
 
-def tag_of(name: str) -> str | None:
-    """Returns the random tag that the files of one save share, or None for any other name."""
-    found = _DATA_FILE.fullmatch(name)
-    return (found[1] or found[2]) if found else None
-
-
 def is_data_file(name: str) -> bool:
-    return tag_of(name) is not None
+    return _DATA_FILE.fullmatch(name) is not None
 
 
-def committed_tags(folder: Location) -> set[str]:
-    """Searches the manifest for tags, since parsing a large one takes seconds."""
+def pending_name(tag: str, name: str) -> str:
+    """Returns the name under which the safetensors layout first writes one of its files."""
+    return f"shardq8-{tag}-pending-{name}"
+
+
+def _tag_of(name: str) -> str | None:
+    """Returns the random tag that the files of one save share, or None for any other name."""
+    found = _DATA_FILE.fullmatch(name) or _PENDING.match(name)
+    return found[found.lastindex or 0] if found else None
+
+
+def committed_tags(folder: Location, lists: Iterable[str] = (MANIFEST,)) -> set[str]:
+    """Searches files that list others for tags, since parsing a large manifest takes seconds."""
     folder.refresh()
-    try:
-        text = (folder / MANIFEST).read()
-    except FileNotFoundError:
-        return set()
-    return {rank or rest for rank, rest in _DATA_FILE.findall(text.decode("latin-1"))}
+    text = ""
+    for name in lists:
+        with contextlib.suppress(FileNotFoundError):
+            text += (folder / name).read().decode("latin-1")
+    return {*_PENDING.findall(text), *(rank or rest for rank, rest in _DATA_FILE.findall(text))}
+
+
+def version(location: Location) -> object:
+    """Returns a value that changes whenever a save of a checkpoint to that path ends."""
+    real = location.resolved()
+    real.refresh()
+    return real.path, (real / MANIFEST if real.is_folder() else real).version()
 
 
 def _is_signed(manifest: Location) -> bool:
@@ -153,13 +167,14 @@ def clear_inside(folder: Location, saving: bool = False) -> bool:
         if folder.is_link() or not folder.is_folder():
             return True
         for claim, _ in atomic.abandoned(folder, MANIFEST if saving else None):
-            atomic.abort_stale_uploads(folder, is_data_file)
+            atomic.abort_stale_uploads(folder, lambda name: bool(_tag_of(name)))
             claim.delete()
         # In this order. A save claims its tag before it writes, and its manifest is in place
         # before the claim is gone. So a tag that is in neither place will never be needed.
-        tags = {name: tag for name in folder.names() if (tag := tag_of(name))}
+        tags = {name: tag for name in folder.names() if (tag := _tag_of(name))}
         claimed = atomic.claimed_tags(folder)
-        needed = claimed | committed_tags(folder)
+        lists = [MANIFEST, *[MODEL_INDEX, MODEL_CONFIG] * any(map(_PENDING.match, tags))]
+        needed = claimed | committed_tags(folder, lists)
         folder.delete_files([name for name, tag in tags.items() if tag not in needed])
     except OSError:
         return False
@@ -177,16 +192,13 @@ def replacing_with_file(target: Location) -> Iterator[IO[bytes]]:
             with atomic.uploading(target) as file:
                 yield file
             return
-        with draft.create() as file:
-            draft.take_permissions()
+        with draft.create(like=target) as file:
             yield file
         draft.publish()
 
 
-def claim_folder(
-    target: Location, last_file: str, in_place: bool, claims: contextlib.ExitStack
-) -> atomic.Draft:
-    """Begins a save of several files, and returns the draft of the one that completes it.
+def claim_folder(target: Location, in_place: bool, claims: contextlib.ExitStack) -> atomic.Draft:
+    """Begins a save of several files, and returns the draft of its manifest.
 
     Unless it writes `in_place`, the draft lies in a hidden folder, which the caller publishes.
     The files that are no longer needed go when `claims` closes.
@@ -202,4 +214,4 @@ def claim_folder(
         with contextlib.suppress(OSError):
             claims.enter_context(atomic.claiming(target))
     claims.callback(clear_inside, target)
-    return claims.enter_context(atomic.claiming(folder / last_file))
+    return claims.enter_context(atomic.claiming(folder / MANIFEST))

@@ -189,14 +189,22 @@ class Location:
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.path) from None
 
     @contextlib.contextmanager
-    def create(self, descriptor: int | None = None) -> Iterator[IO[bytes]]:
-        """Opens a new file, or the empty one behind `descriptor`, and syncs it at the end."""
+    def create(
+        self, descriptor: int | None = None, like: "Location | None" = None
+    ) -> Iterator[IO[bytes]]:
+        """Opens a new file, or the empty one behind `descriptor`, and syncs it at the end.
+
+        It is as private as the file `like`, which it is to replace.
+        """
         try:
             with (
                 open(self.path if descriptor is None else os.dup(descriptor), "wb")
                 if self.is_local
                 else self.fs.open(self.path, "wb")
             ) as file:
+                if self.is_local and like is not None and like.is_file():
+                    with contextlib.suppress(OSError):  # not every file system has permissions
+                        os.fchmod(file.fileno(), os.stat(like.path).st_mode & 0o777 | 0o600)
                 yield file
                 if self.is_local:
                     file.flush()

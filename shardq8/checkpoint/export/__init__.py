@@ -1,0 +1,1 @@
+"""Exports a model's weights as a folder that `from_pretrained` reads."""

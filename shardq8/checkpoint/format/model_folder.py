@@ -1,0 +1,243 @@
+"""Writes weights as `from_pretrained` reads them, into a folder that may hold the user's files.
+
+The files have fixed names, so they cannot all be replaced in one step. They are first written
+under pending names. Replacing the index, or the config if that changes too, then switches the
+folder to the pending files in one step. Only after that do they get their usual names.
+"""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO
+
+from torch import Tensor
+
+from shardq8 import _on_disk, _rowmajor
+from shardq8._log import log
+from shardq8._on_disk import OnDisk
+from shardq8.checkpoint.format import safetensors
+from shardq8.checkpoint.store import atomic, folders
+from shardq8.checkpoint.store.folders import MODEL_CONFIG, MODEL_INDEX
+from shardq8.checkpoint.store.location import Location
+
+ONE_FILE, ADAPTER_CONFIG = "model.safetensors", "adapter_config.json"
+DEFAULT_FILE_SIZE = "5GB"
+CHUNK_BYTES = 1 << 24
+_NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_WEIGHTS_FILE = "transformers_weights"  # the key by which a config overrides the usual names
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+Weight = Tensor | OnDisk
+Progress = Callable[[int], object]
+"""It is called with the number of bytes in each chunk that is written."""
+
+
+def file_bytes(size: int | float | str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) ?([kmg]i?|)b?", str(size).strip().lower())
+    if not found or (count := int(float(found[1]) * _UNITS[found[2]])) < 1:
+        raise ValueError(f"max_shard_size takes bytes, or a size like '5GB', not {size!r}.")
+    return count
+
+
+def size_of(weight: Weight) -> int:
+    return math.prod(weight.shape) * weight.dtype.itemsize
+
+
+def chunk_ranges(weight: Weight) -> Iterator[tuple[int, int]]:
+    return _rowmajor.spans(0, math.prod(weight.shape), CHUNK_BYTES // weight.dtype.itemsize)
+
+
+def in_file_order(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Sorts the widest elements first, as the files do to keep each tensor aligned."""
+    return dict(sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def entries(
+    weights: Mapping[str, Weight], progress: Progress = lambda _: None
+) -> list[safetensors.Entry]:
+    def entry(name: str, weight: Weight) -> safetensors.Entry:
+        def chunks() -> Iterator[Tensor]:
+            for start, stop in chunk_ranges(weight):
+                yield _on_disk.read(weight, start, stop)
+                progress((stop - start) * weight.dtype.itemsize)
+
+        return safetensors.Entry(name, weight.dtype, weight.shape, chunks())
+
+    return [entry(*each) for each in in_file_order(weights).items()]
+
+
+def has_weights(folder: Location) -> bool:
+    return (folder / ONE_FILE).is_file() or (folder / MODEL_INDEX).is_file()
+
+
+def write(
+    target: Location,
+    weights: Mapping[str, Weight] | None,
+    small_files: Mapping[str, bytes],
+    most_bytes: int = 0,
+    progress: Progress = lambda _: None,
+) -> None:
+    """Puts the weights, in files of up to `most_bytes`, and the other files into the folder."""
+    target = target.resolved()
+    _require_usable(target)
+    files = {} if weights is None else _divide(weights, most_bytes)
+    with contextlib.ExitStack() as claims:
+        draft = folders.claim_folder(target, True, claims)
+        change = _Change(target, draft.tag)
+        # An object store renames by copying, which is needless while no older file is in the way.
+        is_direct = len(files) > 1 and not target.is_local and not change.numbered_files()
+        for name, its_weights in files.items():
+            with change.create(name, is_direct) as file:
+                safetensors.write(entries(its_weights, progress), file, checksums=False)
+        for name, content in small_files.items():
+            with change.create(name) as file:
+                file.write(content)
+        target.sync()
+        with atomic.one_at_a_time(target):
+            draft.require_claim()
+            change.commit(files, small_files)
+
+
+def _require_usable(target: Location) -> None:
+    target.refresh()
+    if target.is_file() or target.is_special():
+        raise NotADirectoryError(
+            f"Cannot save to {target}: the safetensors layout is a folder, and this is a file. "
+            "Choose another path."
+        )
+    if target.is_folder() and any(map(folders.is_data_file, target.names())):
+        raise FileExistsError(
+            f"Cannot save to {target}: it holds a sharded checkpoint. Choose another path."
+        )
+
+
+def _divide(weights: Mapping[str, Weight], most_bytes: int) -> dict[str, dict[str, Weight]]:
+    """Returns the weights of each file. One that is too large gets a file to itself."""
+    files: list[dict[str, Weight]] = [{}]
+    filled = 0
+    for name, weight in in_file_order(weights).items():
+        if files[-1] and filled + size_of(weight) > most_bytes:
+            files.append({})
+            filled = 0
+        files[-1][name] = weight
+        filled += size_of(weight)
+    if len(files) == 1:
+        return {ONE_FILE: files[0]}
+    return {f"model-{n:05}-of-{len(files):05}.safetensors": f for n, f in enumerate(files, 1)}
+
+
+class _Change:
+    """The new files of one save, and the order in which they replace the old ones."""
+
+    def __init__(self, folder: Location, tag: str) -> None:
+        self._folder, self._tag = folder, tag
+        self._written: dict[str, Location] = {}
+
+    def numbered_files(self) -> list[str]:
+        return list(filter(_NUMBERED.fullmatch, self._folder.names()))
+
+    def _pending(self, name: str) -> Location:
+        return self._folder / folders.pending_name(self._tag, name)
+
+    def create(
+        self, name: str, is_direct: bool = False
+    ) -> contextlib.AbstractContextManager[IO[bytes]]:
+        self._written[name] = self._folder / name if is_direct else self._pending(name)
+        return self._written[name].create(like=self._folder / name)
+
+    def commit(
+        self, files: Mapping[str, Mapping[str, Weight]], small_files: Mapping[str, bytes]
+    ) -> None:
+        folder = self._folder
+        folder.refresh()
+        is_redirected = bool(files) and self._redirect_config(files, small_files.get(MODEL_CONFIG))
+        if ADAPTER_CONFIG in small_files:
+            self._withdraw_adapter_config(small_files[ADAPTER_CONFIG])
+        if len(files) > 1:
+            if has_index := (folder / MODEL_INDEX).is_file():
+                self._put(MODEL_INDEX, _index(files, self._written))
+            for name in files:
+                self._place(name, keep=has_index or is_redirected)
+            self._put(MODEL_INDEX, _index(files, {name: folder / name for name in files}))
+            folder.delete_files([ONE_FILE] * (folder / ONE_FILE).is_file())  # it would be preferred
+        elif files:
+            self._place(ONE_FILE, keep=is_redirected)
+            folder.delete_files([MODEL_INDEX] * (folder / MODEL_INDEX).is_file())
+        for name in sorted(self._written.keys() - files.keys(), key=_is_config):
+            self._place(name, keep=False)
+        if files:
+            folder.delete_files([name for name in self.numbered_files() if name not in files])
+
+    def _redirect_config(
+        self, files: Mapping[str, Mapping[str, Weight]], new: bytes | None
+    ) -> bool:
+        """Where the config changes too, switches to the new one and its weights in one step."""
+        place = self._folder / MODEL_CONFIG
+        if not place.is_file() or (old := place.read()) == new:
+            return False
+        before = _as_dict(old)
+        if new is None:  # the config stays, but must not go on naming other weights
+            if before.pop(_WEIGHTS_FILE, None) is None:
+                return False
+            with self.create(MODEL_CONFIG) as file:
+                file.write(new := _as_json(before))
+        elif "model_type" not in before:
+            self._put(kept := f"{MODEL_CONFIG}.previous-{self._tag}", old)
+            log.warning("%s was no model's config. It has been kept as %s.", place, kept)
+        first = self._written.get(ONE_FILE) or self._pending(MODEL_INDEX)
+        if len(files) > 1:
+            with first.create() as file:
+                file.write(_index(files, self._written))
+        self._put(MODEL_CONFIG, _as_json(_as_dict(new) | {_WEIGHTS_FILE: first.name}))
+        return True
+
+    def _withdraw_adapter_config(self, new: bytes) -> None:
+        """New weights under an old config could load without an error, at the wrong scale."""
+        place = self._folder / ADAPTER_CONFIG
+        if place.is_file() and _unordered(place.read()) != _unordered(new):
+            place.delete()
+
+    def _put(self, name: str, content: bytes) -> None:
+        with (draft := self._pending("next")).create(like=self._folder / name) as file:
+            file.write(content)
+        atomic.publish(draft, self._folder / name)
+
+    def _place(self, name: str, keep: bool) -> None:
+        """Gives a file its usual name. With `keep` it is still found under its pending one."""
+        written, final = self._written[name], self._folder / name
+        if written != final and keep:
+            atomic.publish_copy(written, self._pending("next"), final)
+        elif written != final:
+            atomic.publish(written, final)
+
+
+def _is_config(name: str) -> bool:
+    """These come last, so that a first save loads only once it is whole."""
+    return name in (MODEL_CONFIG, ADAPTER_CONFIG)
+
+
+def _index(files: Mapping[str, Mapping[str, Weight]], places: Mapping[str, Location]) -> bytes:
+    weights = [weight for each in files.values() for weight in each.values()]
+    count = sum(math.prod(weight.shape) for weight in weights)
+    totals = {"total_parameters": count, "total_size": sum(map(size_of, weights))}
+    names = {name: places[file].name for file, each in files.items() for name in each}
+    return _as_json({"metadata": totals, "weight_map": names})
+
+
+def _as_json(content: object) -> bytes:
+    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
+
+
+def _as_dict(text: bytes) -> dict[str, object]:
+    try:
+        return content if isinstance(content := json.loads(text), dict) else {}
+    except (RecursionError, ValueError):
+        return {}
+
+
+def _unordered(text: bytes) -> dict[str, object]:
+    """PEFT writes its sets as lists, whose order differs from process to process."""
+    items = _as_dict(text).items()
+    return {k: sorted(map(repr, v)) if isinstance(v, list) else v for k, v in items}

@@ -1,0 +1,217 @@
+"""`convert --to safetensors`, which writes one model of a checkpoint for `from_pretrained`."""
+
+import argparse
+import copy
+import importlib.util
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from shardq8._on_disk import OnDisk
+from shardq8._text import printable
+from shardq8.checkpoint.export import model_files
+from shardq8.checkpoint.format import model_folder, safetensors
+from shardq8.checkpoint.format.model_folder import Weight
+from shardq8.checkpoint.restoring import WEIGHT_KEYS
+from shardq8.checkpoint.store import folders
+from shardq8.checkpoint.store.folders import MODEL_CONFIG
+from shardq8.checkpoint.store.location import Location
+from shardq8.cli import limits, reading
+from shardq8.errors import CheckpointError
+from shardq8.optim.state_dict.matching import without_wrappers
+
+OPTIONS = ("submodule", "config", "max_shard_size")
+_GENERATION_CONFIG = "generation_config.json"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options = parser.add_argument_group("with --to safetensors")
+    options.add_argument(
+        "--submodule",
+        metavar="NAME",
+        help="write only this submodule, without its prefix, or . for all under their own names "
+        "(default: the model that a LightningModule wholly wraps)",
+    )
+    options.add_argument(
+        "--config",
+        metavar="PATH",
+        help="a Hugging Face folder or config.json, to check the weights against and to copy "
+        "(default: the config.json that is in the output folder)",
+    )
+    options.add_argument(
+        "--max-shard-size",
+        metavar="SIZE",
+        help=f"of each file (default: {model_folder.DEFAULT_FILE_SIZE})",
+    )
+
+
+class WeightsExport:
+    """Checks the options at once, since reading a large checkpoint takes a while."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments, self._output = arguments, Location.of(arguments.output)
+        self._is_one_file = self._output.name.endswith(".safetensors")
+        if self._is_one_file and (arguments.config or arguments.max_shard_size):
+            raise ValueError("--config and --max-shard-size need a folder as the output.")
+        if self._output.resolved() == Location.of(arguments.path).resolved():
+            raise ValueError(
+                "The weights alone would replace the checkpoint. Choose another output."
+            )
+        size = arguments.max_shard_size or model_folder.DEFAULT_FILE_SIZE
+        self._most_bytes = model_folder.file_bytes(size)
+        folder = self._output.parent if self._is_one_file else self._output
+        given = Location.of(arguments.config) if arguments.config else folder / MODEL_CONFIG
+        self._config_file = given / MODEL_CONFIG if given.is_folder() else given
+        if arguments.config and not self._config_file.is_file():
+            raise FileNotFoundError(
+                f"{self._config_file} does not exist. For a model on the Hub, pass the folder that "
+                "`hf download NAME config.json generation_config.json` prints."
+            )
+        self._config = _transformers_config(self._config_file)
+
+    def would_replace(self) -> bool:
+        if self._is_one_file or self._output.is_file():
+            return self._output.kind() is not None
+        has_config = self._arguments.config and (self._output / MODEL_CONFIG).is_file()
+        return bool(has_config) or model_folder.has_weights(self._output)
+
+    def write(self, content: Any, origin: Location, stored_bytes: int) -> None:
+        with reading.blaming(origin):
+            everything = _weights_in(content)
+        chosen, prefixes = self._arguments.submodule, _common_prefixes(everything)
+        prefix = prefixes[: 1 + ("pytorch-lightning_version" in content)][-1]
+        if chosen is not None:
+            prefixes = [prefix := f"{chosen.strip('.')}.".lstrip(".")]
+        if not _under(prefix, everything):
+            raise ValueError(f"{origin} has no submodule {chosen!r}. {_pick_one(everything)}")
+        found = self._matching_model(everything, prefixes) if chosen != "." else None
+        model, prefix = found or (None, prefix)
+        weights = _under(prefix, everything)
+        with reading.blaming(origin):
+            if (name := model_files.first_unstorable(weights)) is not None:
+                raise CheckpointError(f"safetensors cannot hold {name!r}. Use --to single")
+            if not self._arguments.trust:
+                limits.check_growth(stored_bytes, sum(map(model_folder.size_of, weights.values())))
+        small_files = self._config_files(model, weights) if self._arguments.config else {}
+        self._write(model_files.saved_weights(model, weights) if model else weights, small_files)
+        if prefix:
+            print(printable(f"Took the submodule {prefix[:-1]!r}."))
+        if not self._config_file.is_file():
+            print("from_pretrained also needs a config.json: --config checks and copies one.")
+        elif model is None:
+            print(f"The weights were not checked against {self._config_file}.")
+
+    def _matching_model(
+        self, weights: Mapping[str, Weight], prefixes: list[str]
+    ) -> tuple[Any, str] | None:
+        """Finds the config's model that has just these weights under one of the prefixes.
+
+        It raises if none has, since from_pretrained would make up the weights that it misses.
+        """
+        misfits = []
+        for model in () if self._config is None else _empty_models(self._config):
+            shapes = {name: each.shape for name, each in model.state_dict().items()}
+            optional = getattr(model, "all_tied_weights_keys", {})
+            for prefix in prefixes:
+                found = {n: getattr(w, "shape", ()) for n, w in _under(prefix, weights).items()}
+                wrong = [f"has no {n!r}" for n in shapes if n not in found and n not in optional]
+                wrong += [
+                    f"has {name!r} in shape {list(shape)}, and not {list(shapes[name])}"
+                    if name in shapes
+                    else f"also has {name!r}"
+                    for name, shape in found.items()
+                    if shapes.get(name) != shape
+                ]
+                if not wrong:
+                    return model, prefix
+                misfits.append((len(wrong), type(model).__name__, wrong[0]))
+        if not misfits:
+            return None
+        _, name, cause = min(misfits, key=lambda each: each[0])
+        raise ValueError(
+            f"The weights do not fit the {name} of {self._config_file}: the checkpoint {cause}. "
+            f"Pass the config that it was trained with. {_pick_one(weights)}"
+        )
+
+    def _config_files(self, model: Any, weights: Mapping[str, Weight]) -> dict[str, bytes]:
+        files = {MODEL_CONFIG: self._config_file.read()}
+        if model is not None:
+            floats = (each.dtype for each in weights.values() if each.dtype.is_floating_point)
+            files = model_files.config_files(model, next(floats, torch.float32))
+        if (generation := self._config_file.parent / _GENERATION_CONFIG).is_file():
+            files[_GENERATION_CONFIG] = generation.read()
+        elif (self._output / _GENERATION_CONFIG).is_file():  # the user's is better than a default
+            files.pop(_GENERATION_CONFIG, None)
+        return files
+
+    def _write(self, weights: Mapping[str, Weight], small_files: Mapping[str, bytes]) -> None:
+        total = sum(map(model_folder.size_of, weights.values()))
+        with tqdm(desc="writing", total=total, unit="B", unit_scale=True, disable=None) as bar:
+            if not self._is_one_file:
+                model_folder.write(self._output, weights, small_files, self._most_bytes, bar.update)
+                return
+            with folders.replacing_with_file(self._output) as file:
+                safetensors.write(model_folder.entries(weights, bar.update), file, checksums=False)
+
+
+def _weights_in(content: Any) -> dict[str, Any]:
+    top = content if isinstance(content, Mapping) else {}
+    is_bare = bool(top) and all(isinstance(values, Tensor | OnDisk) for values in top.values())
+    weights = top if is_bare else next((top[key] for key in WEIGHT_KEYS if key in top), None)
+    if not isinstance(weights, Mapping) or not weights:
+        raise CheckpointError(f"it has no weights under any of {list(WEIGHT_KEYS)}")
+    return {without_wrappers(str(name)): values for name, values in weights.items()}
+
+
+def _common_prefixes(weights: Mapping[str, Any]) -> list[str]:
+    """Returns the prefixes that all the names have, from the empty one to the longest."""
+    modules = next(iter(weights)).split(".")[:-1][: limits.MOST_DEPTH]
+    prefixes = itertools.accumulate((f"{name}." for name in modules), initial="")
+    return [each for each in prefixes if all(name.startswith(each) for name in weights)]
+
+
+def _under(prefix: str, weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {n.removeprefix(prefix): each for n, each in weights.items() if n.startswith(prefix)}
+
+
+def _pick_one(weights: Mapping[str, Any]) -> str:
+    names = dict.fromkeys(name.partition(".")[0] for name in weights if "." in name)
+    return f"--submodule takes {', '.join([*map(repr, names), 'or . for all, unchecked'])}."
+
+
+def _transformers_config(file: Location) -> Any:
+    """Returns None unless transformers is installed and knows the model. It runs no custom code."""
+    if not file.is_file() or not importlib.util.find_spec("transformers"):
+        return None
+    try:
+        settings = dict(json.loads(file.read()))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{file} is no config in JSON ({error}).") from None
+    if "auto_map" in settings or not isinstance(kind := settings.get("model_type"), str):
+        return None
+    from transformers import CONFIG_MAPPING
+
+    try:
+        return CONFIG_MAPPING[kind].from_dict(settings) if kind in CONFIG_MAPPING else None
+    except Exception as error:
+        raise ValueError(f"transformers cannot read {file} ({error}).") from None
+
+
+def _empty_models(config: Any) -> Iterator[Any]:
+    """Yields on the meta device each model that takes this config, first those that it names."""
+    name = type(config).__module__.replace(".configuration_", ".modeling_")
+    members = vars(importlib.import_module(name)).values() if importlib.util.find_spec(name) else ()
+    classes = [each for each in members if getattr(each, "config_class", None) is type(config)]
+    for cls in sorted(classes, key=lambda each: each.__name__ not in (config.architectures or ())):
+        try:
+            with torch.device("meta"):
+                model = cls(copy.deepcopy(config))
+        except Exception:  # a head may need settings or packages that this model has no use for
+            continue
+        if next(model.parameters(), None) is not None:
+            yield model

@@ -1,0 +1,308 @@
+"""What we export is what transformers and PEFT would save, and `from_pretrained` reads it."""
+
+import copy
+import json
+import os
+import pickle
+import shutil
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+
+import shardq8
+from shardq8.cli import main
+from tests import ranks
+from tests.checkpoint.test_safetensors import export, exported
+from tests.integrations.transformers import common as hf
+from tests.models import assert_identical
+from tests.optim.placement.common import logged
+
+_SIZES = {"vocab_size": 67, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_LLAMA = {**_SIZES, "intermediate_size": 24, "num_key_value_heads": 2}
+_T5 = {"vocab_size": 67, "d_model": 16, "d_ff": 24, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+MODELS = {
+    "GPT2LMHeadModel": {**_SIZES, "bos_token_id": 0, "eos_token_id": 0},
+    "T5ForConditionalGeneration": {**_T5, "decoder_start_token_id": 0},
+    "LlamaForCausalLM": _LLAMA,
+    "MixtralForCausalLM": {**_LLAMA, "num_local_experts": 3},
+}
+TOKENS = torch.arange(1, 13).view(2, 6)
+
+
+def _build(name="LlamaForCausalLM", seed=0, **changes):
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(seed)
+    cls = getattr(transformers, name)
+    model = cls(cls.config_class(**MODELS[name] | changes)).eval()
+    model.generation_config.max_new_tokens = 5
+    return model
+
+
+def _sharded(module, stage=3):
+    trained = [param for param in module.to(ranks.device()).parameters() if param.requires_grad]
+    return shardq8.shard(module, torch.optim.AdamW(trained), stage)
+
+
+def _content(folder):
+    return {
+        str(path.relative_to(folder)): (
+            load_file(path) if path.suffix == ".safetensors" else path.read_text()
+        )
+        for path in folder.rglob("*.*")
+    }
+
+
+def _on_rank_0(action, *arguments):
+    if dist.get_rank() == 0:
+        action(*arguments)
+    dist.barrier()
+
+
+def _saves_as_transformers_does(root, names):
+    for name in names:
+        plain, theirs, ours = _build(name), root / f"{name}-theirs", root / name
+        _on_rank_0(plain.save_pretrained, theirs)
+        for stage in (2, 3):
+            wrapper = nn.ModuleDict({"net": (net := _build(name))})
+            model, _ = _sharded(wrapper, stage)
+            export(ours / str(stage), model)
+            assert_identical(_content(ours / str(stage)), _content(theirs))
+        net.save_pretrained(ours / "method", is_main_process=dist.get_rank() == 0)
+        assert_identical(_content(ours / "method"), _content(theirs))
+        net.save_pretrained(ours / "several", max_shard_size="3KB")
+        assert len(os.listdir(ours / "several")) > 6
+        assert_identical(exported(ours / "several"), exported(theirs))
+        loaded = type(plain).from_pretrained(ours / "several")
+        assert loaded(TOKENS, labels=TOKENS).logits.equal(plain(TOKENS, labels=TOKENS).logits)
+        assert loaded.generation_config.max_new_tokens == 5
+
+
+def test_the_files_are_those_of_save_pretrained(tmp_path):
+    hf.run(_saves_as_transformers_does, 3, tmp_path, list(MODELS))
+    assert any(".experts.2.w1" in name for name in exported(tmp_path / "MixtralForCausalLM/3"))
+    assert "lm_head.weight" not in exported(tmp_path / "GPT2LMHeadModel/3")
+
+
+def _with_adapters(kind):
+    import peft
+
+    model, lora = _build(), {"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    if kind == "prompt":
+        return peft.get_peft_model(
+            model, peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=3)
+        )
+    if kind == "added":
+        model.add_adapter(peft.LoraConfig(**lora))
+        return model
+    model = peft.get_peft_model(model, peft.LoraConfig(**lora, modules_to_save=["lm_head"]))
+    model.add_adapter("second", peft.LoraConfig(**lora))
+    return model
+
+
+def _saves_as_peft_does(root, kinds):
+    for kind in kinds:
+        theirs, ours = root / kind / "theirs", root / kind / "ours"
+        for folder in (theirs, ours) if dist.get_rank() == 0 else ():
+            folder.mkdir(parents=True)
+            (folder / "README.md").write_text("---\nlicense: mit\n---\nMy own words.\n")
+        _on_rank_0(_with_adapters(kind).save_pretrained, theirs)
+        model, _ = _sharded(net := _with_adapters(kind))
+        net.save_pretrained(ours)
+        assert_identical(_content(ours), _content(theirs))
+        assert "My own words." in (ours / "README.md").read_text()
+        export(root / kind / "saved", model)
+        weights = (
+            load_file(each / "adapter_model.safetensors") for each in (root / kind).iterdir()
+        )
+        assert_identical(next(weights), next(weights))
+        assert_identical(next(weights), load_file(theirs / "adapter_model.safetensors"))
+
+
+def test_an_adapter_is_saved_as_peft_saves_it(tmp_path):
+    hf.run(_saves_as_peft_does, 2, tmp_path, ["lora", "prompt", "added"])
+
+
+def _on_gpus(root):
+    _saves_as_transformers_does(root, ["MixtralForCausalLM"])
+    _saves_as_peft_does(root, ["lora"])
+
+
+@pytest.mark.nccl
+def test_both_are_saved_from_gpus(tmp_path):
+    hf.run(_on_gpus, 2, tmp_path, transport="nccl")
+
+
+def _other_calls(root):
+    plain, is_first = _build(), dist.get_rank() == 0
+    _on_rank_0(plain.save_pretrained, root / "theirs")
+    expected = _content(root / "theirs")
+    net = _build()
+    net.model.layers[0] = torch.compile(net.model.layers[0], backend="eager")
+    model, optimizer = _sharded(net)
+    if is_first:
+        with pytest.raises(shardq8.LoneCallError, match="save_pretrained must be called on every"):
+            net.save_pretrained(root / "alone")
+    dist.barrier()
+    net.save_pretrained(root / "nobody", False)
+    assert os.listdir(root) == ["theirs"]
+    net.save_pretrained(root / "compiled")
+    assert_identical(_content(root / "compiled"), expected)
+
+    model, optimizer = _sharded(net := _build())
+    average = copy.deepcopy(net)
+    tokens = TOKENS + dist.get_rank()
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    average.save_pretrained(root / "copy")
+    assert_identical(_content(root / "copy"), expected)
+    head = {"lm_head.weight": average.state_dict()["lm_head.weight"]}
+    net.save_pretrained(root / "head", state_dict=head)
+    assert_identical(exported(root / "head"), {"lm_head.weight": plain.lm_head.weight.detach()})
+    _on_rank_0(lambda: net.save_pretrained(root / "whole", state_dict=plain.state_dict()))
+    assert_identical(_content(root / "whole"), expected)
+    with logged() as lines:
+        average.save_pretrained(root / "variant", variant="fp32")
+    assert len(lines) == is_first
+    assert_identical(load_file(root / "variant/model.fp32.safetensors"), exported(root / "theirs"))
+    with shardq8.gathered(net):
+        unpickled = pickle.loads(pickle.dumps(net))
+    assert unpickled.save_pretrained.__func__ is type(net).save_pretrained
+
+    outer = nn.ModuleDict({"net": _build(), "head": nn.Linear(2, 2)})
+    model, _ = _sharded(outer)
+    with logged() as lines:
+        export(root / "outer", model)
+    assert len(lines) == is_first
+    assert {"net.lm_head.weight", "head.bias"} < exported(root / "outer").keys()
+    export(root / "inner", outer.net)
+    assert_identical(_content(root / "inner"), expected)
+
+
+def test_save_pretrained_follows_copies_and_options(tmp_path):
+    hf.run(_other_calls, 2, tmp_path)
+
+
+def _states_during(folder, save, copies):
+    """Copies the folder whenever a file operation has changed it, as a kill would leave it."""
+    seen = {}
+
+    def watch(frame, event, function):
+        if event == "c_return" and function.__name__ in {"replace", "unlink", "remove", "fsync"}:
+            state = frozenset((each.name, each.stat().st_ino) for each in os.scandir(folder))
+            if state not in seen:
+                seen[state] = shutil.copytree(folder, copies / str(len(seen)))
+
+    sys.setprofile(watch)
+    try:
+        save()
+    finally:
+        sys.setprofile(None)
+    return list(seen.values())
+
+
+def _killed_anywhere(root, old_size, new_size, changes):
+    old, new, folder = _build(num_hidden_layers=1), _build(seed=1, **changes), root / "model"
+    old.save_pretrained(folder, max_shard_size=old_size)
+    (folder / "tokenizer.json").write_text("mine")
+
+    def version_in(state):
+        loaded = type(old).from_pretrained(state)
+        model = new if loaded.lm_head.weight.equal(new.lm_head.weight) else old
+        assert loaded.config.rms_norm_eps == model.config.rms_norm_eps
+        assert_identical(dict(loaded.state_dict()), dict(model.state_dict()))
+        return "new" if model is new else "old"
+
+    versions = []
+    for state in _states_during(folder, lambda: export(folder, new, new_size), root / "states"):
+        versions.append(version_in(state))
+        with (
+            mock.patch("os.fsync", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            export(state, old)  # this one has cleared up, and is killed too
+        assert version_in(state) == versions[-1]
+        export(state, old)
+        assert version_in(state) == "old"
+        assert sorted(os.listdir(state)) == [
+            *("config.json", "generation_config.json", "model.safetensors", "tokenizer.json")
+        ]
+    assert versions == sorted(versions, reverse=True)
+    assert set(versions) == {"old", "new"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "eps"),
+    [("9KB", "9KB", 1e-6), ("9KB", "9KB", 0.1), ("1GB", "9KB", 1e-6), ("9KB", "1GB", 0.1)],
+)
+def test_from_pretrained_finds_one_whole_model_wherever_a_kill_lands(old, new, eps, tmp_path):
+    changes = {"num_hidden_layers": 1, "rms_norm_eps": eps}
+    hf.call(_killed_anywhere, tmp_path, old, new, changes)
+
+
+def _keeps_what_is_not_the_models(root):
+    (root / "config.json").write_text('{"learning_rate": 0.1}')
+    with logged() as lines:
+        export(root, _build())
+    (kept,) = root.glob("config.json.previous-*")
+    assert (kept.read_text(), kept.name in lines[0]) == ('{"learning_rate": 0.1}', True)
+
+    export(folder := root / "adapter", model := _with_adapters("added"))
+    before = _content(folder)
+    model.peft_config["default"].lora_alpha = 64
+    nn.init.ones_(model.model.layers[0].self_attn.q_proj.lora_A["default"].weight)
+    states = _states_during(folder, lambda: export(folder, model), root / "states")
+    for state in filter(lambda each: (each / "adapter_config.json").exists(), states):
+        is_new = json.loads((state / "adapter_config.json").read_text())["lora_alpha"] == 64
+        name = "adapter_model.safetensors"
+        assert_identical(load_file(state / name), (_content(folder) if is_new else before)[name])
+
+
+def test_a_users_config_is_kept_and_an_adapter_never_gets_anothers_scale(tmp_path):
+    hf.call(_keeps_what_is_not_the_models, tmp_path)
+
+
+def _checkpoints(root):
+    for name in ("GPT2LMHeadModel", "MixtralForCausalLM"):
+        _on_rank_0(_build(name).save_pretrained, root / name)
+        model, optimizer = _sharded(nn.ModuleDict({"net": _build(name)}))
+        for layout in ("single", "sharded"):
+            shardq8.save(root / f"{name}.{layout}", model, optimizer, layout)
+    shardq8.save(root / "two", nn.ModuleDict({"net": _build(), "reference": _build(seed=1)}))
+
+
+def _converts(root):
+    def convert(source, out, *options):
+        with mock.patch("sys.stderr") as errors:
+            status = main(["convert", str(root / source), str(out), "--to=safetensors", *options])
+        return "".join(call.args[0] for call in errors.write.call_args_list) if status else None
+
+    for name in ("GPT2LMHeadModel", "MixtralForCausalLM"):
+        for layout in ("single", "sharded"):
+            out = root / f"out-{name}-{layout}"
+            assert convert(f"{name}.{layout}", out, "--config", str(root / name)) is None
+            assert_identical(_content(out), _content(root / name))
+
+    _build().config.save_pretrained(out := root / "beside")  # it names no class
+    config = (out / "config.json").read_text()
+    assert "--submodule takes 'net', 'reference'" in convert("two", out)
+    assert "do not fit" in convert("GPT2LMHeadModel.single", out)
+    assert os.listdir(out) == ["config.json"]
+    assert convert("two", out / "model.safetensors", "--submodule", "reference") is None
+    loaded, expected = (type(m := _build(seed=1)).from_pretrained(out), m)
+    assert_identical(dict(loaded.state_dict()), dict(expected.state_dict()))
+    assert (out / "config.json").read_text() == config
+    _build(vocab_size=70).config.save_pretrained(root / "wider")
+    options = "--submodule=net", f"--config={root / 'wider/config.json'}"
+    assert "in shape [67, 16], and not [70, 16]" in convert("two", root / "unused", *options)
+
+
+def test_convert_writes_what_save_pretrained_would_or_refuses(tmp_path):
+    hf.run(_checkpoints, 2, tmp_path)
+    hf.call(_converts, tmp_path)
