@@ -46,7 +46,7 @@ _STAGES = {
         "does not use DDP and has no {!r}. Use stage=1.",
     ),
     3: _Stage(
-        {"blocks"},
+        set(),
         _FROM_DDP,
         "uses FSDP2 and has no {!r}. Leave it out, or use a lower stage.",
         shards_weights=True,
@@ -74,8 +74,11 @@ class Config:
     )
     blocks: Selectors | None = option(
         None,
-        "At stage 3, module types and name patterns that are gathered one at a time. By default, "
-        "the model's repeated layers.",
+        "Module types and name patterns that stage 3 gathers, and `activation_checkpointing` "
+        "recomputes, one at a time. By default, the model's repeated layers.",
+    )
+    activation_checkpointing: bool = option(
+        False, "Keeps only each block's inputs, and runs the block again in backward."
     )
 
     optimizer_options: Mapping[str, Any] = field(default_factory=dict)
@@ -132,6 +135,11 @@ class Config:
 
     def _check_values(self) -> None:
         options.check_options(options.DEFAULTS | {"codec": "fp32", **self.optimizer_options})
+        if isinstance(self.activation_checkpointing, type | list | tuple | set):  # as FSDP's is
+            raise ValueError(
+                "activation_checkpointing must be True or False. Pass True, and choose the layers "
+                "with blocks=[...]."
+            )
         options.check_flags(Config, vars(self))
         if type(self.stage) is not int or self.stage not in _STAGES:
             raise ValueError(f"stage must be 1, 2 or 3, not {self.stage!r}.")
@@ -154,6 +162,11 @@ class Config:
                 raise ValueError(
                     f"{given} needs stage={needed[0]}, and this is stage {self.stage}."
                 )
+        if self.blocks is not None and not (stage.shards_weights or self.activation_checkpointing):
+            raise ValueError(
+                f"blocks needs stage=3 or activation_checkpointing=True, and this is stage "
+                f"{self.stage} without it."
+            )
         if self.clip_value is not None and not self.step_in_backward:
             raise ValueError(
                 "clip_value is for step_in_backward=True. Without that, call "

@@ -28,6 +28,7 @@ _torch.require(
     *("DisableTorchFunctionSubclass", "_storage_address", "_has_storage"),
     *("_are_functorch_transforms_active", "_will_engine_execute_node"),
     *("_InferenceMode", "_set_grad_enabled", "_accelerator_getStream"),
+    "_set_throw_on_mutable_data_ptr",
     feature="stage 3",
 )
 _torch.require(DTensor, "_local_tensor", "_spec", feature="stage 3")
@@ -36,6 +37,7 @@ storage_address, has_storage = torch._C._storage_address, torch._C._has_storage 
 GRAD: Any = Tensor.grad
 in_func_transform = torch._C._are_functorch_transforms_active
 current_stream = torch._C._accelerator_getStream
+forbid_raw_memory = torch._C._set_throw_on_mutable_data_ptr
 version: Callable[[Tensor], int] = attrgetter("_version")
 parameters_in: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 children_in: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
@@ -105,6 +107,15 @@ def stored_grad(tensor: Tensor) -> Any:
 def store_grad(tensor: Tensor, grad: Tensor | None) -> None:
     with without_overrides():
         GRAD.__set__(tensor, grad)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """Whether it ran Optimizer's constructor, which some wrappers of optimizers leave out."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def gradient_hooks(param: Tensor) -> tuple[Any, Any]:

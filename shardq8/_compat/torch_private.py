@@ -239,6 +239,11 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+@needed_for("activation_checkpointing")
+def buffers_in(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def names_ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 

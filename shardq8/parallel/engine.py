@@ -12,7 +12,7 @@ release      takes our hooks off the model
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -35,6 +35,7 @@ from shardq8.optim.shard_set import ShardSet, shard_set_of
 from shardq8.optim.state import casts
 from shardq8.optim.wrapping import with_inner
 from shardq8.parallel import agreement, unconverted
+from shardq8.parallel.activation_checkpointing import CheckpointedForward, named_blocks
 from shardq8.parallel.wrappers import unwrapped
 
 _engines: "weakref.WeakKeyDictionary[ModelEngine, None]" = weakref.WeakKeyDictionary()
@@ -46,8 +47,8 @@ class ModelEngine(Engine, ABC):
     stage: int
     shards_weights = False
     """Such an engine stays with its model for good, since the sharding cannot be undone."""
-    sharded = "state"
-    """What the engine would shard for an optimizer, in the words of a warning."""
+    sharded = "shardq8 does not shard its state"
+    """What the engine leaves undone for an unconverted optimizer, in the words of a warning."""
 
     @classmethod
     def device_for(cls, module: nn.Module, config: Config, group: Group) -> torch.device | None:
@@ -74,11 +75,18 @@ class ModelEngine(Engine, ABC):
         self.shard_sets: weakref.WeakKeyDictionary[ShardSet, None] = weakref.WeakKeyDictionary()
         self._names = self.synchronised()
         self._wrapper: weakref.ref[nn.Module] | None = None
+        self._checkpointed: list[CheckpointedForward] = []
 
     def wrap(self) -> nn.Module:
+        self._checkpoint_blocks(named_blocks(self.module, self.config))
         wrapper = self._new_wrapper()
         self._wrapper, _kept_by_wrapper[wrapper], _engines[self] = weakref.ref(wrapper), self, None
         return wrapper
+
+    def _checkpoint_blocks(self, blocks: Mapping[str, nn.Module]) -> None:
+        for each in self._checkpointed:
+            each.remove()
+        self._checkpointed = [CheckpointedForward(*named, self) for named in blocks.items()]
 
     @abstractmethod
     def _new_wrapper(self) -> nn.Module: ...
@@ -110,7 +118,7 @@ class ModelEngine(Engine, ABC):
     def _convert(self, optimizers: Sequence[Optimizer]) -> dict[Optimizer, str | None]:
         """Returns the reason for which each optimizer stays as it is, or None."""
         module, options = torch_private.uncompiled(self.module), self.config.optimizer_options
-        fp32_params = select_all(module, self.config.fp32_state)
+        fp32_params = self._fp32_parameters()
         kinds = (nn.Embedding, nn.EmbeddingBag) if self.config.guards_embeddings else ()
         embeddings = {param for kind in kinds for param in select(module, kind)}
         for each in optimizers:
@@ -118,7 +126,8 @@ class ModelEngine(Engine, ABC):
             self.prepare(each)
         members = self.synchronised() if self.group.size > 1 else None
         reasons = {each: unconverted.reason(each, module, members) for each in optimizers}
-        self.check_unconverted(reasons)
+        for each in filter(reasons.get, optimizers):
+            self.check_unconverted(each)
         convertible = [each for each, why in reasons.items() if why is None]
         for each in convertible:
             self.require_members(unconverted.params_of(each))
@@ -131,20 +140,33 @@ class ModelEngine(Engine, ABC):
             self.check_converted(each)
         return reasons
 
+    def _fp32_parameters(self) -> set[Tensor]:
+        return select_all(torch_private.uncompiled(self.module), self.config.fp32_state)
+
     def prepare(self, optimizer: Optimizer) -> None:
         """Readies an optimizer for its conversion."""
 
-    @classmethod
-    def check_unconverted(cls, reasons: dict[Optimizer, str | None]) -> None:
-        """Raises if this stage cannot run one of the optimizers that stay as they are."""
+    def check_unconverted(self, optimizer: Optimizer) -> None:
+        """Raises if this stage cannot run an optimizer that stays as it is."""
 
     def check_converted(self, optimizer: Optimizer) -> None:
         """Refuses, or warns of, what this stage cannot do for a converted optimizer."""
 
     def adopt(self, shard_set: ShardSet) -> None:
         """Leaves a converted optimizer with this rank's shards of its state."""
-        self.shard_sets[shard_set] = None
+        earlier = shard_set.engine
+        self.register(shard_set, earlier)
         shard_set.use(self)
+        shard_set.plan()
+        if earlier.ranks == 1:
+            self.cut_whole_state(shard_set)
+
+    def register(self, shard_set: ShardSet, earlier: Engine) -> None:
+        """Notes an optimizer that steps this model, and that had the `earlier` engine until now."""
+        self.shard_sets[shard_set] = None
+
+    def cut_whole_state(self, shard_set: ShardSet) -> None:
+        """Drops what the other ranks own of any state that the optimizer came with."""
 
     def leave_whole(self, optimizer: Optimizer) -> None:
         """Takes on an optimizer that stays as it is, and so needs whole gradients."""
@@ -205,6 +227,14 @@ class ModelEngine(Engine, ABC):
         """Whether one of these modules or parameters is in the model."""
         return not members.isdisjoint((*self.module.modules(), *self.module.parameters()))
 
+    def recomputing(self, block: nn.Module) -> AbstractContextManager[None]:
+        """Surrounds the second run of a block under `activation_checkpointing`."""
+        return nullcontext()
+
+    def parameter_for(self, weight: Tensor) -> Tensor:
+        """Returns the parameter for which a running module holds this tensor."""
+        return weight
+
     def accumulating(self) -> AbstractContextManager[None]:
         """Surrounds passes that no step follows. They hold no more gradients than others do."""
         return nullcontext()
@@ -218,6 +248,7 @@ class ModelEngine(Engine, ABC):
         if self.wrapper is not None:
             del _kept_by_wrapper[self.wrapper]
         self._wrapper = None
+        self._checkpoint_blocks({})
 
 
 def _live_engines() -> list[ModelEngine]:

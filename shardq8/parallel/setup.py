@@ -14,7 +14,7 @@ from shardq8.comm import connections, hybrid, side_group
 from shardq8.comm.group import Group, device_of, require_initialized_if_launched
 from shardq8.config import Config, shows_options
 from shardq8.optim.placement import dtensor
-from shardq8.parallel import agreement
+from shardq8.parallel import activation_checkpointing, agreement
 from shardq8.parallel.engine import ModelEngine, engine_of
 from shardq8.parallel.wrappers import LocalModel
 
@@ -74,6 +74,7 @@ def wrap(
     with group.together():
         _check_module(module)
         engine_class.check(module, config, group, optimizers)
+        activation_checkpointing.named_blocks(module, config)
     agreement.require_same(agreement.model_facts(module, config), group)
     groups = hybrid.split(group, config.shard_size)
     connections.open_for(module, groups, config.compress)

@@ -1,4 +1,4 @@
-"""Optimizers that we cannot quantize. They run as under DDP, with their state on every rank."""
+"""Optimizers that we cannot quantize. They run their own code, and get DDP's result."""
 
 import warnings
 from collections.abc import Container
@@ -55,8 +55,8 @@ def warn(optimizer: Optimizer, why: str, sharded: str) -> None:
     count = sum(param.numel() for param in params_of(optimizer) if param.requires_grad)
     lines = [
         f"shardq8 leaves the optimizer {type(optimizer).__name__} as it is. {why}",
-        f"It runs as under DDP, and shardq8 does not shard its {sharded}: each fp32 value that it "
-        f"keeps per weight takes {format_bytes(4 * count)} for its {count:,} weights.",
+        f"It runs as under DDP, and {sharded}: each fp32 value that it keeps per weight takes "
+        f"{format_bytes(4 * count)} for its {count:,} weights.",
     ]
     nearest = next(filter(None, map(counterparts.nearest, with_inner(optimizer))), None)
     if nearest and nearest is not type(optimizer):

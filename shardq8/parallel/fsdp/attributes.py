@@ -52,6 +52,8 @@ def _set_data(sharded: Sharded, value: Any) -> Any:
                 fsdp_private.replace_rows(sharded, rows.clone() if is_view else rows)
             else:
                 owner.move_to(rows, copy=is_view)
+                if is_view:
+                    owner.note_copy_of(rows)
     return None
 
 
@@ -93,7 +95,7 @@ def _refuse_memory(sharded: Sharded, *_: Any, **__: Any) -> Any:
         return NotImplemented
     raise RuntimeError(
         "At stage 3 a weight has its whole memory only in the forward pass of its own block, and "
-        f"this code needs that memory. {USE_GATHERED}"
+        f"this code needs that memory. {USE_GATHERED} If it is an optimizer's code, use stage=2."
     )
 
 

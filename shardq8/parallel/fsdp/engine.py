@@ -26,20 +26,21 @@ from shardq8.comm.group import Group
 from shardq8.comm.hybrid import Groups
 from shardq8.config import Config
 from shardq8.optim.convert import check_codec, select_all
+from shardq8.optim.engine import Engine
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.placement import dtensor
 from shardq8.optim.shard_set import ShardSet, shard_set_of
-from shardq8.optim.state import live_state, param_state, schema
 from shardq8.optim.update.updater import Updater
+from shardq8.optim.wrapping import with_inner
 from shardq8.parallel import meta_init, unconverted
+from shardq8.parallel.blocks import checked_blocks
 from shardq8.parallel.engine import ModelEngine, engine_of, engines_with, require_optimizer
-from shardq8.parallel.fsdp import sharding
+from shardq8.parallel.fsdp import optimizers, sharding
 from shardq8.parallel.fsdp.backward import Backward, MaxNorm
-from shardq8.parallel.fsdp.blocks import checked_blocks
 from shardq8.parallel.fsdp.calls import Call
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.rows import RowSplit
-from shardq8.parallel.fsdp.tensors import Replaced, Sharded, owner_of, successor
+from shardq8.parallel.fsdp.tensors import Sharded, owner_of
 from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.wrappers import WithoutDdp
 from shardq8.parallel.zero1.engine import SHARDED_WITHOUT_AN_ENGINE, Zero1Engine
@@ -50,6 +51,7 @@ class FsdpEngine(ModelEngine):
 
     stage = 3
     shards_weights = True
+    sharded = "shardq8 shards only the state that has a weight's shape, and quantizes none"
 
     # 1. Set-up: the model is sharded, and its modules get hooks.
 
@@ -59,25 +61,26 @@ class FsdpEngine(ModelEngine):
 
     @classmethod
     def check(
-        cls, module: nn.Module, config: Config, group: Group, optimizers: Sequence[Optimizer]
+        cls, module: nn.Module, config: Config, group: Group, given: Sequence[Optimizer]
     ) -> None:
         """The optimizers are checked this early since the model cannot be made whole again."""
         cls.device_for(module, config, group)
-        if isinstance(earlier := engine_of(module), FsdpEngine) and earlier.module is module:
+        if isinstance(engine_of(module), FsdpEngine):
             return
         if any(map(dtensor.is_stage_3, module.parameters())) and any(
             each.group.size > 1 for each in engines_with(module.modules())
         ):
             raise ValueError(SHARDED_WITHOUT_AN_ENGINE)
-        select_all(module, config.fp32_state if optimizers else ())
-        for each in optimizers:
+        select_all(module, config.fp32_state if given else ())
+        members = dict.fromkeys(module.parameters())
+        for each in given:
             require_optimizer(each)
             if isinstance(each, Optimizer8bit):
                 shard_set_of(each).require_whole("A change to stage 3")
-        members = dict.fromkeys(module.parameters())
-        cls.check_unconverted({o: unconverted.reason(o, module, members) for o in optimizers})
-        for each in optimizers:
-            check_codec(each, config.optimizer_options)
+            if unconverted.reason(each, module, members) is None:
+                check_codec(each, config.optimizer_options)
+            elif group.size > 1:
+                optimizers.require_runnable(each, module)
         if config.shard_size == 1 and group.size > 1:
             raise ValueError("With shard_size=1 stage 3 would shard nothing. Use stage=1.")
         checked_blocks(module, config.blocks)
@@ -92,7 +95,7 @@ class FsdpEngine(ModelEngine):
             return engine
         if (earlier := engine_of(module)) is None:
             return cls(module, config, groups)
-        earlier.config = config
+        earlier.module, earlier.config = module, config  # it may have been compiled anew
         return earlier
 
     def __init__(self, module: nn.Module, config: Config, groups: Groups) -> None:
@@ -105,8 +108,8 @@ class FsdpEngine(ModelEngine):
         self._sharding = sharding.Sharding(module, self._gatherer, self.backward)
         self._handles: dict[nn.Module, list[Any]] = {}
         self._open_blocks: list[tuple[nn.Module, Call | None]] = []
-        self._opener: nn.Module | None = None
-        """The outermost running module that is in no block. The root unit is gathered for it."""
+        self._opener: int | None = None
+        """The id of the outermost running module in no block, for which the root is gathered."""
         self._opener_depth = self._root_keepers = 0
         self._loans = 0
         """How many blocks of `gathered` are open."""
@@ -161,39 +164,29 @@ class FsdpEngine(ModelEngine):
     # 2. The optimizers take the sharded parameters.
 
     def prepare(self, optimizer: Optimizer) -> None:
-        """Gives the optimizer the sharded parameters in place of those from before sharding."""
-        moved: dict[Tensor, Tensor] = {}
-        for group in optimizer.param_groups:
-            for index, param in enumerate(group["params"]):
-                if isinstance(param, Replaced):
-                    moved[param] = group["params"][index] = successor(param)
-        states = {moved[p]: optimizer.state.pop(p) for p in moved if p in optimizer.state}
-        if not isinstance(optimizer, Optimizer8bit):
-            optimizer.state.update(states)  # the conversion cuts it
-            return
-        shard_set = shard_set_of(optimizer)
-        shard_set.fp32_params = {moved.get(param, param) for param in shard_set.fp32_params}
-        for shard in shard_set.plan().shards if states else ():
-            held, param = states.get(shard.param, {}), shard.param
-            if codec := held and param_state.codec_of(shard.rule, held):
-                entry = param_state.stored_in(held) | {"codec": codec.name, "shape": param.shape}
-                saved = schema.read_entry(entry, shard.rule, param.shape, param.numel(), param)
-                others = param_state.others_in(shard.rule, held)
-                optimizer.state[param] = live_state.restored(shard, saved, others)
+        for each in reversed(with_inner(optimizer)):  # a wrapper may share its inner one's groups
+            optimizers.use_sharded_parameters(each)
 
-    @classmethod
-    def check_unconverted(cls, reasons: dict[Optimizer, str | None]) -> None:
-        for optimizer, why in reasons.items():
-            if why is not None:
-                raise ValueError(
-                    f"Stage 3 cannot run this {type(optimizer).__name__}, which would need "
-                    f"whole weights. {why} Use stage=2, where it runs as under DDP."
-                )
-
-    def adopt(self, shard_set: ShardSet) -> None:
-        super().adopt(shard_set)
+    def register(self, shard_set: ShardSet, earlier: Engine) -> None:
+        super().register(shard_set, earlier)
         if shard_set.needs_matrices:  # Muon's matrices go by all-to-all
             connections.open_pairs(self.shard_group)
+
+    def check_unconverted(self, optimizer: Optimizer) -> None:
+        optimizers.require_runnable(optimizer, self.module)
+
+    def leave_whole(self, optimizer: Optimizer) -> None:
+        """Hooks the step of an optimizer that runs its own code on the sharded tensors."""
+        for each in with_inner(optimizer):
+            if isinstance(each, Optimizer8bit):  # inside a wrapper, such as Lookahead
+                if all(map(self.synchronised().__contains__, unconverted.params_of(each))):
+                    self.adopt(shard_set_of(each))
+            elif each not in self.unconverted and fsdp_private.takes_hooks(each):
+                optimizers.shard_state(each)
+                each.register_step_pre_hook(self._before_unconverted_step)
+                each.register_step_post_hook(self._after_unconverted_step)
+                super().leave_whole(each)
+        super().leave_whole(optimizer)
 
     def has_any(self, members: set[Any]) -> bool:
         params = (each for each in members if isinstance(each, Tensor))
@@ -212,7 +205,7 @@ class FsdpEngine(ModelEngine):
 
     def synchronised(self) -> dict[Tensor, str]:
         named = super().synchronised().items()
-        return {owner.param if (owner := owner_of(p)) else p: name for p, name in named}
+        return {self.parameter_for(param): name for param, name in named}
 
     def has_replaced(self, param: Tensor) -> bool:
         return (owner := owner_of(param)) is not None and owner.split is self.split
@@ -252,13 +245,14 @@ class FsdpEngine(ModelEngine):
             if not was_open:
                 self._close_root()
 
-    # torch.compile traces these two, and finds nothing to do inside a running model.
+    # torch.compile traces these two, and finds nothing to do inside a running model. It would fail
+    # if it came to a module that it is tracing by a second way, so they compare ids.
     def _enter(self, module: nn.Module, _: Any) -> None:
-        if self._opener is None or self._opener is module:
+        if self._opener is None or self._opener == id(module):
             self._enter_opener(module)
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
-        if self._opener is module:
+        if self._opener == id(module):
             self._leave_opener()
 
     @torch_private.eager
@@ -267,7 +261,7 @@ class FsdpEngine(ModelEngine):
             self._begin_if_outermost()
             if (root := self.backward.root) is not None and _can_gather(root):
                 Call(root, self._gatherer, self.backward)
-            self._opener = module
+            self._opener = id(module)
         self._opener_depth += 1
 
     def _begin_if_outermost(self) -> None:
@@ -278,6 +272,10 @@ class FsdpEngine(ModelEngine):
 
     @torch_private.eager
     def _enter_block(self, module: nn.Module, _: Any) -> None:
+        if (call := self._open_block(module)) is not None:
+            call.save_weights_by_name()
+
+    def _open_block(self, module: nn.Module) -> Call | None:
         self._begin_if_outermost()
         unit, call = self._sharding.blocks[module], None
         if _can_gather(unit):
@@ -286,8 +284,8 @@ class FsdpEngine(ModelEngine):
                 self.backward.begin()
                 self._gatherer.hold_for_backward([*enclosing, unit])
             call = Call(unit, self._gatherer, self.backward, enclosing)
-            call.save_weights_by_name()
         self._open_blocks.append((module, call))
+        return call
 
     @torch_private.eager
     def _leave_block(self, module: nn.Module, _: Any, output: Any) -> Any:
@@ -322,8 +320,6 @@ class FsdpEngine(ModelEngine):
         if self._opener is None and not self._open_blocks:
             self.split.streams.free_last_gather()
 
-    forward = property(lambda self: self)  # until the Lightning strategy calls the two below
-
     def uneven(self, description: str) -> AbstractContextManager[None]:
         """Inside, the ranks may run different blocks, and more or fewer of them."""
         return self.split.itinerary.serving_afterwards(description)
@@ -335,6 +331,19 @@ class FsdpEngine(ModelEngine):
     # 4. Backward is driven by autograd. For each block it calls `Call.wholes_in_backward`, which
     # gathers the block again, and then `Backward.take_or_expect`, which starts its reduce-scatter.
     # `Backward._end` reduces the root unit, and leaves each parameter its rows of the gradient.
+
+    @contextmanager
+    def recomputing(self, block: nn.Module) -> Iterator[None]:
+        """Gives the block its whole weights again, since its hooks do not run a second time."""
+        if block in self._sharding.blocks:
+            self._open_block(block)
+        try:
+            yield
+        finally:
+            self._leave_block(block, None, None)
+
+    def parameter_for(self, weight: Tensor) -> Tensor:
+        return owner.param if (owner := owner_of(weight)) else weight
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -369,6 +378,22 @@ class FsdpEngine(ModelEngine):
     def step(self, updater: Updater) -> None:
         self._gatherer.after_backward()
         super().step(updater)
+        self._after_step()
+
+    def _before_unconverted_step(self, _: Optimizer, args: Any, kwargs: Any) -> None:
+        """Checks as for a step of ours, unless a closure has yet to make the gradients."""
+        if not any(map(callable, (*args[1:], *kwargs.values()))):
+            self.require_ready()
+            self._gatherer.after_backward()
+
+    def _after_unconverted_step(self, optimizer: Optimizer, *_: object) -> None:
+        """Lets autograd see the step, which has written to the parameters' rows."""
+        params = unconverted.params_of(optimizer)
+        torch.autograd.graph.increment_version([p for p in params if p.grad is not None])
+        self._reshard()
+        self._after_step()
+
+    def _after_step(self) -> None:
         self.split.steps, self.split.may_be_written = self.split.steps + 1, True
         self.split.itinerary.end_cycle()
 

@@ -43,6 +43,7 @@ _UNTAGGED = {
 _REDUCTIONS = {
     *("norm", "linalg_vector_norm", "sum", "mean", "max", "min", "amax", "amin", "any", "all"),
 }
+_FUSED_OPTIMIZERS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 AUTOCAST_PRODUCTS = frozenset(
     {
         *(getattr(torch, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)),
@@ -79,6 +80,8 @@ def needs(function: Any) -> Needs:
         return Needs.FACTS
     if name in _REDUCTIONS:
         return Needs.PARTIAL_RESULTS
+    if name in _FUSED_OPTIMIZERS:
+        return Needs.LISTS_OF_ROWS
     if name.startswith("_foreach_"):
         is_elementwise = _is_elementwise(name.removeprefix("_foreach_"))
         return Needs.LISTS_OF_ROWS if is_elementwise else Needs.WHOLE

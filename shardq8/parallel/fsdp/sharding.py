@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from shardq8._compat import c10d_private, fsdp_private, torch_private
 from shardq8.comm.group import Group, device_of, is_initialized
 from shardq8.parallel import meta_init
+from shardq8.parallel.blocks import inner_first, rounded_by_autocast
 from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
 from shardq8.parallel.fsdp import attributes, operations  # noqa: F401  (it completes Sharded)
 from shardq8.parallel.fsdp.backward import Backward
-from shardq8.parallel.fsdp.blocks import inner_first, rounded_by_autocast
 from shardq8.parallel.fsdp.first_rows import own_rows
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
@@ -109,6 +109,7 @@ class Sharding:
         weight = Weight(name, param, slots, split, self._backward)
         if param is not old:
             weight.take_hooks_of(old)
+            weight.note_copy_of(old)
             weight.put_in_modules(param, instead_of=old)
             old.grad, old.data = None, torch.empty(0, dtype=old.dtype, device=old.device)
             old.__class__ = Replaced

@@ -42,6 +42,7 @@ class Sharded(DTensor):
 
     def __init__(self, *_: Any, **__: Any) -> None:
         """Skips DTensor's constructor, which does nothing but takes longer than the tensor."""
+        fsdp_private.forbid_raw_memory(self)  # an extension's kernel would follow a null pointer
 
     @classmethod
     def cut(cls, rows: Tensor, shape: Any, split: RowSplit) -> "Sharded":

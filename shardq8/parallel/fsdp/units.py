@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
 from shardq8._compat import fsdp_private, torch_private
@@ -50,6 +51,8 @@ class Weight:
         self.name, self.param, self.split, self.backward = name, param, split, backward
         self.rows = fsdp_private.rows_in(param)
         self.slots = slots
+        self.copied_from: StorageWeakRef | None = None
+        """The memory of the whole tensor from which the rows were last copied."""
         self.stand_in: Tensor | None = None
         """The gathered copy that those modules hold for now."""
         self.is_exposed = False
@@ -156,6 +159,10 @@ class Weight:
     def fetch(self) -> Tensor:
         with fsdp_private.bookkeeping():
             return self.split.whole(self.rows, fsdp_private.shape_of(self.param))
+
+    def note_copy_of(self, whole: Tensor) -> None:
+        with fsdp_private.without_overrides():
+            self.copied_from = StorageWeakRef(whole.untyped_storage())
 
     def move_to(self, rows: Tensor, copy: bool) -> None:
         """Gives the parameter other memory, which may have another dtype or device."""

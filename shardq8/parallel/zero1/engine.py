@@ -15,6 +15,7 @@ from shardq8.codecs import CODECS, FP32, Codec
 from shardq8.comm.group import Group, device_of
 from shardq8.comm.hybrid import Groups
 from shardq8.config import Config
+from shardq8.optim.engine import Engine
 from shardq8.optim.options import MIN_8BIT_SIZE
 from shardq8.optim.placement import dtensor, matrices
 from shardq8.optim.placement.base import Owners, Placement
@@ -106,14 +107,16 @@ class Zero1Engine(ModelEngine):
             self._view_guard = BucketViewGuard(self.module.parameters())
         return wrapper
 
-    def adopt(self, shard_set: ShardSet) -> None:
-        earlier, states = shard_set.engine, shard_set.optimizer.state
+    def register(self, shard_set: ShardSet, earlier: Engine) -> None:
         if isinstance(earlier, Zero1Engine) and earlier.ranks > 1:
             self._inherit(earlier)
-        super().adopt(shard_set)
+        super().register(shard_set, earlier)
+
+    def cut_whole_state(self, shard_set: ShardSet) -> None:
+        states = shard_set.optimizer.state
         for shard in shard_set.plan().shards:
             rule, held = shard.rule, states.get(shard.param, {})
-            if earlier.ranks == 1 and not is_unstarted(rule, held):
+            if not is_unstarted(rule, held):
                 whole = Saved(rule, codec_of(rule, held), stored_in(held), int(held["step"]))
                 states[shard.param] = live_state.restored(shard, whole, others_in(rule, held))
 

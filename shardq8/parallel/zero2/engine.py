@@ -66,7 +66,7 @@ class _WithItsGradient(Placement):
 
 class Zero2Engine(Zero1Engine):
     stage = 2
-    sharded = "state and its gradients"
+    sharded = "shardq8 does not shard its state and its gradients"
 
     def __init__(self, module: nn.Module, config: Config, groups: Groups) -> None:
         super().__init__(module, config, groups)
@@ -184,7 +184,7 @@ class Zero2Engine(Zero1Engine):
         for alike in kinds.values():
             self._fill(alike, functools.partial(OneLane, block=FP32.block, owner=None), self.group)
         for shard_set in list(self.shard_sets):
-            shard_set.use(self)
+            shard_set.use(shard_set.engine)  # which has it ask for the placements again
 
     def _add(self, bucket: Bucket) -> None:
         if bucket.is_replicated:  # its weights never travel

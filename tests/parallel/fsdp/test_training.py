@@ -12,7 +12,7 @@ from torch import nn
 import shardq8
 from shardq8.checkpoint.format import sharded_read
 from shardq8.optim.placement import dtensor
-from shardq8.parallel.fsdp.blocks import find_blocks
+from shardq8.parallel.blocks import find_blocks
 from tests import ranks
 from tests.models import assert_identical, without_names
 from tests.optim.placement.common import ALIGNED, BOTH, Weights, logged, train, whole
@@ -260,7 +260,6 @@ def _refusals():
         ("would shard nothing", {"shard_size": 1}),
         ("matches no parameter", {"fp32_state": "nothing"}),
         ("lattice4.* is nadam", {"cls": torch.optim.NAdam, "codec": "lattice4"}),
-        ("cannot run this Rprop.*Use stage=2", {"cls": torch.optim.Rprop}),
     ]:
         assert not any(map(dtensor.is_dtensor, refused(message, **options).parameters()))
     refused("no reset_parameters", Weights(ALIGNED).to("meta"))

@@ -1,4 +1,4 @@
-"""Finds a model's blocks: the submodules whose weights stage 3 gathers together."""
+"""Finds a model's blocks: the submodules that are gathered, or recomputed, one at a time."""
 
 import itertools
 import re
@@ -91,6 +91,10 @@ def checked_blocks(module: nn.Module, selectors: Iterable[Selector] | None) -> l
         raise ValueError("Stage 3 shards every parameter, and cannot ignore any. Use stage=2.")
     meta_init.FirstValues(module)
     return find_blocks(torch_private.uncompiled(module), selectors)
+
+
+def matches(model: nn.Module, selector: Selector) -> bool:
+    return any(map(_can_be_called, select_modules(model, selector)))
 
 
 def _selected(model: nn.Module, selectors: Iterable[Selector]) -> Iterator[nn.Module]:
