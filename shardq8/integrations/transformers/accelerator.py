@@ -1,9 +1,9 @@
 """An Accelerator that wraps models as `shardq8.shard` does, where it would use DDP."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,13 @@ from shardq8.integrations.transformers import (
     refusals,
     saves,
     state_files,
+    whole_weights,
 )
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.parallel import setup
+from shardq8.parallel.blocks import find_blocks, matches
 from shardq8.parallel.engine import ModelEngine, engine_of, engines_with, release
+from shardq8.parallel.joint import JointEngine
 from shardq8.parallel.unconverted import params_of
 from shardq8.parallel.wrappers import LocalModel, unwrapped
 from shardq8.parallel.zero1.ddp import Stage1Model
@@ -34,11 +37,17 @@ _EVERY_PROCESS_SAVES = (
 )
 
 
-@dataclass
+@dataclasses.dataclass
 class Sharding:
     config: Config
     group: Group
     wrappers: list[nn.Module]
+    arriving: Sequence[nn.Module] = ()
+    """The models in the call of `prepare` that is running."""
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.config.shards_weights and self.group.size > 1
 
     def release(self) -> None:
         while self.wrappers:
@@ -51,6 +60,9 @@ def adapt(accelerator: Any, config: Config) -> None:
     refusals.check_unprepared(accelerator)
     insert_class(accelerator, ShardedAccelerator)
     accelerator.shardq8 = Sharding(config, ranks_of(accelerator), [])
+    for model in transformers_private.prepared_models(accelerator):  # as DPO's reference model is
+        if not isinstance(model, DistributedDataParallel):
+            accelerator.shard_weights(model)
 
 
 def insert_class(target: object, ours: type) -> None:
@@ -82,30 +94,54 @@ def _with_its_ddp_options(accelerator: Any, config: Config) -> Config:
     return config.with_ddp_options({**options, **config.ddp_options})
 
 
+def _for_one_of(models: Sequence[nn.Module], model: nn.Module, config: Config) -> Config:
+    """Leaves out the choices of blocks that fit only the job's other models."""
+    others = [each for each in map(unwrapped, models) if each is not model]
+    blocks = config.blocks and [
+        selector
+        for selector in config.blocks
+        if matches(model, selector) or not any(matches(each, selector) for each in others)
+    ]
+    if config.blocks and not blocks:
+        return dataclasses.replace(config, blocks=None, activation_checkpointing=False)
+    if config.activation_checkpointing and not blocks and not find_blocks(model, None):
+        is_for_others = any(find_blocks(each, None) for each in others)
+        return dataclasses.replace(config, activation_checkpointing=not is_for_others)
+    return dataclasses.replace(config, blocks=blocks)
+
+
 class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     shardq8: Sharding
 
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
-        """Prepares the models first, since an optimizer is sharded by its model's engine."""
+        """Prepares the models first, since an optimizer is sharded by their engines."""
         places = [None] * len(args) if device_placement is None else device_placement
         if len(args) < 2 or len(places) != len(args):
             return super().prepare(*args, device_placement=device_placement)
         order = sorted(range(len(args)), key=lambda at: not isinstance(args[at], nn.Module))
-        prepared = super().prepare(
-            *(args[at] for at in order), device_placement=[places[at] for at in order]
-        )
+        self.shardq8.arriving = [each for each in args if isinstance(each, nn.Module)]
+        try:
+            prepared = super().prepare(
+                *(args[at] for at in order), device_placement=[places[at] for at in order]
+            )
+        finally:
+            self.shardq8.arriving = ()
         return tuple(prepared[order.index(at)] for at in range(len(args)))
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        config, group, wrappers = self.shardq8.config, self.shardq8.group, self.shardq8.wrappers
+        sharding, wrappers = self.shardq8, self.shardq8.wrappers
         if isinstance(model, Stage1Model | LocalModel):
             if model not in wrappers:
                 raise TypeError("This model is sharded already. Prepare its .module instead.")
             return model
+        if sharding.shards_weights:  # the engine moves it to the device a block at a time
+            device_placement = False
         if evaluation_mode or not any(param.requires_grad for param in model.parameters()):
-            return super().prepare_model(model, device_placement, evaluation_mode=True)
+            module = super().prepare_model(model, device_placement, evaluation_mode=True)
+            self.shard_weights(module)
+            return module
         for earlier in [each for each in wrappers if unwrapped(each) is unwrapped(model)]:
             wrappers.remove(earlier)
             release(earlier)
@@ -115,26 +151,48 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         # That mode places, autocasts and compiles, and leaves out only DDP.
         module = super().prepare_model(model, device_placement, evaluation_mode=True)
         transformers_private.forget_preparation(module)
-        group.meet("accelerator.prepare")
-        wrapper, _ = setup.wrap(module, _with_its_ddp_options(self, config), group)
-        wrappers.append(wrapper)
+        models = [*sharding.arriving, *transformers_private.prepared_models(self)]
+        wrapper = self._wrap(module, _for_one_of(models, unwrapped(module), sharding.config))
         if self.ddp_handler and isinstance(wrapper, DistributedDataParallel):
             self.ddp_handler.register_comm_hook(wrapper)
         # A script for one process may reach for `model.config`, since Accelerate wraps nothing.
         return module if type(wrapper) is LocalModel else wrapper
 
+    def shard_weights(self, model: nn.Module) -> None:
+        """At stage 3, shards a model that is not being trained, or not yet. It needs no wrapper."""
+        if self.shardq8.shards_weights and not engines_with(model.modules()):
+            config, module = self.shardq8.config, unwrapped(model)
+            blocks = [each for each in config.blocks or () if matches(module, each)] or None
+            config = dataclasses.replace(config, blocks=blocks, activation_checkpointing=False)
+            self._wrap(module, config)
+
+    def _wrap(self, module: nn.Module, config: Config) -> nn.Module:
+        self.shardq8.group.meet("accelerator.prepare")
+        wrapper, _ = setup.wrap(module, _with_its_ddp_options(self, config), self.shardq8.group)
+        self.shardq8.wrappers.append(wrapper)
+        return wrapper
+
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         bare = state_files.bare(optimizer)
-        engine = _engine_holding(params_of(bare), self.shardq8.wrappers)
+        engine = _engine_for(bare, self.shardq8.wrappers)
         if not engine.is_attached(bare):
             if getattr(vars(bare).get("step"), "__self__", None) is bare:
                 del vars(bare)["step"]  # Accelerate's loss scaling leaves the class's method there
             engine.attach([bare])
         if optimizer in transformers_private.prepared_optimizers(self):
             return optimizer
-        # Accelerate places state by way of `state_dict`, and ours is in place.
-        placing = False if isinstance(bare, Optimizer8bit) else device_placement
-        return super().prepare_optimizer(bare, placing)
+        # Accelerate places state by way of `state_dict`, and the engine has placed it.
+        is_placed = isinstance(bare, Optimizer8bit) or self.shardq8.shards_weights
+        return super().prepare_optimizer(bare, False if is_placed else device_placement)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """At stage 3, only a process that saves gets the weights, whole and on its host."""
+        state_dict = super().get_state_dict(model, unwrap)
+        if not whole_weights.is_sharded(model):
+            return state_dict
+        on_each_node = self.project_configuration.save_on_each_node
+        is_writer = self.is_local_main_process if on_each_node else self.is_main_process
+        return whole_weights.on_the_host(state_dict, is_writer)
 
     def unwrap_model(
         self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
@@ -198,7 +256,13 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         elif project.automatic_checkpoint_naming:
             input_dir = saves.newest_numbered(project, group)
 
-        def check_optimizers(_models: object, input_dir: str) -> None:
+        if self.shardq8.shards_weights:
+            kwargs["map_location"] = "cpu"  # where each rank takes its rows from the mapped file
+
+        def before_loading(models: list[Any], input_dir: str) -> None:
+            for index, model in enumerate(models):
+                if whole_weights.is_sharded(model):
+                    models[index] = whole_weights.LoadTarget(model)
             for index, each in enumerate(optimizers):
                 path = Path(input_dir, saves.accelerates_optimizer(index))
                 loads.enter_context(state_files.loading(each, path, group, weights_only))
@@ -208,7 +272,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             restoring.undoing(self._copies()),
             contextlib.ExitStack() as loads,
             transformers_private.optimizers_hidden(self) as optimizers,
-            self.register_load_state_pre_hook(check_optimizers),
+            self.register_load_state_pre_hook(before_loading),
         ):
             super().load_state(input_dir, load_kwargs, **kwargs)
 
@@ -223,16 +287,15 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         return super().free_memory(*objects)
 
 
-def _engine_holding(params: Sequence[Tensor], wrappers: Sequence[nn.Module]) -> ModelEngine:
-    found = [each for each in engines_with(params) if each.wrapper in wrappers]
+def _engine_for(optimizer: Optimizer, wrappers: Sequence[nn.Module]) -> ModelEngine:
+    """Returns the engine of the optimizer's prepared model, or a joint one for several models."""
+    found = [each for each in engines_with(params_of(optimizer)) if each.wrapper in wrappers]
+    found.sort(key=lambda each: wrappers.index(each.wrapper))
     if not found:
         raise ValueError(
             "This optimizer's parameters are in no model that has been prepared for training. "
             "Prepare the model first, or both at once: accelerator.prepare(model, optimizer)."
         )
-    if len(found) > 1:
-        raise ValueError(
-            f"This optimizer has parameters of {len(found)} models, and state is sharded model by "
-            "model. Give each model an optimizer, or make them parts of one nn.Module."
-        )
-    return found[0]
+    if isinstance(earlier := engine_of(optimizer), JointEngine) and earlier.engines == found:
+        return earlier
+    return found[0] if len(found) == 1 else JointEngine(found)

@@ -8,12 +8,6 @@ from shardq8._compat import transformers_private
 from shardq8.config import Config
 from shardq8.parallel.zero2 import in_backward
 
-NO_STAGE_3 = (
-    "stage=3 is not available under a Trainer or an Accelerator, which have an FSDP2 mode of their "
-    "own. To shard the weights in a Trainer, set TrainingArguments(fsdp=True) and leave stage out. "
-    "With an Accelerator in that mode, prepare one of our optimizers, such as shardq8.AdamW8bit, "
-    "without shardq8.transformers.shard."
-)
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
@@ -35,7 +29,7 @@ def check_accelerator(accelerator: Any, config: Config) -> None:
 
 def check_trainer(trainer: Any, config: Config) -> None:
     args = trainer.args
-    if trainer.is_distributed_loading_by_transformers:
+    if getattr(trainer.model, "is_distributed_loading_by_transformers", False):
         raise ValueError(
             "This model was sharded as it was loaded, by its distributed_config. Leave that out, "
             "or leave shardq8.transformers.shard out and use one of our optimizers by itself."

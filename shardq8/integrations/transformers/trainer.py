@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import optim
-from transformers import Trainer
+from torch import nn, optim
+from transformers import PreTrainedModel, Trainer
 
-from shardq8._compat.transformers_private import TrainerInternals, require_trainer_internals
+from shardq8._compat.transformers_private import (
+    TrainerInternals,
+    require_trainer_internals,
+    saves_as_pretrained,
+)
 from shardq8._log import log
 from shardq8._text import printable
-from shardq8.checkpoint import reading, restoring, save
+from shardq8.checkpoint import load, reading, restoring, save
 from shardq8.comm.group import Group
 from shardq8.config import Config
 from shardq8.errors import CheckpointError
@@ -21,18 +25,40 @@ from shardq8.integrations.transformers import (
     refusals,
     saves,
     state_files,
+    whole_weights,
 )
 from shardq8.optim.optimizer import Optimizer8bit
+from shardq8.parallel.blocks import find_blocks
+from shardq8.parallel.wrappers import unwrapped
 
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
 _EVERY_RANK_SHOULD_SAVE = "A callback that sets control.should_save must do so on all of them."
 
 
+def adapted_class(cls: type, config: Config) -> type:
+    """Returns a subclass that shards before its constructor could move a whole model to a GPU."""
+    if not issubclass(cls, Trainer):
+        raise TypeError(
+            f"Of classes, shardq8.transformers.shard takes only a Trainer's, not {cls.__name__}. "
+            "Construct an Accelerator first, and pass that."
+        )
+    attributes = {"__module__": cls.__module__, "shardq8": config}
+    return type(cls.__name__, (_AdaptsItself, cls), attributes)
+
+
+class _AdaptsItself:
+    shardq8: Config
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+        adapt(self, self.shardq8)
+
+
 def adapt(trainer: Any, config: Config) -> None:
     if not isinstance(trainer, Trainer):
         raise TypeError(
-            "shardq8.transformers.shard takes a Trainer or an Accelerator that you have "
-            f"constructed, not a {type(trainer).__name__}. For a model, use shardq8.shard."
+            "shardq8.transformers.shard takes a Trainer, its class or an Accelerator, "
+            f"not a {type(trainer).__name__}. For a model, use shardq8.shard."
         )
     require_trainer_internals(Trainer)
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
@@ -42,6 +68,11 @@ def adapt(trainer: Any, config: Config) -> None:
         refusals.check_trainer(trainer, config)
         if (size := trainer.args.ddp_bucket_cap_mb) is not None:  # Accelerate drops one of 25
             config = config.with_ddp_options({"bucket_cap_mb": size, **config.ddp_options})
+        if config.shards_weights and trainer.args.ddp_find_unused_parameters is None:
+            # The Trainer turns it on by default, and stage 3's ranks would meet at every block.
+            config = config.with_ddp_options(
+                {"find_unused_parameters": False, **config.ddp_options}
+            )
         accelerator.adapt(trainer.accelerator, config)
         accelerator.insert_class(trainer, ShardedTrainer)
     trainer.shardq8 = config
@@ -143,6 +174,10 @@ class ShardedTrainer(_Common):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         refusals.check_trainer(self, self.shardq8)  # the arguments may have been changed
+        if self.shardq8.blocks:  # it raises if they fit nothing
+            find_blocks(unwrapped(self.model), self.shardq8.blocks)
+        if resume_from_checkpoint and self.model_init is None:
+            self._shard_instead_of_moving(self.model)  # so that each rank loads only its rows
         # The Trainer loads the weights before there is an optimizer, which may refuse its state.
         copies = [restoring.Undo(self.model, with_frozen=False)] if resume_from_checkpoint else []
         self._before_resuming = copies
@@ -155,14 +190,39 @@ class ShardedTrainer(_Common):
     @contextlib.contextmanager
     def _around_run(self) -> Iterator[None]:
         """Releases the model after each run, so that anything else can train it next."""
-        if not isinstance(self.accelerator, accelerator.ShardedAccelerator):
-            accelerator.adapt(self.accelerator, self.shardq8)  # each trial of a search has its own
-        self.model_wrapped = self.model
+        sharding, self.model_wrapped = self._sharded_accelerator.shardq8, self.model
         try:
             yield
         finally:
-            self.accelerator.shardq8.release()
+            sharding.release()
             self.model_wrapped = self.model
+
+    @property
+    def _sharded_accelerator(self) -> accelerator.ShardedAccelerator:
+        if not isinstance(self.accelerator, accelerator.ShardedAccelerator):
+            accelerator.adapt(self.accelerator, self.shardq8)  # each trial of a search has its own
+        return self.accelerator
+
+    def _shard_instead_of_moving(self, model: nn.Module) -> bool:
+        self._sharded_accelerator.shard_weights(model)
+        return whole_weights.is_sharded(model)
+
+    def _weights_to_save(self, output_dir: str) -> dict[str, Any] | None:
+        """Has every rank help to save a sharded model, which the Trainer leaves to one."""
+        model, args = self.model, self.args
+        if not whole_weights.is_sharded(model):
+            return None
+        if args.save_on_each_node or not saves_as_pretrained(model):
+            return whole_weights.on_the_host(model.state_dict(), args.should_save)
+        if not args.should_save:  # the Trainer makes this call only on the rank that writes
+            model.save_pretrained(output_dir, state_dict=None, is_main_process=False)
+        return None
+
+    def _load_renamed_weights(self, folder: str) -> bool:
+        """The Trainer saves a mixture of experts under names that it skips when it resumes."""
+        if is_pretrained := isinstance(unwrapped(self.model), PreTrainedModel):
+            load.load(saves.at(folder).path, self.model, strict=False)
+        return is_pretrained
 
     def _save_state(self, checkpoint: Path) -> None:
         state_files.write(self.optimizer, checkpoint / saves.OPTIMIZER, self._ranks)

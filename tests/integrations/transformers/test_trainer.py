@@ -271,8 +271,9 @@ def _in_one_process(folder):
             shard(trainer, **options)
         assert type(trainer) is Trainer
 
-    for options in ({"stage": 3}, {"stage": np.int64(3), "blocks": "transformer.h.*"}):
-        refused(ValueError, r"stage=3 .* TrainingArguments\(fsdp=True\)", **options)
+    refused(
+        ValueError, "Stage 3 .* no 'bucket_cap_mb'", {"ddp_bucket_cap_mb": 9}, stage=np.int64(3)
+    )
     refused(ValueError, "max_grad_norm=1.0.* set max_grad_norm=0", **IN_BACKWARD)
     refused(ValueError, "has no 'dim'", stage=2, dim=1)
     refused(ValueError, "codec", codec="lettuce")

@@ -68,7 +68,7 @@ def _in_accelerates_fsdp2():
         accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
         with pytest.raises(ValueError, match="uses FSDP.* shardq8.AdamW8bit"):
             shard(accelerator)
-        with pytest.raises(ValueError, match="stage=3 .* shardq8.AdamW8bit"):
+        with pytest.raises(ValueError, match="uses FSDP.* shardq8.AdamW8bit"):
             shard(accelerator, stage=3)
         model = tiny_model()
         model, optimizer = accelerator.prepare(model, cls(model.parameters(), hf.LR, eps=1e-5))
