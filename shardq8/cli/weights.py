@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import manifest, sealed, sharded_read
+from shardq8.checkpoint.format.pretrained import FILE_NAMES
 from shardq8.checkpoint.format.safetensors import DTYPE_NAMES, is_dense
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.store import folders
@@ -20,13 +21,6 @@ from shardq8.checkpoint.store.location import Location
 from shardq8.cli import limits, reading
 from shardq8.errors import CheckpointError
 
-# In the order in which transformers looks for them.
-_HUGGING_FACE = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _TORCH_SIGNATURES = (b"PK", b"\x80\x02")
 _LONGEST_KEY = 200
 _OR_COUNT = "or the number of parameters, like 7B"
@@ -54,10 +48,10 @@ def read(location: Location, trust: bool) -> list[Weight]:
         names = location.names()
         if folders.MANIFEST in names or any(map(folders.is_data_file, names)):
             return _in_sharded(location, trust)
-        name = next((name for name in _HUGGING_FACE if name in names), None)
+        name = next((name for name in FILE_NAMES if name in names), None)
         if name is None:
             raise FileNotFoundError(
-                f"{location} holds none of {', '.join((folders.MANIFEST, *_HUGGING_FACE))}. "
+                f"{location} holds none of {', '.join((folders.MANIFEST, *FILE_NAMES))}. "
                 f"Pass the file of weights or its index, {_OR_COUNT}."
             )
         location /= name

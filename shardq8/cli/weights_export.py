@@ -72,7 +72,13 @@ class WeightsExport:
                 f"{self._config_file} does not exist. For a model on the Hub, pass the folder that "
                 "`hf download NAME config.json generation_config.json` prints."
             )
-        self._config = _transformers_config(self._config_file)
+        # A config does not describe a file of any other name.
+        self._is_for_transformers = (
+            not self._is_one_file or self._output.name == model_folder.ONE_FILE
+        )
+        self._config = (
+            _transformers_config(self._config_file) if self._is_for_transformers else None
+        )
 
     def would_replace(self) -> bool:
         if self._is_one_file or self._output.is_file():
@@ -101,9 +107,9 @@ class WeightsExport:
         self._write(model_files.saved_weights(model, weights) if model else weights, small_files)
         if prefix:
             print(printable(f"Took the submodule {prefix[:-1]!r}."))
-        if not self._config_file.is_file():
+        if self._is_for_transformers and not self._config_file.is_file():
             print("from_pretrained also needs a config.json: --config checks and copies one.")
-        elif model is None:
+        elif self._is_for_transformers and model is None:
             print(f"The weights were not checked against {self._config_file}.")
 
     def _matching_model(

@@ -85,7 +85,7 @@ def test_convert_to_safetensors_takes_a_bare_state_dict(tmp_path):
 def test_healthy_files_of_other_kinds_are_not_called_damaged(tmp_path, capsys):
     safetensors.torch.save_file({"weight": torch.ones(2)}, tmp_path / "weights")
     (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
-    for name, advice in (("weights", "safetensors.torch.load_file"), ("pointer", "git lfs pull")):
+    for name, advice in (("weights", "shardq8.load(path, model)"), ("pointer", "git lfs pull")):
         assert main(["inspect", str(tmp_path / name)]) == 1
         assert advice in capsys.readouterr().err
 

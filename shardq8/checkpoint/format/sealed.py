@@ -118,8 +118,8 @@ def verify(file: IO[bytes]) -> Verified:
     elif not start.startswith(b"PK") and not zipfile.is_zipfile(file):
         if start[8:] == b"{":
             raise CheckpointError(
-                "it is a safetensors file, which holds weights alone. Read it with "
-                "safetensors.torch.load_file"
+                "it is a safetensors file, which holds weights alone. Load it with "
+                "shardq8.load(path, model)"
             )
         if start == b"version h":
             raise CheckpointError("it is a Git LFS pointer. Run `git lfs pull`")
