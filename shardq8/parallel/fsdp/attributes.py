@@ -40,6 +40,8 @@ def rows_of(like: Sharded, value: Any, attribute: str) -> tuple[Tensor, bool]:
 
 def _set_data(sharded: Sharded, value: Any) -> Any:
     """Gives the tensor other memory, as torch does, so an earlier `p.data` keeps its values."""
+    if value is sharded:  # as from a `Module.to` that changes nothing
+        return None
     owner = owner_of(sharded)
     if owner is not None and owner.stand_in is not None:
         return NotImplemented

@@ -1,5 +1,6 @@
 """Cuts a model's parameters into rows and groups them into units, also as the model changes."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from shardq8._compat import c10d_private, fsdp_private, torch_private
 from shardq8.comm.group import Group, device_of, is_initialized
@@ -64,6 +66,7 @@ class Sharding:
         """Shards one block at a time, so that a model from the meta device is never whole."""
         model, split, chosen = self._model, self._split, {self._model, *blocks}
         attributes.guard_plain_tensors()
+        _guard_ddp()
         first_values = meta_init.FirstValues(model)
         # In the order in which a forward pass will probably need them.
         numbers = {m: split.itinerary.new_number() for m in model.modules() if m in chosen}
@@ -153,6 +156,23 @@ class Sharding:
         kinds = fsdp_private.parameters_in, fsdp_private.children_in
         self._containers = [kind(module) for module in self._model.modules() for kind in kinds]
         self._members = self._current_members()
+
+
+@functools.cache
+def _guard_ddp() -> None:
+    nn.modules.module.register_module_module_registration_hook(_refuse_ddp)
+
+
+def _refuse_ddp(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    """Stops DDP's constructor, whose reducer would overwrite the sharded gradients."""
+    if isinstance(parent, DistributedDataParallel) and child is not None:
+        ignored = torch_private.names_ignored_by_ddp(child)
+        if any(isinstance(p, Sharded) for n, p in child.named_parameters() if n not in ignored):
+            raise ValueError(
+                "Stage 3 has sharded this model for good, so DistributedDataParallel cannot wrap "
+                "it. Go on with shardq8.shard(model, optimizer, stage=3), or wrap a deepcopy made "
+                "inside `with shardq8.gathered(model):`."
+            )
 
 
 class _Server:

@@ -80,7 +80,16 @@ def _compiled(job, how, is_mixed=False):
     return net
 
 
+def compiled_before_it_is_sharded(job):
+    """A layer in no block runs first, so its hook is traced in the frame of the whole model."""
+    torch.compiler.reset()
+    net = harness.Net().to(ranks.device())
+    harness.train(*job.wrap(torch.compile(net, backend="eager") if job.stage else net))
+    return net
+
+
 CASES = {
+    compiled_before_it_is_sharded: 2e-5,
     llama_recomputes_generates_and_is_exported: 2e-5,
     a_lora_is_trained_and_merged: 2e-5,
     experts_train_under_autocast: 0.02,

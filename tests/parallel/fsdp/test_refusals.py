@@ -39,8 +39,13 @@ def _whole_weights_are_not_saved_or_addressed():
     with pytest.raises(RuntimeError, match="Make the copy inside"):
         copy.deepcopy(net)(batch(0)).sum().backward()
     assert "shardq8.gathered" in f"{net.first.weight}"
+    for wrapped in (net, nn.Sequential(net.first)):
+        with pytest.raises(ValueError, match="DistributedDataParallel cannot wrap.* deepcopy"):
+            nn.parallel.DistributedDataParallel(wrapped)
     with shardq8.gathered(model):
         assert save(net.state_dict())
+        whole = copy.deepcopy(net)
+    nn.parallel.DistributedDataParallel(whole)(batch(0)).sum().backward()
     train(model, optimizer, 1)
 
 
