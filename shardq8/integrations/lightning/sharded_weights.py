@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from shardq8._compat.lightning.features import module_of
 from shardq8._compat.lightning.overrides import Overrides
 from shardq8._compat.lightning.strategy import average_in, averagers
 from shardq8.optim.placement import dtensor
@@ -33,6 +34,10 @@ class ShardedWeights(Overrides):
         validation = trainer.fit_loop.epoch_loop.val_loop
         for loop in (validation, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             self.add(loop, on_run_end=self._after_all_ranks_batches)
+        self._casts: list[Callable[[], object]] = []
+        plugins = module_of(trainer, "plugins")
+        if type(trainer.precision_plugin) in (plugins.HalfPrecision, plugins.DoublePrecision):
+            self.add(trainer.precision_plugin, convert_module=self._cast_later)
 
     @property
     def _engine(self) -> Any:
@@ -55,6 +60,18 @@ class ShardedWeights(Overrides):
                 "stage 3 shards. They are saved anyway, so call "
                 f"save_hyperparameters(ignore={names!r})."
             )
+
+    def _cast_later(self, cast: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+        """Casting whole weights that are mapped from a file would copy them on every rank."""
+        if module is not self._trainer.lightning_module or self._engine:
+            return cast(module)
+        self._casts.append(lambda: cast(module))
+        return module
+
+    def cast_rows(self) -> None:
+        """Gives the model the dtype of a "true" precision. Call it once the model is sharded."""
+        while self._casts:
+            self._casts.pop()()
 
     def evaluating_a_batch(self) -> AbstractContextManager[None]:
         return self._engine.uneven("a batch")

@@ -80,6 +80,8 @@ class TrainerStrategy(CheckpointingStrategy):
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
+        if self._sharded:
+            self._sharded.cast_rows()
         load, self._load_once_sharded = self._load_once_sharded, None
         if load:
             load()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import shardq8.fabric
-from shardq8 import ShardQ8Strategy
+from shardq8 import ShardQ8Strategy, gathered
 from shardq8.callbacks import QuantizedCheckpoint, StateSizeMonitor
 from shardq8.cli import main
 from tests import ranks
@@ -146,3 +146,30 @@ def test_it_follows_ddp_resumes_and_writes_ordinary_checkpoints(on_devices, tmp_
     moments = torch.load(converted)["optimizer_states"][0]["state"][0]
     assert moments["exp_avg_sq"].shape == (70, 64)
     assert moments["exp_avg_sq"].min() > 0
+
+
+class _NotesCasts(Plain):
+    def __init__(self):
+        super().__init__()
+        self.net[0].bfloat16()  # as a pretrained body under a new head
+        self.were_rows = []
+
+    def to(self, *args, **kwargs):
+        self.were_rows.append(all(isinstance(param, DTensor) for param in self.parameters()))
+        return super().to(*args, **kwargs)
+
+
+def _cast_once_sharded():
+    ours, theirs = _NotesCasts(), _NotesCasts()
+    fit(ours, ShardQ8Strategy(3, "fp32"), precision="bf16-true", max_epochs=1)
+    assert set(ours.were_rows) == {True}
+    assert {param.dtype for param in ours.parameters()} == {ours.dtype} == {torch.bfloat16}
+    fit(theirs, ShardQ8Strategy(2, "fp32"), precision="bf16-true", max_epochs=1)
+    with gathered(ours):
+        torch.testing.assert_close(
+            ours.state_dict(), theirs.state_dict(), rtol=0.02, atol=2e-3, check_device=False
+        )
+
+
+def test_a_true_precision_casts_the_rows_and_never_the_whole_weights(on_devices):
+    on_devices(_cast_once_sharded, 2)
