@@ -38,8 +38,8 @@ def load(
 
     Args:
         path: A local path or a URL. It names a checkpoint of either layout, a Hugging Face folder
-            or its index, a safetensors file, or a file with a bare state dict. It may also be
-            that state dict itself.
+            or its index, a safetensors file, a file with a bare state dict, or a sharded checkpoint
+            of FSDP or DeepSpeed. It may also be a state dict itself.
         model: The model, wrapped or not. For pretrained weights it may be on the meta device.
         optimizer: One optimizer, a list of them, or None for the weights alone.
         strict: If False, weights that the file lacks, such as a new head's, are no error.

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import IO, Any, NamedTuple
 
 from shardq8._log import log
+from shardq8.checkpoint import peers
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.format import sealed, sharded_read
 from shardq8.checkpoint.format.manifest import Manifest
@@ -27,7 +28,7 @@ ATTEMPTS = 100
 class Loaded(NamedTuple):
     content: Any
     location: Location
-    record: Manifest | sealed.Verified
+    record: Manifest | sealed.Verified | peers.Origin
     size: int
     """This counts the bytes on disk, apart from a manifest."""
 
@@ -75,11 +76,15 @@ def read(
         try:
             with ExitStack() as files:
                 return _attempt(location, request, files)
-        except (OSError, CheckpointError):
+        except (OSError, CheckpointError) as error:
+            failure = error
             with group.together():
                 earlier, stamp = stamp, _stamp(location) if group.rank == 0 else None
-            if group.rank_zeros(stamp == earlier):
-                raise
+        if group.rank_zeros(stamp == earlier):
+            # Only now, so that loading our own checkpoints takes no further request.
+            if found := peers.read(location, group, weights_only):
+                return Loaded(found.content, location, found.origin, found.size)
+            raise failure
     raise CheckpointError(
         f"Cannot load {location}: another job replaced it during each of {ATTEMPTS} attempts. "
         "Let that job save less often, or load a checkpoint that it does not overwrite."

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardq8 import _interrupts
+from shardq8.checkpoint import peers
 from shardq8.checkpoint.format import sealed, sharded_read
 from shardq8.checkpoint.weights import WeightsLoad, is_writable
 from shardq8.comm.group import Group
@@ -51,6 +52,9 @@ def restoring(
     copies: Sequence["Undo"] = (),
 ) -> Iterator[None]:
     """Acts as `restore`, but changes nothing if the block, which loads other things, fails."""
+    with group.together(), sealed.blaming(origin):
+        modules = [module for module, _ in models]
+        optimizers = [(o, peers.in_optimizer_order(s, o, modules)) for o, s in optimizers]
     unconverted = [
         (optimizer, copy.deepcopy(sharded_read.materialise(state)))
         for optimizer, state in optimizers

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from shardq8.checkpoint import save, tree
+from shardq8.checkpoint import peers, save, tree
 from shardq8.checkpoint.format import sharded_read
 from shardq8.checkpoint.format.safetensors import is_dense
 from shardq8.checkpoint.reading import ATTEMPTS
@@ -55,11 +55,13 @@ def run(arguments: argparse.Namespace) -> int:
     if export:
         _write_weights(arguments, export)
     else:
-        content, location, _, size = reading.read(arguments, keep=True)
+        content, location, record, size = reading.read(arguments, keep=True)
         with reading.blaming(location):
             if not arguments.trust:
                 tensors = tree.find(content, is_dense).values()
                 limits.check_growth(size, sum(values.nbytes for values in tensors))
+            if isinstance(record, peers.Origin):
+                content = sharded_read.materialise(content)
             _write_checkpoint(content, arguments.output, arguments.to)
     print(f"Wrote {output}")
     return 0

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardq8._on_disk import OnDisk
 from shardq8._text import format_bytes, format_table, printable
-from shardq8.checkpoint import tree
+from shardq8.checkpoint import peers, tree
 from shardq8.checkpoint.format.manifest import Manifest
 from shardq8.checkpoint.format.safetensors import is_dense
 from shardq8.checkpoint.reading import Loaded
@@ -45,6 +46,9 @@ def _report(loaded: Loaded) -> dict[str, Any]:
     version: int | None
     if isinstance(source, Manifest):
         layout, checksums, version = "sharded", "verified", source.version
+    elif isinstance(source, peers.Origin):
+        layout, version = source.library, None
+        checksums = "verified" if source.is_verified else "not checked"
     else:
         layout, checksums = "single", "absent" if source.checksum is None else "verified"
         version = source.version or next((each["version"] for each in optimizers), None)
@@ -71,8 +75,8 @@ def _optimizer(path: tree.Path, state_dict: Mapping[str, Any]) -> dict[str, Any]
     codecs: dict[str, dict[str, int]] = {}
     for entry in entries:
         sums = codecs.setdefault(str(entry.get("codec", "foreign")).partition(" {")[0], {})
-        tensors = [values for values in entry.values() if isinstance(values, Tensor)]
-        largest = max(map(Tensor.numel, tensors), default=0)
+        tensors = [values for values in entry.values() if isinstance(values, Tensor | OnDisk)]
+        largest = max((values.numel() for values in tensors), default=0)
         count = limits.check_shape(entry["shape"]) if header else largest
         for key, number in (("tensors", 1), ("parameters", count), ("bytes", _bytes(entry))):
             sums[key] = sums.get(key, 0) + number

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from shardq8._compat.lightning import features, model_checkpoints
 from shardq8._compat.lightning.overrides import Overrides, override_for_good
 from shardq8._compat.lightning.strategy import is_mock
-from shardq8.checkpoint import reading, restoring, save
+from shardq8.checkpoint import peers, reading, restoring, save
 from shardq8.checkpoint.background import BACKGROUND
 from shardq8.checkpoint.format import sealed
 from shardq8.errors import CheckpointError
@@ -176,11 +176,15 @@ class CheckpointingStrategy(CommonStrategy):
         undo, self._undo = self._undo, ()
         with restoring.undoing(undo):
             with sealed.blaming(self._loading_from):
+                models: list[Any] = [self.lightning_module]
                 optimizers = real_optimizers(self.optimizers)
                 states = checkpoint["optimizer_states"]
                 if len(states) < self._saved_optimizers:  # a hook wants the others to start afresh
                     optimizers = optimizers[: len(states)]
                 pairs = restoring.pair_optimizers(optimizers, states)
+                pairs = [
+                    (each, peers.in_optimizer_order(saved, each, models)) for each, saved in pairs
+                ]
             restoring.restore(self._loading_from, self._group, optimizers=pairs)
         if isinstance(self.model, Stage1Model):
             self.model.resume_in_order(checkpoint.get(_ORDER, ()))

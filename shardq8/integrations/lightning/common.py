@@ -16,10 +16,10 @@ from shardq8.checkpoint import reading, save
 from shardq8.checkpoint.format import single
 from shardq8.comm.group import Group
 from shardq8.config import Config, Selectors, shows_options
-from shardq8.integrations.lightning import registry
+from shardq8.integrations.lightning import peer_options, registry
 from shardq8.integrations.lightning.saving import save_call
 from shardq8.optim.optimizer import Optimizer8bit
-from shardq8.parallel import setup
+from shardq8.parallel import meta_init, setup
 from shardq8.parallel.engine import ModelEngine
 from shardq8.parallel.zero2 import in_backward
 
@@ -46,6 +46,7 @@ class CommonStrategy(StrategyInternals):
             gradient_as_bucket_view: DDP's option. Without it stage 1 holds each gradient twice.
             kwargs: Passed to DDPStrategy.
         """
+        peer_options.refuse(kwargs)
         if hasattr(sys, "ps1") or sys.flags.interactive:
             kwargs.setdefault("start_method", "fork")  # a notebook cannot be run again as a script
         kwargs.update(stage=stage, codec=codec, fp32_state=fp32_state)
@@ -85,7 +86,7 @@ class CommonStrategy(StrategyInternals):
         """Keeps a new model off the device if it is to be sharded, since it may not fit there."""
         if self._config.shards_weights:
             place = torch.device("meta") if empty_init else nullcontext()
-            with place, self._precision_in_use.tensor_init_context():
+            with place, meta_init.counting_writes(), self._precision_in_use.tensor_init_context():
                 yield
         else:
             with usual(empty_init):

@@ -1,5 +1,6 @@
 """What the Trainer needs in addition at stage 3, where each rank holds only rows of the weights."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -120,7 +121,7 @@ def _shard_like(average: nn.Module, model: nn.Module) -> None:
             if old not in made:
                 new = live.to("cpu" if old.is_meta else old.device, old.dtype, copy=True)
                 if not old.is_meta:
-                    new.copy_(old)
+                    new.copy_(copy.deepcopy(old))  # if `old` is still in a file, it stays there
                 is_parameter = isinstance(old, nn.Parameter)
                 made[old] = nn.Parameter(new, old.requires_grad) if is_parameter else new
             setattr(module, name, made[old])

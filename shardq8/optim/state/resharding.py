@@ -7,9 +7,8 @@ cuts and the extra scales, as JSON. So the tensors' shapes never depend on the n
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,23 +83,6 @@ def parse_cuts(
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise CheckpointError(f"the record of its shards is not valid ({error})") from None
     return grid, more
-
-
-def foreign_part(entry: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
-    """Returns an entry of torch.optim's with only this rank's shard of each moment."""
-    part = dict(entry)
-    for name, values in entry.items():
-        if name == "step" or values is None or isinstance(values, int | float):
-            continue
-        is_dense = dtensor.is_dtensor(values) or type(values) is Tensor
-        if not (is_dense and values.is_floating_point() and values.shape == param.shape):
-            raise CheckpointError(
-                f"{name} is not a float tensor of shape {list(param.shape)}. Another library's "
-                "quantized state must first be loaded by a shardq8 optimizer of the unsharded "
-                "model, whose state dict then fits"
-            )
-        part[name] = dtensor.part_for(param, values)
-    return part
 
 
 @dataclass(kw_only=True)

@@ -196,12 +196,7 @@ def _read(entry: Mapping[str, Any], shard: Shard, from_bitsandbytes: bool) -> Sa
     sharded = param if dtensor.is_dtensor(param) else None
     if schema.is_ours(entry):
         return schema.read_entry(entry, rule, tuple(param.shape), param.numel(), sharded)
-    if sharded is not None:
-        left_out = {"name", *foreign.SCALARS, *_others(entry, shard, from_bitsandbytes)}
-        moments = {key: value for key, value in entry.items() if key not in left_out}
-        entry = resharding.foreign_part(moments, sharded)
-    shape = tuple(shard.placement.local(param).shape)
-    return foreign.read_entry(entry, rule, shape, from_bitsandbytes)
+    return foreign.read_entry(entry, shard, from_bitsandbytes)
 
 
 def _others(entry: Mapping[str, Any], shard: Shard, from_bitsandbytes: bool) -> dict[str, Any]:

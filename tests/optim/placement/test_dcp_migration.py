@@ -47,7 +47,7 @@ def _from_one_process():
 
     state = unbroken.state_dict()
     state["state"][0] = {"step": 1, "state1": torch.zeros(RAGGED["odd"], dtype=torch.uint8)}
-    with pytest.raises(shardq8.CheckpointError, match="unsharded model"):
+    with pytest.raises(shardq8.CheckpointError, match="needs codes, block-wise scales"):
         resumed.load_state_dict(state)
 
 
