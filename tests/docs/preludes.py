@@ -106,7 +106,6 @@ def _stage_3():
 
 def _large_trains(names):
     assert torch.load("weights.pt").keys() == {f"module.{key}" for key in Net().state_dict()}
-    os.environ.update(LOCAL_WORLD_SIZE="2", TORCHELASTIC_RUN_ID="test", GROUP_RANK="0")
     trainer = lightning.Trainer(
         strategy=shardq8.ShardQ8Strategy(stage=3), accelerator="cpu", devices=2, barebones=True
     )
@@ -130,6 +129,27 @@ def _both_ran_on_two_ranks(names):
     assert isinstance(names["optimizer"].optimizer, shardq8.AdamW8bit)
 
 
+def _pretrained():
+    hf.tiny_model().save_pretrained("pretrained")
+    dist.barrier()
+    rows = [sample["input_ids"] for sample in hf.samples(4)]
+    return {"folder": "pretrained", "loader": torch.utils.data.DataLoader(rows)}
+
+
+def _readme():
+    from examples.finetune_pretrained import FineTuner
+
+    names = _pretrained()
+    return {"module": FineTuner(names["folder"]), "loader": names["loader"]}
+
+
+def _has_exported(names):
+    """The folder has the trained weights, which are two small steps from the pretrained ones."""
+    start, trained = hf.weights_of(hf.tiny_model()), hf.weights_of(names["module"].model)
+    hf.assert_equal(hf.weights_of(type(hf.tiny_model()).from_pretrained("tuned")), trained)
+    assert 0 < max((trained[name] - start[name]).abs().max() for name in start) < 2e-4
+
+
 def _other_libraries():
     return _plain() | {
         "dcp": dcp,
@@ -150,11 +170,12 @@ def _deepspeed_steps(names):
 
 
 PRELUDES = {
-    "README.md": Prelude(dict, ranks=1),
+    "README.md": Prelude(_readme, needs_transformers=True, then=_has_exported),
     "checkpoints.md": Prelude(_sharded),
     "lightning.md": Prelude(_lightning, ranks=1, then=_has_saved_last),
     "migrating.md": Prelude(_other_libraries, needs_transformers=True, then=_deepspeed_steps),
     "optimizers.md": Prelude(_stepped, ranks=1),
+    "pretrained.md": Prelude(_pretrained, needs_transformers=True, then=_has_exported),
     "stage-3.md": Prelude(_stage_3, then=_large_trains),
     "torchrun.md": Prelude(_signalled_on_rank_1, then=_has_stopped_at_step_10),
     "transformers.md": Prelude(_transformers, needs_transformers=True, then=_both_ran_on_two_ranks),

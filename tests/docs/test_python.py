@@ -23,6 +23,12 @@ LANGUAGES = {
 
 def _execute(name, text, folder):
     os.chdir(folder)
+    # As under torchrun, so that Lightning starts no ranks of its own.
+    os.environ.update(
+        TORCHELASTIC_RUN_ID="test",
+        GROUP_RANK="0",
+        LOCAL_WORLD_SIZE=os.environ.get("WORLD_SIZE", "1"),
+    )
     prelude, names = PRELUDES[name], {}
     for block in blocks(text, "python"):
         names |= prelude.names()
