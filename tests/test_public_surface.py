@@ -49,7 +49,10 @@ PASSED_ON = (
     "min_8bit_size=None, backend=None, stochastic_rounding=None, master_weights=None, "
     "skip_nonfinite=None, offload=None"
 )
-OF_THE_JOB = "step_in_backward=False, clip_value=None, compress=False, shard_size=None, blocks=None"
+OF_THE_JOB = (
+    "step_in_backward=False, clip_value=None, compress=False, shard_size=None, blocks=None, "
+    "activation_checkpointing=False"
+)
 KEYWORDS = f"codec=None, {PASSED_ON}, fp32_state=(), {OF_THE_JOB}, **ddp_options"
 STRATEGY = (
     "stage=1, codec=None, fp32_state=(), checkpoint_layout='single', *, "
@@ -73,14 +76,15 @@ SURFACE = {
         "dequantize": ("quantized, *, backend='auto'", None),
         "export_state_dict": ("state_dict", None),
         "gathered": ("module", None),
-        "load": ("path, model, optimizer=None, *, weights_only=True", None),
+        "load": ("path, model, optimizer=None, *, strict=True, weights_only=True", None),
         "moments": ("optimizer, param", None),
         "quantize": (
             "tensor, code_book='dynamic', *, signed=True, block_size=256, backend='auto'",
             None,
         ),
         "save": (
-            "path, model, optimizer=None, layout='single', extra=None, *, background=False",
+            "path, model, optimizer=None, layout='single', extra=None, *, background=False, "
+            "max_shard_size='5GB'",
             None,
         ),
         "shard": (f"model, optimizer, stage=1, process_group=None, *, {KEYWORDS}", None),

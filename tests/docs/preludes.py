@@ -130,7 +130,11 @@ def _both_ran_on_two_ranks(names):
 
 
 def _pretrained():
-    hf.tiny_model().save_pretrained("pretrained")
+    from transformers import AutoModelForCausalLM
+
+    config = hf.tiny_model().config
+    config.n_layer = 2  # so that it has blocks
+    AutoModelForCausalLM.from_config(config).save_pretrained("pretrained")
     dist.barrier()
     rows = [sample["input_ids"] for sample in hf.samples(4)]
     return {"folder": "pretrained", "loader": torch.utils.data.DataLoader(rows)}
@@ -145,8 +149,11 @@ def _readme():
 
 def _has_exported(names):
     """The folder has the trained weights, which are two small steps from the pretrained ones."""
-    start, trained = hf.weights_of(hf.tiny_model()), hf.weights_of(names["module"].model)
-    hf.assert_equal(hf.weights_of(type(hf.tiny_model()).from_pretrained("tuned")), trained)
+    from transformers import AutoModelForCausalLM
+
+    trained = hf.weights_of(names["module"].model)
+    start = hf.weights_of(AutoModelForCausalLM.from_pretrained("pretrained"))
+    hf.assert_equal(hf.weights_of(AutoModelForCausalLM.from_pretrained("tuned")), trained)
     assert 0 < max((trained[name] - start[name]).abs().max() for name in start) < 2e-4
 
 

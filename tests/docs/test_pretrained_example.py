@@ -36,7 +36,7 @@ def _job(folder, stop_after=None):
 
     example.FineTuner = Watched
     os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK="0")  # as under torchrun
-    sys.argv[1:] = [f"--dir={folder}", f"--devices={dist.get_world_size()}", "--steps=3"]
+    sys.argv[1:] = [f"--dir={folder}", f"--devices={dist.get_world_size()}", "--steps=2"]
     sys.argv += [f"--model={MODEL}", "--length=8", "--sample-every=1", "--sample-length=2"]
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SIGTERMException):
         example.main()
@@ -63,16 +63,14 @@ def _from_pretrained(name):
 
 
 def test_it_generates_is_stopped_resumes_on_three_ranks_and_exports(tmp_path):
-    pretrained = hf.call(_from_pretrained, MODEL)
+    (pretrained,) = hf.run(_from_pretrained, 1, MODEL, timeout=400)
     samples, start, stopped = hf.run(_job, 2, tmp_path, 1, timeout=400)[0]
     assert not (tmp_path / "model").exists()
     more_samples, resumed, end = hf.run(_job, 3, tmp_path, timeout=400)[0]
-    exported = hf.call(_from_pretrained, tmp_path / "model")
+    (exported,) = hf.run(_from_pretrained, 1, tmp_path / "model")
     shutil.rmtree(tmp_path)
 
-    assert samples
-    assert more_samples
-    assert samples + more_samples == ["1", "2", "3"]
+    assert (samples, more_samples) == (["1"], ["2"])
     assert torch.equal(start, pretrained)
     assert torch.equal(resumed, stopped)
     assert torch.equal(exported, end)
