@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any, NamedTuple, TypeVar
@@ -14,11 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from shardq8._plain import plain, plain_settings
 from shardq8.comm import connections
 from shardq8.optim import options
-from shardq8.optim.convert import as_selectors
+from shardq8.optim.convert import Selector, as_selectors
 from shardq8.optim.options import OptimizerOptions, option
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-Selectors = Iterable[str | type[nn.Module]]
+Selectors = Iterable[str | type[nn.Module]] | str | type[nn.Module]
+_Selected = Sequence[Selector] | None
 
 
 class _Stage(NamedTuple):
@@ -54,13 +55,30 @@ _STAGES = {
 }
 
 
+def not_in_backward(what: str, instead: str) -> str:
+    return (
+        f"{what} needs every gradient before the first weight changes, and step_in_backward=True "
+        f"changes weights sooner. {instead}, or leave step_in_backward out."
+    )
+
+
+NO_LOSS_SCALING = not_in_backward("Loss scaling, which float16 relies on,", "Train in bfloat16")
+NO_CLIPPING_BY_NORM = not_in_backward(
+    "Clipping by the global norm",
+    "Clip by value, with clip_value=... or the Trainer's gradient_clip_algorithm='value'",
+)
+NO_SKIPPING = not_in_backward("skip_nonfinite", "Look at the loss before calling backward")
+
+
 @dataclass(frozen=True)
 class Config:
     """A job's options. Making one checks them, so no invalid one exists."""
 
     stage: int = option(1, "1 shards the state, 2 the gradients too, and 3 the weights as well.")
-    fp32_state: Selectors | None = option(
-        (), "Module types and name patterns whose parameters keep fp32 state."
+    fp32_state: _Selected = option(
+        (),
+        "Module types and name patterns whose parameters keep fp32 state.",
+        accepts=Selectors | None,
     )
     step_in_backward: bool = option(
         False, "At stage 2, steps each bucket during backward, and frees its gradients."
@@ -72,10 +90,11 @@ class Config:
     shard_size: int | None = option(
         None, "Shards within groups of so many consecutive ranks. By default, over all."
     )
-    blocks: Selectors | None = option(
+    blocks: _Selected = option(
         None,
         "Module types and name patterns that stage 3 gathers, and `activation_checkpointing` "
         "recomputes, one at a time. By default, the model's repeated layers.",
+        accepts=Selectors | None,
     )
     activation_checkpointing: bool = option(
         False, "Keeps only each block's inputs, and runs the block again in backward."
@@ -125,7 +144,7 @@ class Config:
     def __post_init__(self) -> None:
         for each in options.options_of(Config):
             value = plain(getattr(self, each.name))
-            if each.type == Selectors | None and value is not None:
+            if each.type == _Selected and value is not None:
                 value = as_selectors(value, each.name)
             object.__setattr__(self, each.name, value)
         self._check_values()
@@ -167,6 +186,8 @@ class Config:
                 f"blocks needs stage=3 or activation_checkpointing=True, and this is stage "
                 f"{self.stage} without it."
             )
+        if self.step_in_backward and self.optimizer_options.get("skip_nonfinite"):
+            raise ValueError(NO_SKIPPING)
         if self.clip_value is not None and not self.step_in_backward:
             raise ValueError(
                 "clip_value is for step_in_backward=True. Without that, call "
@@ -201,5 +222,5 @@ def shows_options(function: _Function) -> _Function:
     shown: list[Parameter] = [*overrides, *options.keywords_for(Config)]
     added = [each for each in shown if each.name not in signature.parameters]
     vars(function)["__signature__"] = signature.replace(parameters=[*named, *added, rest])
-    function.__doc__ = options.documented(function.__doc__, Config, OptimizerOptions)
+    function.__doc__ = options.documented(function.__doc__, OptimizerOptions, Config)
     return function

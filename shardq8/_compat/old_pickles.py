@@ -13,13 +13,17 @@ _MOVED: dict[str, dict[str, str | None]] = {
     "shardq8.step.controls": {"SkipCount": None},
     "shardq8.placement": {},
     "shardq8.placement.deepspeed_flat": {"SwapDetector": None},
+    "shardq8.optim.saved": {"CheckpointError": "shardq8:CheckpointError"},
+    "shardq8.checkpoint.api": {"load": "shardq8:load", "save": "shardq8:save"},
     "shardq8.distributed": {},
+    "shardq8.distributed.api": {"shard": "shardq8:shard"},
+    "shardq8.distributed.settings": {"Settings": None},
     "shardq8.distributed.wrappers": {
         "LocalModel": "shardq8.parallel.wrappers:LocalModel",
         "Stage1Model": "shardq8.parallel.zero1.ddp:Stage1Model",
     },
 }
-"""Modules that are gone, and where their classes are now. With None, the attributes are enough."""
+"""Modules that are gone, and where their names are now. With None, the attributes are enough."""
 
 _ADDED: dict[str, dict[str, Any]] = {
     "defaults": {"offload": False},
@@ -33,7 +37,7 @@ class _Attributes:
     """Takes the place of a class that is gone."""
 
 
-def _moved_class(homes: dict[str, str | None], name: str) -> type:
+def _moved(homes: dict[str, str | None], name: str) -> Any:
     if name not in homes:
         raise AttributeError(name)
     return pkgutil.resolve_name(home) if (home := homes[name]) else _Attributes
@@ -42,7 +46,7 @@ def _moved_class(homes: dict[str, str | None], name: str) -> type:
 def register_moved_names() -> None:
     for path, homes in _MOVED.items():
         sys.modules[path] = module = types.ModuleType(path)
-        vars(module).update(__getattr__=functools.partial(_moved_class, homes), __path__=[])
+        vars(module).update(__getattr__=functools.partial(_moved, homes), __path__=[])
 
 
 def completed(kind: str, state: dict[str, Any]) -> dict[str, Any]:
@@ -59,3 +63,10 @@ def as_plain_data(state: dict[str, Any]) -> dict[str, Any]:
     if "defaults" in state and "offload" not in state["defaults"]:
         state["defaults"] = completed("defaults", state["defaults"])
     return state
+
+
+def take_strategy_options(state: dict[str, Any]) -> dict[str, Any]:
+    """Removes the options from an old strategy's attributes, and returns them as keywords."""
+    named = {name: state.pop(name) for name in ("stage", "codec", "fp32_state")}
+    settings = vars(state.pop("_settings", _Attributes()))
+    return settings | state.pop("_options", {}) | named

@@ -1,6 +1,7 @@
 """Turns another library's optimizer into one of ours, in place."""
 
 import fnmatch
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -116,7 +117,14 @@ def as_selectors(
     for one in chosen:
         if not (isinstance(one, str) or (isinstance(one, type) and issubclass(one, nn.Module))):
             raise TypeError(f"{option} takes module types and name patterns, not {one!r}.")
-    return chosen
+    return tuple(map(_class_if_named, chosen))
+
+
+def _class_if_named(selector: Selector) -> Selector:
+    """A config file can only give a class as text, such as "torch.nn.Embedding"."""
+    package, _, name = selector.rpartition(".") if isinstance(selector, str) else ("", "", "")
+    named = getattr(sys.modules.get(package), name, None)
+    return named if isinstance(named, type) and issubclass(named, nn.Module) else selector
 
 
 def select_all(module: nn.Module, selectors: Iterable[Selector] | None) -> set[Tensor]:

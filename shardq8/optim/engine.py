@@ -45,6 +45,9 @@ class Engine:
     def require_ready(self) -> None:
         """Raises if no step can be taken now."""
 
+    def require_reduced(self, params: Iterable[Tensor]) -> None:
+        """Raises if the gradients of these parameters differ from rank to rank."""
+
     def is_stepped(self, param: Tensor) -> bool:
         """Whether the backward pass has left `step` nothing to do for this parameter."""
         return False

@@ -44,7 +44,11 @@ class Optimizer8bit(Optimizer):
         options = {name: kwargs.pop(name, default) for name, default in DEFAULTS.items()}
         added = {flag: kwargs.pop(flag, False) for flag in self._family.added_flags}
         # The other base checks its arguments on a stand-in, so it makes nothing for real weights.
-        super().__init__([torch.zeros(1, 1)], *args, **kwargs)
+        try:
+            super().__init__([torch.zeros(1, 1)], *args, **kwargs)
+        except TypeError as error:
+            error.add_note(f"{type(self).__name__} also takes {', '.join(DEFAULTS)}.")
+            raise
         Optimizer.__init__(self, plain(params), self.defaults | added)
         if options["codec"] is None:
             options["codec"] = self._family.default_codec

@@ -24,18 +24,29 @@ def options_of(declaration: type) -> list[dataclasses.Field[Any]]:
 
 def keywords_for(declaration: type) -> Iterator[Parameter]:
     for field in options_of(declaration):
-        kind = Parameter.KEYWORD_ONLY
-        yield Parameter(field.name, kind, default=field.default, annotation=field.type)
+        accepted = field.metadata.get("accepts", field.type)
+        yield Parameter(
+            field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=accepted
+        )
 
 
 def documented(docstring: str | None, *declarations: type) -> str:
-    """Returns the docstring with the options' descriptions at the start of its Args."""
-    before, heading, after = (docstring or "").partition("Args:\n")
+    """Returns the docstring with the options' descriptions at the end of its Args.
+
+    Given a second declaration, the first one's options are overrides, which may be None.
+    """
+    before, heading, rest = (docstring or "").rstrip().partition("Args:\n")
+    listed, gap, after = rest.partition("\n\n")
     indent = before.rpartition("\n")[2] + "    "
     wrap = textwrap.TextWrapper(100, initial_indent=indent, subsequent_indent=indent + "    ").fill
-    fields = (field for each in declarations for field in options_of(each))
-    lines = "".join(wrap(f"{field.name}: {field.metadata['text']}") + "\n" for field in fields)
-    return before + heading + lines + after
+    texts = {f.name: f.metadata["text"] for f in options_of(declarations[0])}
+    for declaration in declarations[1:]:
+        texts = {
+            name: f"{text} None leaves each optimizer its own." for name, text in texts.items()
+        }
+        texts |= {field.name: field.metadata["text"] for field in options_of(declaration)}
+    lines = "".join("\n" + wrap(f"{name}: {text}") for name, text in texts.items())
+    return before + heading + listed + lines + gap + after
 
 
 def check_flags(declaration: type, values: Mapping[str, Any]) -> None:

@@ -257,6 +257,7 @@ class ShardSet:
             checks.check_capture(group)
         plan, hypers = self.plan(groups), self._hypers(groups)
         self.engine.require_ready()
+        self.engine.require_reduced(shard.param for shard in plan.shards)
         if self._settings_in_backward is not None:
             left = [shard.param for shard in plan.shards if not self.engine.is_stepped(shard.param)]
             plan = plan.subset(None, left)

@@ -1,7 +1,8 @@
 """The engine of one optimizer whose parameters are in several models, each with its own engine."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, cast
 
 from torch import Tensor, nn
@@ -122,6 +123,10 @@ class JointEngine(ModelEngine):
     def require_ready(self) -> None:
         for engine in self.engines:
             engine.require_ready()
+
+    def require_reduced(self, params: Iterable[Tensor]) -> None:
+        for engine, own in zip(self.engines, itertools.tee(params, len(self.engines)), strict=True):
+            engine.require_reduced(own)
 
     def step(self, updater: Updater) -> None:
         for number, engine in enumerate(self.engines):

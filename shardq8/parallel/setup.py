@@ -1,6 +1,5 @@
 """`shard`, and the choice of an engine. Integrations call `wrap`, and attach optimizers later."""
 
-import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,15 +16,11 @@ from shardq8.optim.placement import dtensor
 from shardq8.parallel import activation_checkpointing, agreement
 from shardq8.parallel.engine import ModelEngine, engine_of
 from shardq8.parallel.wrappers import LocalModel
+from shardq8.parallel.zero1.engine import Zero1Engine
+from shardq8.parallel.zero2.engine import Zero2Engine
 
-# By name, since DTensor and FSDP2 are slow to import.
 after_sharding_weights: list[Callable[[nn.Module], None]] = []
 """Through this, checkpoint/export/saving.py takes over the model's `save_pretrained`."""
-_ENGINES = {
-    1: "shardq8.parallel.zero1.engine:Zero1Engine",
-    2: "shardq8.parallel.zero2.engine:Zero2Engine",
-    3: "shardq8.parallel.fsdp.engine:FsdpEngine",
-}
 
 
 @shows_options
@@ -37,8 +32,6 @@ def shard(
     **ddp_options: Any,
 ) -> tuple[Any, Any]:
     """Makes a model data-parallel, and shards its optimizer's state. Call it on every rank.
-
-    An option of the optimizers that is None leaves each optimizer its own.
 
     Args:
         model: A module on this rank's device, not wrapped in DistributedDataParallel.
@@ -87,7 +80,11 @@ def wrap(
 
 
 def _engine_class(config: Config) -> type[ModelEngine]:
-    return pkgutil.resolve_name(_ENGINES[config.stage])
+    if config.shards_weights:
+        from shardq8.parallel.fsdp.engine import FsdpEngine  # DTensor is slow to import
+
+        return FsdpEngine
+    return {1: Zero1Engine, 2: Zero2Engine}[config.stage]
 
 
 def _check_module(module: object) -> None:

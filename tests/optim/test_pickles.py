@@ -29,6 +29,17 @@ def test_an_optimizer_of_an_earlier_release_takes_the_steps_that_it_took_then(re
     assert (first, set(others)) == ("lattice", {"fp32"})
 
 
+@pytest.mark.parametrize("release", RELEASES)
+def test_strategies_and_public_names_of_earlier_releases_open(release):
+    strategies, names = pickle.loads((FROZEN / f"names-{release}-release.pickle").read_bytes())
+    assert all(value is getattr(shardq8, name) for name, value in names.items())
+    later = {"compress": True, "master_weights": True} if release == "second" else {}
+    for strategy in strategies:
+        expected = type(strategy)(2, "fp32", ["*.bias"], **later)
+        assert (strategy.stage, vars(strategy).keys()) == (2, vars(expected).keys())
+        assert strategy._config == expected._config.with_ddp_options({})
+
+
 def _gradients_of_frozen_models():
     found = []
     for release in RELEASES:

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import os
 import signal
@@ -136,6 +137,34 @@ def test_stage_2_refuses_to_step_on_gradients_that_were_never_reduced():
         with pytest.raises(RuntimeError, match="no_sync"):
             optimizer.step()
     assert_identical(model.module.state_dict(), before)
+
+
+def _steps_without_ddp():
+    model, optimizer = _shard(module := mlp(4, 4), stage=1)
+    before = copy.deepcopy(module.state_dict())
+    inputs = torch.full((2, 4), 1.0 + dist.get_rank(), device=ranks.device())
+    for call, context in ((module, contextlib.nullcontext), (model, model.no_sync)):
+        with context():
+            call(inputs).sum().backward()
+        with pytest.raises(RuntimeError, match="through the model that shard returned"):
+            optimizer.step()
+        optimizer.zero_grad()
+    assert_identical(module.state_dict(), before)
+
+    reference = torch.optim.AdamW((copied := copy.deepcopy(module)).parameters(), lr=0.1)
+    for each, its_optimizer in ((copied, reference), (module, optimizer)):
+        each(inputs).sum().backward()
+        for param in each.parameters():
+            dist.all_reduce(param.grad)
+        its_optimizer.step()
+    torch.testing.assert_close(module.state_dict(), copied.state_dict())
+    module(inputs).sum().backward()
+    model(inputs).sum().backward()  # which reduces both passes
+    optimizer.step()
+
+
+def test_stage_1_steps_only_on_gradients_that_the_ranks_have_averaged(on_devices):
+    on_devices(_steps_without_ddp, 2)
 
 
 def _one_dies(stage):

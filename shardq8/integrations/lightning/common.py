@@ -9,19 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardq8._compat import torch_private
+from shardq8._compat import old_pickles, torch_private
 from shardq8._compat.lightning.strategy import StrategyInternals
 from shardq8._plain import plain_settings
 from shardq8.checkpoint import reading, save
 from shardq8.checkpoint.format import single
 from shardq8.comm.group import Group
-from shardq8.config import Config, Selectors, shows_options
+from shardq8.config import NO_LOSS_SCALING, Config, Selectors, shows_options
 from shardq8.integrations.lightning import peer_options, registry
 from shardq8.integrations.lightning.saving import save_call
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.parallel import meta_init, setup
 from shardq8.parallel.engine import ModelEngine
-from shardq8.parallel.zero2 import in_backward
 
 
 class CommonStrategy(StrategyInternals):
@@ -38,8 +37,7 @@ class CommonStrategy(StrategyInternals):
     ) -> None:
         """Data-parallel training with sharded 8-bit optimizer state.
 
-        An option of the optimizers that is None leaves each optimizer its own. With the dynamic
-        codec, embeddings keep fp32 state unless `fp32_state` is None.
+        With the dynamic codec, embeddings keep fp32 state unless `fp32_state` is None.
 
         Args:
             checkpoint_layout: "single" for one file, or "sharded" for a file per rank.
@@ -63,6 +61,13 @@ class CommonStrategy(StrategyInternals):
                 "follow. Use DDPStrategy with shardq8.AdamW8bit."
             )
         self.checkpoint_layout = checkpoint_layout
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_config" not in state:
+            options = old_pickles.take_strategy_options(state)
+            guards = options["fp32_state"] is not None
+            state["_config"] = Config.taken_from(options, guards_embeddings=guards)
+        vars(self).update(state)
 
     @property
     def stage(self) -> int:
@@ -100,7 +105,7 @@ class CommonStrategy(StrategyInternals):
             options["device_ids"] = ["cpu"]
         scaler = getattr(self._precision_in_use, "scaler", None)
         if self._config.step_in_backward and scaler is not None and scaler.is_enabled():
-            raise ValueError(in_backward.NO_LOSS_SCALING)
+            raise ValueError(NO_LOSS_SCALING)
         return setup.wrap(module, self._config_for_job().with_ddp_options(options), self._group)[0]
 
     def _config_for_job(self) -> Config:

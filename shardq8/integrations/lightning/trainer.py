@@ -10,13 +10,12 @@ from torch.optim import Optimizer
 from shardq8._compat.lightning.overrides import Overrides
 from shardq8._compat.lightning.strategy import keep_users_sampler
 from shardq8.checkpoint import restoring
-from shardq8.config import Config
+from shardq8.config import NO_CLIPPING_BY_NORM, Config
 from shardq8.integrations.lightning.checkpointing import CheckpointingStrategy, real_optimizers
 from shardq8.integrations.lightning.sharded_weights import ShardedWeights
 from shardq8.parallel import meta_init
 from shardq8.parallel.engine import engine_of, release
 from shardq8.parallel.wrappers import LocalModel
-from shardq8.parallel.zero2 import in_backward
 
 
 class TrainerStrategy(CheckpointingStrategy):
@@ -112,7 +111,7 @@ class TrainerStrategy(CheckpointingStrategy):
         if not (config.step_in_backward and bound and bound > 0):
             return config
         if self._trainer.gradient_clip_algorithm != "value":
-            raise ValueError(in_backward.NO_CLIPPING_BY_NORM)
+            raise ValueError(NO_CLIPPING_BY_NORM)
         classes = type(self._trainer.lightning_module).__mro__
         is_custom = sum("configure_gradient_clipping" in vars(cls) for cls in classes) > 1
         if is_custom and config.clip_value is None:

@@ -5,8 +5,7 @@ from typing import Any
 from accelerate import DDPCommunicationHookType, DistributedType
 
 from shardq8._compat import transformers_private
-from shardq8.config import Config
-from shardq8.parallel.zero2 import in_backward
+from shardq8.config import NO_LOSS_SCALING, Config, not_in_backward
 
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
@@ -21,7 +20,7 @@ def check_accelerator(accelerator: Any, config: Config) -> None:
             "such as shardq8.AdamW8bit, by itself."
         )
     if config.step_in_backward and accelerator.scaler is not None:
-        raise ValueError(in_backward.NO_LOSS_SCALING)
+        raise ValueError(NO_LOSS_SCALING)
     handler = accelerator.ddp_handler
     if handler and handler.comm_hook != DDPCommunicationHookType.NO:
         config.require_comm_hooks()
@@ -36,7 +35,7 @@ def check_trainer(trainer: Any, config: Config) -> None:
         )
     if config.step_in_backward and args.max_grad_norm > 0:
         raise ValueError(
-            in_backward.refusal(
+            not_in_backward(
                 f"Clipping by the global norm, with max_grad_norm={args.max_grad_norm},",
                 "It is on by default: set max_grad_norm=0 in TrainingArguments, and pass "
                 "clip_value=... if you want to clip",

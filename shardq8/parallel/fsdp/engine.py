@@ -75,8 +75,11 @@ class FsdpEngine(ModelEngine):
         members = dict.fromkeys(module.parameters())
         for each in given:
             require_optimizer(each)
-            if isinstance(each, Optimizer8bit):
-                shard_set_of(each).require_whole("A change to stage 3")
+            if isinstance(each, Optimizer8bit) and shard_set_of(each).engine.ranks > 1:
+                raise RuntimeError(
+                    "This optimizer is sharded already, and cannot change to stage 3. Call "
+                    "shardq8.save, shard a new model and optimizer, and shardq8.load into those."
+                )
             if unconverted.reason(each, module, members) is None:
                 check_codec(each, config.optimizer_options)
             elif group.size > 1:

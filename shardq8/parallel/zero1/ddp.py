@@ -1,7 +1,7 @@
 """DDP as stage 1 uses it: it follows changes of the parameters, and resumes with the same bits."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,12 @@ from shardq8._compat import old_pickles, torch_private
 from shardq8.parallel.hooks import on_each_gradient
 from shardq8.parallel.wrappers import EvenInputs
 
-_HOOKS = ("_default_hook", "_registered_hook", "_order")  # a copy of DDP has none
+_HOOKS = (
+    "_default_hook",
+    "_registered_hook",
+    "_order",
+    "before_reducing",
+)  # a copy of DDP has none
 
 
 class GradientOrder:
@@ -56,6 +61,7 @@ class Stage1Model(EvenInputs, DistributedDataParallel):
     """
 
     _order: GradientOrder | None
+    before_reducing: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -85,6 +91,18 @@ class Stage1Model(EvenInputs, DistributedDataParallel):
         places = {self.module.get_parameter(name): place for place, name in enumerate(names)}
         pairs = sorted(zip(params, are_sparse, strict=True), key=lambda p: places.get(p[0], 0))
         return [param for param, _ in pairs], [is_sparse for _, is_sparse in pairs]
+
+    @property
+    def require_forward_param_sync(self) -> bool:
+        """DDP sets this whenever it prepares to reduce, and so does Lightning's manual_backward."""
+        return vars(self)["require_forward_param_sync"]
+
+    @require_forward_param_sync.setter
+    @torch_private.eager
+    def require_forward_param_sync(self, will_reduce: bool) -> None:
+        vars(self)["require_forward_param_sync"] = will_reduce
+        if will_reduce and self.before_reducing:
+            self.before_reducing()
 
     @property
     def gradient_order(self) -> list[str]:
@@ -160,28 +178,41 @@ def _accumulators(module: nn.Module) -> dict[object, torch.Size]:
         return {get_gradient_edge(param).node: param.shape for param in params}
 
 
-class BucketViewGuard:
-    """Makes DDP's `gradient_as_bucket_view`, which we turn on, safe for any code.
+class GradientGuard:
+    """Looks at the gradients after each backward pass.
 
-    DDP hands out its own view as `p.grad`, so `p.grad.data = ...` would cut it off from its bucket
-    and spoil every later gradient. After each backward pass, users get an alias instead.
+    It notes whether DDP has reduced them. It also makes `gradient_as_bucket_view`, which we turn
+    on, safe for any code: DDP hands out its own view as `p.grad`, so `p.grad.data = ...` would cut
+    it off from its bucket and spoil every later gradient. Users get an alias instead.
     """
 
-    def __init__(self, params: Iterable[Tensor]) -> None:
-        self._params, self._queued_for = list(params), -1
+    def __init__(self, model: Stage1Model) -> None:
+        self.unreduced: set[Tensor] = set()
+        """The parameters whose latest gradient came in a pass that DDP took no part in."""
+        self._params, self._queued_for = list(model.parameters()), -1
+        self._has_views, self._will_reduce = model.gradient_as_bucket_view, False
         self._hooks = on_each_gradient(self._params, weakref.WeakMethod(self._on_gradient))
+        model.before_reducing = self._expect_reduction
 
     def stop(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def _on_gradient(self, _: Tensor) -> None:
+    def _expect_reduction(self) -> None:
+        self._will_reduce = True
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if not self._will_reduce:
+            self.unreduced.add(param)
         if self._queued_for != (current := torch_private.backward_id()):
             self._queued_for = current
             # Queued twice, to come after DDP's own callback.
-            torch_private.after_backward(lambda: torch_private.after_backward(self._swap))
+            torch_private.after_backward(lambda: torch_private.after_backward(self._after_pass))
 
-    def _swap(self) -> None:
-        for param in self._params:
+    def _after_pass(self) -> None:
+        if self._will_reduce:
+            self._will_reduce = False
+            self.unreduced.clear()
+        for param in self._params if self._has_views else ():
             if (grad := param.grad) is not None and not grad.requires_grad:
                 param.grad = grad.detach()

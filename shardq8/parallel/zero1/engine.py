@@ -32,11 +32,15 @@ from shardq8.parallel.replicas import HybridAllReduce
 from shardq8.parallel.scheduler import Operation, Scheduler
 from shardq8.parallel.wires.compressed import StepCount
 from shardq8.parallel.wrappers import LocalModel
-from shardq8.parallel.zero1.ddp import BucketViewGuard, Stage1Model
+from shardq8.parallel.zero1.ddp import GradientGuard, Stage1Model
 
 SHARDED_WITHOUT_AN_ENGINE = (
     "Stage 3 has sharded this module's weights, or those that it was copied from. "
     "Make a deepcopy inside `with shardq8.gathered(model):`, and use that."
+)
+_NOT_REDUCED = (
+    "DDP has not averaged those of the last backward pass. Run its forward pass through the model "
+    "that shard returned, outside no_sync(), and run one backward pass for each forward pass."
 )
 # Cutting where every codec can lets a codec change, and two optimizers share a parameter.
 _BLOCK = max(codec.block for codec in CODECS.values())
@@ -93,7 +97,7 @@ class Zero1Engine(ModelEngine):
         self._step_count: StepCount | None = None
         """If this is set, the buckets travel compressed."""
         self._owners = _AllRanks(self.shard_group, self.group)
-        self._view_guard: BucketViewGuard | None = None
+        self._guard: GradientGuard | None = None
 
     def _new_wrapper(self) -> nn.Module:
         if self.group.size == 1:
@@ -103,8 +107,7 @@ class Zero1Engine(ModelEngine):
         options["process_group"] = self.group.handle
         hook = HybridAllReduce(self.groups).hook if 1 < self.ranks < self.group.size else None
         wrapper = Stage1Model(self.module, hook, **options)
-        if options["gradient_as_bucket_view"]:
-            self._view_guard = BucketViewGuard(self.module.parameters())
+        self._guard = GradientGuard(wrapper)
         return wrapper
 
     def register(self, shard_set: ShardSet, earlier: Engine) -> None:
@@ -163,6 +166,19 @@ class Zero1Engine(ModelEngine):
     def accumulating(self) -> AbstractContextManager[None]:
         return self.wrapper.no_sync()
 
+    def require_reduced(self, params: Iterable[Tensor]) -> None:
+        """Each rank would step its shards with its own gradients, and the gather would hide it."""
+        unreduced = self._guard.unreduced if self._guard else set()
+        if not (
+            unreduced
+            and (grads := [p.grad for p in params if p in unreduced and p.grad is not None])
+        ):
+            return
+        # The user may have averaged them by hand, which DDP allows.
+        norm = float(torch.nn.utils.get_total_norm([g.to_dense().float() for g in grads], 1))
+        if len(set(self.group.meet("optimizer.step()", repr(norm), _NOT_REDUCED))) > 1:
+            raise RuntimeError(f"The ranks' gradients differ. {_NOT_REDUCED}")
+
     def step(self, updater: Updater) -> None:
         """DDP has left whole mean gradients, of which the updater reads this rank's shards."""
         if self.ranks == 1:
@@ -193,8 +209,8 @@ class Zero1Engine(ModelEngine):
                 self.scheduler.follow_with(operation)
 
     def release(self) -> None:
-        if self._view_guard:
-            self._view_guard.stop()
+        if self._guard:
+            self._guard.stop()
         if isinstance(self.wrapper, Stage1Model):
             self.wrapper.remove_hooks()
         super().release()

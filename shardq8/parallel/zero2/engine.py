@@ -21,7 +21,7 @@ from shardq8._compat import torch_private
 from shardq8.codecs import FP32
 from shardq8.comm.group import device_of
 from shardq8.comm.hybrid import Groups
-from shardq8.config import Config
+from shardq8.config import NO_CLIPPING_BY_NORM, NO_LOSS_SCALING, Config
 from shardq8.optim.placement.base import Placement
 from shardq8.optim.placement.lanes import OneLane
 from shardq8.optim.shard_set import ShardSet, shard_set_of
@@ -131,7 +131,7 @@ class Zero2Engine(Zero1Engine):
             return None
         kind = (device_of(self.module) or torch.device("cpu")).type
         if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
-            raise RuntimeError(in_backward.NO_LOSS_SCALING)
+            raise RuntimeError(NO_LOSS_SCALING)
         return self.stepper.use_watcher if self.reducer.has_unobserved else None
 
     def _follow_parameters(self) -> None:
@@ -156,7 +156,7 @@ class Zero2Engine(Zero1Engine):
 
     def require_unstepped_gradients(self) -> None:
         if self.stepper:
-            raise RuntimeError(in_backward.NO_CLIPPING_BY_NORM)
+            raise RuntimeError(NO_CLIPPING_BY_NORM)
 
     def is_stepped(self, param: Tensor) -> bool:
         grad = param.grad

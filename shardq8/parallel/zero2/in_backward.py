@@ -11,6 +11,7 @@ from torch import Tensor
 from shardq8._compat import torch_private
 from shardq8._log import log
 from shardq8.comm.group import Group
+from shardq8.config import NO_SKIPPING
 from shardq8.optim.engine import Engine
 from shardq8.optim.shard_set import ShardSet
 from shardq8.parallel.buckets import Bucket
@@ -19,23 +20,9 @@ from shardq8.parallel.zero2.late_uses import UseWatcher
 from shardq8.parallel.zero2.sharded_grad import GradShard, ShardedGrad
 
 
-def refusal(what: str, instead: str) -> str:
-    return (
-        f"{what} needs every gradient before the first weight changes, and step_in_backward=True "
-        f"changes weights sooner. {instead}, or leave step_in_backward out."
-    )
-
-
-NO_LOSS_SCALING = refusal("Loss scaling, which float16 relies on,", "Train in bfloat16")
-NO_CLIPPING_BY_NORM = refusal(
-    "Clipping by the global norm",
-    "Clip by value, with clip_value=... or the Trainer's gradient_clip_algorithm='value'",
-)
-
-
 def check_groups(groups: Iterable[Mapping[str, Any]]) -> None:
     if any(group.get("skip_nonfinite") for group in groups):
-        raise ValueError(refusal("skip_nonfinite", "Look at the loss before calling backward"))
+        raise ValueError(NO_SKIPPING)
 
 
 class BackwardStepper:

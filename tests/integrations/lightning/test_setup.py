@@ -27,6 +27,7 @@ from tests.models import assert_identical, mlp
     ("options", "message"),
     [
         ({"stage": 4}, "1, 2 or 3"),
+        ({"stage": 2, "step_in_backward": True, "skip_nonfinite": True}, "skip_nonfinite needs"),
         ({"codec": "int4"}, "Unknown codec"),
         ({"checkpoint_layout": "zip"}, "'single' or 'sharded'"),
         ({"stge": 2}, "'stge'"),
@@ -86,6 +87,7 @@ class Embeds(Plain):
         ({"codec": "dynamic", "fp32_state": None}, ["dynamic", "dynamic"]),
         ({"codec": "dynamic", "fp32_state": ["net.0"]}, ["fp32", "fp32"]),
         ({"fp32_state": [nn.Embedding]}, ["fp32", "lattice"]),
+        ({"fp32_state": "torch.nn.Embedding"}, ["fp32", "lattice"]),
     ],
 )
 def test_embeddings_keep_fp32_state_under_the_dynamic_codec(options, expected):
