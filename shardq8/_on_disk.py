@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
@@ -77,45 +77,49 @@ class Copy(NamedTuple):
 @torch.no_grad()
 def copy_all(copies: Iterable[Copy]) -> None:
     """Copies and casts. From files it holds no more than a few requests' worth in between."""
-    under_way: deque[_Request] = deque()
     files: set[OpenFile] = set()
     with ThreadPoolExecutor(REQUESTS_AT_ONCE, "shardq8-read") as threads:
+        requests = _Requests(threads)
         for target, saved, start in (each for each in copies if each.target.numel()):
-            if not isinstance(saved, InFile):
+            if isinstance(saved, InFile):
+                files.add(saved.file)
+                requests.start(target.detach(), saved, start)
+            else:
                 target.copy_(read(saved, start, start + target.numel()).view(target.shape))
-                continue
-            files.add(saved.file)
-            for request in _requests(target.detach(), saved, start, threads):
-                under_way.append(request)
-                if len(under_way) == REQUESTS_AT_ONCE:
-                    under_way.popleft().finish()
-        while under_way:
-            under_way.popleft().finish()
+        requests.finish(leaving=0)
     for file in files:
         file.require_unchanged()
 
 
-class _Request(NamedTuple):
-    reading: Future[None]
-    buffer: Tensor | None
-    """It is None where the file is read straight into the target."""
-    target: Tensor
-    start: int
+class _Requests:
+    """Reads files on threads. Casts and copies to a GPU stay on the caller's thread and stream."""
 
-    def finish(self) -> None:
-        self.reading.result()
-        if self.buffer is not None:  # on the caller's thread, and so on its stream
-            _rowmajor.write(self.target, self.start, self.buffer)
+    def __init__(self, threads: ThreadPoolExecutor) -> None:
+        self._threads = threads
+        self._under_way: deque[tuple[Future[None], Tensor, int, Tensor | None]] = deque()
+        self._buffers = deque([torch.empty(0, dtype=torch.uint8, device="cpu")] * REQUESTS_AT_ONCE)
 
+    def start(self, target: Tensor, saved: InFile, first: int) -> None:
+        size = saved.dtype.itemsize
+        is_direct = target.is_cpu and target.dtype == saved.dtype and target.is_contiguous()
+        for start, stop in _rowmajor.spans(0, target.numel(), saved.file.request_bytes // size):
+            self.finish(leaving=REQUESTS_AT_ONCE - 1)
+            buffer = None if is_direct else self._buffer((stop - start) * size).view(saved.dtype)
+            into = (target.view(-1)[start:stop] if buffer is None else buffer).view(torch.uint8)
+            offset = saved.offset + (first + start) * size
+            reading = self._threads.submit(saved.file.read_into, offset, [into.numpy().data])
+            self._under_way.append((reading, target, start, buffer))
 
-def _requests(
-    target: Tensor, saved: InFile, first: int, threads: ThreadPoolExecutor
-) -> Iterator[_Request]:
-    size = saved.dtype.itemsize
-    is_direct = target.is_cpu and target.dtype == saved.dtype and target.is_contiguous()
-    for start, stop in _rowmajor.spans(0, target.numel(), saved.file.request_bytes // size):
-        buffer = None if is_direct else torch.empty(stop - start, dtype=saved.dtype, device="cpu")
-        into = target.view(-1)[start:stop] if buffer is None else buffer
-        offset, content = saved.offset + (first + start) * size, into.view(torch.uint8).numpy().data
-        reading = threads.submit(saved.file.read_into, offset, [content])
-        yield _Request(reading, buffer, target, start)
+    def _buffer(self, size: int) -> Tensor:
+        """Takes the buffer that was used longest ago, since new memory is slow to touch."""
+        self._buffers.rotate()
+        if len(self._buffers[0]) < size:
+            self._buffers[0] = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return self._buffers[0][:size]
+
+    def finish(self, leaving: int) -> None:
+        while len(self._under_way) > leaving:
+            reading, target, start, buffer = self._under_way.popleft()
+            reading.result()
+            if buffer is not None:
+                _rowmajor.write(target, start, buffer)

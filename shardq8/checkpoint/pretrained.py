@@ -35,7 +35,7 @@ def restore(
     origin: object, group: Group, model: nn.Module, weights: Mapping[str, Any], strict: bool
 ) -> list[str]:
     """Loads the weights, and returns warnings. Call it on every rank of `group`."""
-    with contextlib.ExitStack() as undos, torch.device("cpu"):  # the caller's may still be meta
+    with contextlib.ExitStack() as undos:
         with group.together(), sealed.blaming(origin):
             load = _PretrainedLoad(_addressee(model, weights), weights, strict, undos)
             load.read()
@@ -142,7 +142,7 @@ class _PretrainedLoad(WeightsLoad):
                 self._give(module, live, UnreadParameter.of(saved, live.dtype))
                 return
             with torch.inference_mode(False):
-                self._give(module, live, torch.empty(live.shape, dtype=live.dtype))
+                self._give(module, live, torch.empty(live.shape, dtype=live.dtype, device="cpu"))
         super()._take(module, name, live, saved)
 
     def _give(self, module: nn.Module, live: Tensor, values: Tensor) -> None:

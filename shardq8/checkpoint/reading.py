@@ -69,7 +69,7 @@ def read(
     with group.together():
         BACKGROUND.wait()
         location = Location.of(path)
-        stamp = _stamp(location) if group.rank == 0 else None
+        stamp = folders.version(location) if group.rank == 0 else None
     follows = group.rank_zeros(str(location)) == str(location) and group.rank != 0
     request = _Request(group, follows, weights_only, progress, keep, keep and whole_weights)
     for _ in range(ATTEMPTS):
@@ -79,7 +79,7 @@ def read(
         except (OSError, CheckpointError) as error:
             failure = error
             with group.together():
-                earlier, stamp = stamp, _stamp(location) if group.rank == 0 else None
+                earlier, stamp = stamp, folders.version(location) if group.rank == 0 else None
         if group.rank_zeros(stamp == earlier):
             # Only now, so that loading our own checkpoints takes no further request.
             if found := peers.read(location, group, weights_only):
@@ -96,13 +96,6 @@ def detach(content: Any, but: Collection[str] = ()) -> Any:
     if but:
         return {**content, **detach({k: v for k, v in content.items() if k not in but})}
     return copy.deepcopy(sharded_read.materialise(content))
-
-
-def _stamp(location: Location) -> object:
-    """Returns a value that changes whenever a save to that path ends."""
-    real = location.resolved()
-    real.refresh()
-    return real.path, (real / folders.MANIFEST if real.is_folder() else real).version()
 
 
 def _attempt(location: Location, request: _Request, files: ExitStack) -> Loaded:

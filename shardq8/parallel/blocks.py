@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from shardq8._compat import torch_private
 from shardq8.optim.convert import Selector, select_modules
-from shardq8.parallel import meta_init
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ALTERNATIVES = re.compile(r"expert|head|task|adapter|classifier|branch", re.IGNORECASE)
@@ -89,7 +88,6 @@ def checked_blocks(module: nn.Module, selectors: Iterable[Selector] | None) -> l
     """Returns the blocks of a model, or refuses one that cannot be sharded."""
     if torch_private.names_ignored_by_ddp(module):
         raise ValueError("Stage 3 shards every parameter, and cannot ignore any. Use stage=2.")
-    meta_init.FirstValues(module)
     return find_blocks(torch_private.uncompiled(module), selectors)
 
 

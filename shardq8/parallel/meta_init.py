@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardq8._compat import hugging_face, module_private
+from shardq8.parallel.blocks import inner_first
 
 NEEDS_STAGE_3 = (
     "This model is on the meta device. Build it on the CPU, fill it with shardq8.load, or use "
@@ -222,10 +223,11 @@ class FirstValues:
         with _stand_ins([slot for slot in slots if slot not in self._blank]):
             for module in due:
                 try:
-                    for reset in self._resets.pop(module):
-                        reset()
-                    if module in self._inherited:
-                        self._inherited[module]()
+                    with torch.device("cpu"):  # the caller's default may still be meta
+                        for reset in self._resets.pop(module):
+                            reset()
+                        if module in self._inherited:
+                            self._inherited[module]()
                 except (NotImplementedError, RuntimeError) as error:
                     error.add_note(
                         f"shardq8 was filling {self._describe(module)} from the meta device. Its "
@@ -255,17 +257,12 @@ class FirstValues:
     def fill_all(self, device: torch.device) -> None:
         """Fills a model that is not being sharded. If that fails, it is left as it was."""
         try:
-            self.fill(_inner_first(next(iter(self._names))), device)
+            self.fill(inner_first(next(iter(self._names))), device)
             self.finish()
         except BaseException:
             for swapped in self._swapped:
                 module_private.swap(*swapped)
             raise
-
-
-def _inner_first(model: nn.Module) -> list[nn.Module]:
-    below = [module for child in model.children() for module in _inner_first(child)]
-    return list(dict.fromkeys([*below, model]))
 
 
 def give(module: nn.Module, tensor: Tensor, values: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from shardq8._compat import torch_private
 from shardq8._on_disk import Copy, OnDisk, copy_all
 
 _SAVED = "_shardq8_saved"
+_ACCESSORS = {"__get__", "__set__"}
 _ATTRIBUTES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _METHODS_WITHOUT_VALUES = {
     *("dim", "ndimension", "size", "numel", "nelement", "__len__", "element_size", "get_device"),
@@ -38,22 +39,12 @@ class Unread(Tensor):
         return unread
 
     @classmethod
-    @torch_private.eager
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        attribute = func.__self__.__name__ if name in ("__get__", "__set__") else None
-        if (name, attribute) == ("__set__", "data"):
-            return _assign(func, *args)
-        if name in _METHODS_WITHOUT_VALUES or (
-            attribute and attribute not in _ATTRIBUTES_WITH_VALUES
-        ):
-            return nn.Parameter.__torch_function__(func, types, args, kwargs)
-        if name == "copy_" and args[0] is args[1]:
-            return args[0]
-        if name in _CASTS and (cast := _cast(func, args, kwargs)) is not None:
-            return cast
-        read_all([*args, *kwargs.values()])
-        return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        is_fact = name in _ACCESSORS and func.__self__.__name__ not in _ATTRIBUTES_WITH_VALUES
+        if is_fact or name in _METHODS_WITHOUT_VALUES:
+            return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+        return _use(name, func, args, kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.of(vars(self)[_SAVED], self.dtype).requires_grad_(self.requires_grad)
@@ -88,6 +79,18 @@ def read_all(tensors: Any) -> None:
             copy_all([Copy(values, vars(tensors)[_SAVED])])
             forget_file(tensors)
             tensors.data = values
+
+
+@torch_private.eager
+def _use(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name == "__set__" and func.__self__.__name__ == "data":
+        return _assign(func, *args)
+    if name == "copy_" and args[0] is args[1]:
+        return args[0]
+    if name in _CASTS and (cast := _cast(func, args, kwargs)) is not None:
+        return cast
+    read_all([*args, *kwargs.values()])
+    return func(*args, **kwargs)
 
 
 def _assign(set_data: Any, tensor: Unread, values: Tensor) -> None:

@@ -22,6 +22,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardq8
+from benchmarks import measure
+from benchmarks import pretrained as benchmark
 from shardq8.checkpoint.store.location import Location
 from tests import ranks
 from tests.checkpoint import s3
@@ -113,6 +115,7 @@ def _loads_like_from_pretrained(root, names):
                     model, optimizer = _sharded(module, stage)
             held = [p.to_local() if stage == 3 else p for p in module.parameters()]
             assert sum(sizes) == 2 * sum(map(torch.numel, held)) + _tables_of_contents(root / name)
+            assert isinstance(optimizer, shardq8.AdamW8bit)
             assert_identical(_weights(module), dict(theirs.state_dict()))
             if name != "mixtral" or ranks.device().type == "cpu":  # its kernel needs a real GPU
                 torch.testing.assert_close((logits := _logits(model)).cpu(), _logits(theirs))
@@ -218,6 +221,31 @@ def _any_tensors_load(folder):
 
 def test_any_shapes_and_dtypes_load_from_either_kind_of_file(run_ranks, tmp_path):
     run_ranks(_any_tensors_load, 2, tmp_path)
+
+
+def _peak_memory(path):
+    def build():
+        with torch.device("meta"):
+            blocks = (nn.Sequential(*(nn.Linear(1024, 1024) for _ in "ab")) for _ in range(8))
+            return nn.Sequential(*blocks)
+
+    measure.return_freed_memory()
+    saved = build().state_dict().items()
+    _on_rank_zero(lambda: save_file({k: torch.ones(v.shape).bfloat16() for k, v in saved}, path))
+    modules = build(), build()
+    for module in modules:  # the first also pays for imports and kernels
+        peak = measure.Peak()
+        shardq8.load(path, module)
+        _sharded(module)
+        shardq8.load(path, module)
+    return peak.bytes() / 2**20
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="needs /proc")
+def test_a_rank_holds_its_rows_and_at_most_a_block_more(tmp_path):
+    rows, block = 32, 8  # MiB of fp32, from a bf16 file
+    for peak in ranks.run(_peak_memory, 2, tmp_path / "weights"):
+        assert rows <= peak <= rows + block + 3  # 3 for Python's objects and the threads
 
 
 class Tuned(pl.LightningModule):
@@ -482,3 +510,8 @@ def test_other_mistakes_are_named(folders, tmp_path):
     path.write_bytes(path.read_bytes() + b"more")
     with pytest.raises(shardq8.CheckpointError, match="overwritten before all of it had been read"):
         late(torch.ones(4))
+
+
+def test_the_benchmark_runs(run_ranks, tmp_path):
+    figures = run_ranks(benchmark._compare, 2, tmp_path, 0.1, 1)[0]
+    assert {name for *_, name in figures} == {*benchmark.LOADS, *benchmark.EXPORTS}

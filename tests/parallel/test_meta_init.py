@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from lightning.fabric import Fabric
 from torch import nn
 
 import shardq8
@@ -155,3 +156,14 @@ def _refuses():
 
 def test_values_that_cannot_be_known_are_refused(run_ranks):
     run_ranks(_refuses, 2)
+
+
+def test_under_init_module_a_write_through_data_is_seen():
+    fabric = Fabric(accelerator="cpu", devices=1, strategy=shardq8.fabric.ShardQ8Strategy(stage=3))
+    fabric.launch()
+    with fabric.init_module(empty_init=True):
+        cast, zeroed = _net().double(), _net()
+        zeroed[-1].weight.data.zero_()
+    assert fabric.setup_module(cast)(torch.arange(4)).isfinite().all()
+    with pytest.raises(ValueError, match="was given values on the meta device"):
+        fabric.setup_module(zeroed)

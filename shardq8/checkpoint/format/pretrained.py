@@ -34,7 +34,7 @@ FILE_NAMES = (
     "pytorch_model.bin.index.json",
 )
 """transformers looks for them in this order."""
-_LOCAL_REQUEST_BYTES, _REMOTE_REQUEST_BYTES = 1 << 20, 1 << 23
+_LOCAL_REQUEST_BYTES, _REMOTE_REQUEST_BYTES = 1 << 21, 1 << 23
 
 
 class Weights(NamedTuple):

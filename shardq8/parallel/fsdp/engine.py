@@ -87,6 +87,7 @@ class FsdpEngine(ModelEngine):
         if config.shard_size == 1 and group.size > 1:
             raise ValueError("With shard_size=1 stage 3 would shard nothing. Use stage=1.")
         checked_blocks(module, config.blocks)
+        meta_init.FirstValues(module)
 
     @classmethod
     def create(cls, module: nn.Module, config: Config, groups: Groups) -> ModelEngine:
@@ -152,7 +153,7 @@ class FsdpEngine(ModelEngine):
         self.resized = []
         self.split.itinerary.expect_nothing()
         with torch.inference_mode(False):
-            self.module.to(self.device)  # what has been added or moved since the last job
+            self._sharding.move_the_rest()  # what has been added or moved since the last job
             self._follow_model()
         return Stage3Model(self)
 

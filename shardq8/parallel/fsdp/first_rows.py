@@ -4,6 +4,9 @@ Nothing is written to the whole weights. `from_pretrained` maps them from their 
 would turn those shared pages into a private copy on each rank.
 """
 
+import ctypes
+import mmap
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,6 +22,8 @@ from shardq8.optim.placement.lanes import fill_buckets
 from shardq8.parallel import unread
 from shardq8.parallel.broadcast import BROADCAST_BYTES
 from shardq8.parallel.fsdp.rows import RowSplit
+
+_HUGE_PAGE = 1 << 21
 
 
 class _Rows(NamedTuple):
@@ -50,8 +55,19 @@ def _allocate(whole: Tensor, split: RowSplit) -> _Rows:
     own = split.own_rows(torch.empty(whole.shape, device="meta"))
     most_rows = -(-len(whole) // split.shard_group.size)
     padded = torch.empty(most_rows, *whole.shape[1:], dtype=whole.dtype, device=split.device)
+    if padded.is_cpu:
+        _ask_for_huge_pages(padded)
     padded[len(own) :] = 0
     return _Rows(padded[: len(own)].detach(), int(own.storage_offset()))
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """Most of a load's time on the CPU is otherwise spent in touching new pages."""
+    skipped = -tensor.data_ptr() % _HUGE_PAGE
+    size = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+    if size > 0 and sys.platform == "linux":
+        span = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 def _in_the_same_files(wholes: Sequence[Tensor], world: Group) -> dict[Tensor, OnDisk]:

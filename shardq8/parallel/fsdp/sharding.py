@@ -82,9 +82,15 @@ class Sharding:
                 unit = self._add_unit(f"the layer {prefix!r}", weights, numbers[module])
                 self.blocks[module] = unit
         broadcast_tensors(model.buffers() if shares_buffers else (), split.world, BROADCAST_BYTES)
-        model.to(split.device)
+        self.move_the_rest()
         self._adopt_parameters()
         first_values.finish()
+
+    def move_the_rest(self) -> None:
+        """Puts buffers and whole parameters on the device. `Module.to` is slow on sharded ones."""
+        model, device = self._model, self._split.device
+        if any(each.device != device for each in (*model.parameters(), *model.buffers())):
+            model.to(device)
 
     def _shard_parameters(self, module: nn.Module, prefix: str) -> list[Weight]:
         """Shards those that no inner block has taken, apart from scalars and empty ones."""
