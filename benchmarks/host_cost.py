@@ -75,11 +75,14 @@ class _Layer(nn.ParameterList):
         return _Gradients.apply(inputs, *self.parameters())
 
 
-def _phases(name: str, contender: str, **options: Any) -> dict[str, Callable[[], object]]:
-    layers, dtype = MODELS[name]
-    model: Any = nn.Sequential(
+def hollow_model(layers: list[shapes.Shapes], dtype: torch.dtype) -> Any:
+    return nn.Sequential(
         *(_Layer(torch.empty(s, dtype=dtype, device="cuda") for s in layer) for layer in layers)
     )
+
+
+def _phases(name: str, contender: str, **options: Any) -> dict[str, Callable[[], object]]:
+    model = hollow_model(*MODELS[name])
     if is_fsdp := contender.startswith("FSDP2"):
         mesh = init_device_mesh("cuda", (dist.get_world_size(),))
         # At stages 1 and 2 the weights stay whole for backward, and at stage 3 they do not.

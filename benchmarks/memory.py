@@ -5,6 +5,7 @@ one, so that buckets, libraries and activations cancel. It is that of the fulles
 """
 
 import argparse
+import functools
 import gc
 from collections.abc import Callable
 from unittest import mock
@@ -20,6 +21,8 @@ from shardq8._text import format_table
 from shardq8.cli.estimate import FORMULAS, STATE_BYTES
 from tests import ranks
 
+Stepper = Callable[[nn.Module], Callable[[], object]]
+"""Sets a model up, and returns what takes one training step."""
 WIDTH = 512
 LAYERS = (12, 48)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -68,10 +71,10 @@ def _stepper(name: str, module: nn.Module) -> Callable[[], object]:
     return lambda: (model(inputs).sum().backward(), optimizer.step(), optimizer.zero_grad())
 
 
-def _peak_bytes(engine: str, dtype: torch.dtype, layers: int) -> int:
+def _peak_bytes(stepper: Stepper, dtype: torch.dtype, layers: int) -> int:
     gc.collect()
     since_start = measure.Peak()
-    step = _stepper(engine, stack(layers, WIDTH).to(dtype))
+    step = stepper(stack(layers, WIDTH).to(dtype))
     step()
     step()  # DDP rebuilds its buckets here
     gc.collect()
@@ -80,14 +83,18 @@ def _peak_bytes(engine: str, dtype: torch.dtype, layers: int) -> int:
     return since_start.bytes()
 
 
+def growth_per_parameter(stepper: Stepper, dtype: torch.dtype) -> float:
+    _, small, large = (_peak_bytes(stepper, dtype, layers) for layers in (2, *LAYERS))
+    return (large - small) / ((LAYERS[1] - LAYERS[0]) * WIDTH**2)
+
+
 def bytes_per_parameter(cases: list[tuple[str, str]]) -> list[float]:
     gc.freeze()  # so that collecting need not walk all of torch
     measure.return_freed_memory()
-    found = []
-    for engine, dtype in cases:
-        _, small, large = (_peak_bytes(engine, DTYPES[dtype], n) for n in (2, *LAYERS))
-        found.append((large - small) / ((LAYERS[1] - LAYERS[0]) * WIDTH**2))
-    return found
+    return [
+        growth_per_parameter(functools.partial(_stepper, name), DTYPES[dtype])
+        for name, dtype in cases
+    ]
 
 
 def main() -> None:

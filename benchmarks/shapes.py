@@ -13,9 +13,17 @@ def gpt2(width: int, depth: int, vocabulary: int = 50257) -> list[Shapes]:
 
 
 def llama_7b() -> list[Shapes]:
-    width, hidden, vocabulary = 4096, 11008, 32000
-    block = [*[(width, width)] * 4, *[(hidden, width)] * 2, (width, hidden), (width,), (width,)]
-    return [[(vocabulary, width)], *[block] * 32, [(width,), (vocabulary, width)]]
+    return _llama(width=4096, keys=4096, hidden=11008, depth=32)
+
+
+def llama_70b() -> list[Shapes]:
+    return _llama(width=8192, keys=1024, hidden=28672, depth=80)
+
+
+def _llama(width: int, keys: int, hidden: int, depth: int, vocabulary: int = 32000) -> list[Shapes]:
+    attention = [(width, width), (keys, width), (keys, width), (width, width)]
+    block = [*attention, *[(hidden, width)] * 2, (width, hidden), (width,), (width,)]
+    return [[(vocabulary, width)], *[block] * depth, [(width,), (vocabulary, width)]]
 
 
 def resnet50() -> list[Shapes]:

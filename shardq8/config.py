@@ -5,9 +5,9 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from inspect import Parameter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -99,6 +99,11 @@ class Config:
     activation_checkpointing: bool = option(
         False, "Keeps only each block's inputs, and runs the block again in backward."
     )
+    offload: bool | Literal["all"] | None = option(
+        None,
+        'True keeps the state in host memory. At stage 3, "all" keeps the weights and gradients '
+        "there too, and steps on the CPU.",
+    )
 
     optimizer_options: Mapping[str, Any] = field(default_factory=dict)
     """Those of `OptimizerOptions` that were given, and override each optimizer's own."""
@@ -111,6 +116,8 @@ class Config:
         """Removes our options from an entry point's keywords, and leaves the rest there."""
         own = {f.name: keywords.pop(f.name, f.default) for f in options.options_of(cls)}
         given = {name: plain(keywords.pop(name, None)) for name in options.OPTION_NAMES}
+        # With "all" the optimizers see the CPU's parameters, and have nothing left to offload.
+        given["offload"] = False if own["offload"] == "all" else plain(own["offload"])
         overrides = {name: value for name, value in given.items() if value is not None}
         return cls(**own | others, optimizer_options=overrides)
 
@@ -126,6 +133,18 @@ class Config:
     @property
     def shards_weights(self) -> bool:
         return _STAGES[self.stage].shards_weights
+
+    @property
+    def offloads_all(self) -> bool:
+        return self.offload == "all"
+
+    def streams_through(self, device: torch.device) -> bool:
+        """Whether weights go from the host to this device for each use. A CPU has them already."""
+        return self.offloads_all and device.type != "cpu"
+
+    def keeps_rows(self, is_alone: bool, device: torch.device) -> bool:
+        """Whether stage 3 has anything to do, or the model can stay whole on its one device."""
+        return self.shards_weights and (not is_alone or self.streams_through(device))
 
     @property
     def shares_buffers(self) -> bool:
@@ -153,6 +172,8 @@ class Config:
             connections.order_launches()  # here, since it must come before the first collective
 
     def _check_values(self) -> None:
+        if not (self.offload in (None, "all") or isinstance(self.offload, bool)):
+            raise ValueError(f'offload must be True, False or "all", not {self.offload!r}.')
         options.check_options(options.DEFAULTS | {"codec": "fp32", **self.optimizer_options})
         if isinstance(self.activation_checkpointing, type | list | tuple | set):  # as FSDP's is
             raise ValueError(
@@ -188,6 +209,11 @@ class Config:
             )
         if self.step_in_backward and self.optimizer_options.get("skip_nonfinite"):
             raise ValueError(NO_SKIPPING)
+        if self.offloads_all and not stage.shards_weights:
+            raise ValueError(
+                f'offload="all" needs stage=3, and this is stage {self.stage}. offload=True moves '
+                "the state alone, at any stage."
+            )
         if self.clip_value is not None and not self.step_in_backward:
             raise ValueError(
                 "clip_value is for step_in_backward=True. Without that, call "
@@ -219,7 +245,7 @@ def shows_options(function: _Function) -> _Function:
         each.replace(default=None, annotation=each.annotation | None)
         for each in options.keywords_for(OptimizerOptions)
     ]
-    shown: list[Parameter] = [*overrides, *options.keywords_for(Config)]
+    shown = {each.name: each for each in (*overrides, *options.keywords_for(Config))}.values()
     added = [each for each in shown if each.name not in signature.parameters]
     vars(function)["__signature__"] = signature.replace(parameters=[*named, *added, rest])
     function.__doc__ = options.documented(function.__doc__, OptimizerOptions, Config)

@@ -45,7 +45,8 @@ def test_help_shows_and_describes_every_option(entry_point):
     page = " ".join(
         pydoc.render_doc(entry_point, renderer=pydoc.plaintext).replace("|", "").split()
     )
-    for field in (*options.options_of(Config), *options.options_of(options.OptimizerOptions)):
+    fields = *options.options_of(options.OptimizerOptions), *options.options_of(Config)
+    for field in {field.name: field for field in fields}.values():
         assert field.name in inspect.signature(entry_point).parameters
         assert f"{field.name}: {field.metadata['text']}" in page
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -138,11 +139,24 @@ def dtensor_like(cls: Any, rows: Tensor, like: Any) -> Any:
     return new_dtensor(cls, rows, spec.tensor_meta.shape, spec.mesh, spec.placements)
 
 
-def replace_rows(dtensor: Any, rows: Tensor) -> None:
-    """Does for a DTensor what assigning to `data` does for a plain tensor."""
-    old = dtensor._local_tensor
-    if (old.dtype, old.device) != (rows.dtype, rows.device):
-        other = dtensor_like(type(dtensor), rows, dtensor)
+def dtensor_elsewhere(cls: Any, rows: Tensor, spec: Any, device: torch.device) -> Any:
+    """Returns a DTensor that is on `device` for all that torch can tell, whatever its rows are."""
+    outline = torch.empty(0, dtype=rows.dtype, device=device)
+    dtensor = DTensor.__new__(cls, outline, spec, requires_grad=False)
+    dtensor._local_tensor = rows
+    return dtensor
+
+
+def mesh_of_one(device_type: str, name: str) -> Any:
+    """Returns a mesh of this process alone, which needs no process group."""
+    return DeviceMesh(device_type, [0], mesh_dim_names=(name,), _init_backend=False, _rank=0)
+
+
+def replace_rows(dtensor: Any, rows: Tensor, cls: Any = None) -> None:
+    """Does for a DTensor what assigning to `data` does for a plain one. It may become a `cls`."""
+    old, cls = dtensor._local_tensor, cls or type(dtensor)
+    if (old.dtype, old.device, type(dtensor)) != (rows.dtype, rows.device, cls):
+        other, dtensor.__class__ = dtensor_like(cls, rows, dtensor), cls
         with without_overrides():
             Tensor.data.__set__(dtensor, other)  # type: ignore[attr-defined]
         dtensor._spec = other._spec
@@ -161,6 +175,14 @@ class Streams:
         self.context = self._state._comm_ctx
         self.reducing: list[Any] = []
         """FSDP2's groups that have started a reduction since the last `finish_reductions`."""
+
+    @property
+    def copy_in_stream(self) -> Any:
+        return self.context.all_gather_copy_in_stream
+
+    @property
+    def reducing_streams(self) -> list[Any]:
+        return [self.context.reduce_scatter_stream, self.context.all_reduce_stream]
 
     def _current(self) -> Any:
         return self.context.device_handle.current_stream()
@@ -193,13 +215,26 @@ class Streams:
             self.reducing.pop().finalize_backward()
 
 
+class NoStreams:
+    """Stands in for `Streams` on a single rank, where FSDP2 has nothing to gather or reduce."""
+
+    def _nothing(self) -> None:
+        pass
+
+    gather_after_current_work = free_last_gather = _nothing
+    wait_for_reductions = finish_reductions = _nothing
+
+
 class Carrier:
     """Gathers one unit's weights and reduces their gradients, through a group of FSDP2's."""
 
     @_needed
-    def __init__(self, streams: Streams, params: Sequence[Any]) -> None:
-        """The rows of each DTensor must begin a storage that has room for FSDP2's padding."""
-        self._streams = streams
+    def __init__(self, streams: Streams, params: Sequence[Any], has_rows: bool = True) -> None:
+        """The rows of each DTensor must begin a storage that has room for FSDP2's padding.
+
+        Without `has_rows` they are not read, and each gather is given its inputs.
+        """
+        self._streams, self._has_rows = streams, has_rows
         holder: Any = nn.Identity()
         names = [f"rows_{index}" for index in range(len(params))]
         for name, param in zip(names, params, strict=True):
@@ -238,18 +273,35 @@ class Carrier:
     def point_at(self, index: int, rows: Tensor) -> None:
         record = self._records[index]
         record.sharded_param._local_tensor = rows
+        if not self._has_rows:
+            record._sharded_param_data = rows.new_empty(0)
+            return
         padded = record.padded_sharded_param_size.numel()
         record._sharded_param_data = rows.as_strided((padded,), (1,))
         if not (rows.is_cpu or rows.is_meta):  # a model may be dropped while a gather reads it
             rows.record_stream(self._streams.context.all_gather_copy_in_stream)
 
-    def start_gather(self, dtypes: Sequence[torch.dtype | None], in_backward: bool) -> None:
-        """A weight whose entry in `dtypes` is None travels as it is stored."""
+    def with_padding(self, rows: Sequence[Tensor]) -> list[Tensor]:
+        """Returns flat views of each weight's rows, which are equally long on all ranks."""
+        sizes = (record.padded_sharded_param_size.numel() for record in self._records)
+        return [each.as_strided((size,), (1,)) for each, size in zip(rows, sizes, strict=True)]
+
+    def start_gather(
+        self, dtypes: Sequence[torch.dtype | None], in_backward: bool, inputs: Sequence[Tensor] = ()
+    ) -> None:
+        """A weight whose entry in `dtypes` is None travels as it is stored.
+
+        `inputs` are the padded rows for this gather alone, if the parameters have no memory.
+        """
+        for record, padded in zip(self._records, inputs, strict=False):
+            record._sharded_param_data = padded
         for record, dtype in zip(self._records, dtypes, strict=True):
             record.param_dtype = dtype
         phases = type(self._group._training_state)
         self._group._training_state = phases.PRE_BACKWARD if in_backward else phases.FORWARD
         self._group.unshard()
+        for record, padded in zip(self._records, inputs, strict=False):
+            record._sharded_param_data = padded.new_empty(0)
 
     @_needed
     def finish_gather(self) -> list[Tensor]:

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from shardq8.parallel.buckets import bytes_on_gpu
 
 HEADROOM = 0.1
-"""The part of the card that a setting must leave to fit, for activations and CUDA's own needs."""
+"""The fraction of the card, and of the host, that a setting must leave for everything else."""
 MOST_RANKS = 1 << 16
 GATHERED = 1 / 8
 """The weights and gradients that stage 3 holds whole: four blocks' worth, in a model of 32."""
 STATE_BYTES = {"lattice": 2 + 4 / 128, "lattice4": 1 + 4 / 32}
 """The bytes of state for each parameter, by codec."""
+SCALE_BYTES = {"lattice": 4 / 128, "lattice4": 4 / 32}
+"""Of those, the ones that `offload=True` leaves on the card."""
 
 # A rank's peak under AdamW, without activations, which benchmarks/memory.py checks. It is in
 # bytes per parameter, from a weight's bytes w, our state's bytes s and the number of ranks n.
@@ -52,6 +54,11 @@ class Job(NamedTuple):
     needs_loss_scaling: bool = False
     autocast: bool = False
     """Whether fp32 weights are used in 16 bits, whose copy autograd keeps for backward."""
+    clips: bool = False
+    """Whether it clips gradients by their global norm."""
+    host: int | None = None
+    """The memory of one machine, if it is known."""
+    ranks_per_host: int = 8
 
     @property
     def bucket_bytes(self) -> int:
@@ -62,7 +69,7 @@ class Setting(NamedTuple):
     method: str
     """How the job is sharded, as a key of `FORMULAS`."""
     codec: str = "lattice"
-    offload: bool = False
+    offload: bool | str = False
 
     @property
     def is_lossier(self) -> bool:
@@ -70,7 +77,8 @@ class Setting(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.method + f", {self.codec}" * self.is_lossier + ", offload" * self.offload
+        offload = ", offload" * bool(self.offload) + " all" * (self.offload == "all")
+        return self.method + f", {self.codec}" * self.is_lossier + offload
 
     @property
     def options(self) -> dict[str, Any] | None:
@@ -78,14 +86,15 @@ class Setting(NamedTuple):
         if self.method not in _OPTIONS:
             return None
         codec = {"codec": self.codec} if self.is_lossier else {}
-        return _OPTIONS[self.method] | codec | ({"offload": True} if self.offload else {})
+        return _OPTIONS[self.method] | codec | ({"offload": self.offload} if self.offload else {})
 
     def device_bytes(self, job: Job) -> int:
-        state = 0 if self.offload else STATE_BYTES[self.codec]
+        state = (SCALE_BYTES if self.offload else STATE_BYTES)[self.codec]
         each = FORMULAS[self.method](job.weight_bytes / job.parameters, state, job.ranks)
         in_flight = buckets_in_flight(self.method, job.ranks) * job.bucket_bytes
         copies = 2 * job.parameters
-        if self.method == "stage 3" and job.ranks > 1:
+        each *= self.offload != "all"
+        if self.method == "stage 3" and (job.ranks > 1 or self.offload == "all"):
             in_flight += round(GATHERED * job.weight_bytes)
             # Blocks are gathered in 16 bits. What is in no block is mostly one large matrix.
             copies = job.largest_bytes // 2
@@ -93,14 +102,26 @@ class Setting(NamedTuple):
         return round(each * job.parameters) + in_flight + job.largest_bytes
 
     def host_bytes(self, job: Job) -> int:
-        state = STATE_BYTES[self.codec] if self.offload else 0
-        return round(state * job.parameters / job.ranks)
+        """Counts one rank's."""
+        state = STATE_BYTES[self.codec] * job.parameters
+        if self.offload == "all":
+            return round((2 * job.weight_bytes + state) / job.ranks)
+        return round(
+            (state - SCALE_BYTES[self.codec] * job.parameters) / job.ranks * bool(self.offload)
+        )
+
+    def machine_bytes(self, job: Job) -> int:
+        return self.host_bytes(job) * min(job.ranks, job.ranks_per_host)
 
     def suits(self, job: Job) -> bool:
-        return not (job.needs_loss_scaling and "step_in_backward" in (self.options or ()))
+        needs_all_gradients = job.needs_loss_scaling or job.clips
+        return not (needs_all_gradients and "step_in_backward" in (self.options or ()))
+
+    def fits_the_host(self, job: Job) -> bool:
+        return job.host is None or self.machine_bytes(job) <= (1 - HEADROOM) * job.host
 
     def fits(self, job: Job) -> bool:
-        return self.device_bytes(job) <= (1 - HEADROOM) * job.card
+        return self.device_bytes(job) <= (1 - HEADROOM) * job.card and self.fits_the_host(job)
 
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -119,9 +140,11 @@ OURS = (
     Setting("stage 2", offload=True),
     Setting("stage 2, in backward", offload=True),
     Setting("stage 3", offload=True),
+    Setting("stage 3", offload="all"),
     Setting("stage 2", "lattice4"),
     Setting("stage 2, in backward", "lattice4"),
     Setting("stage 3", "lattice4"),
+    Setting("stage 3", "lattice4", offload="all"),
 )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import textwrap
 from collections import Counter
 from typing import Any
@@ -18,8 +19,7 @@ _TRAINABLE = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 _COSTS = {
     "step_in_backward": "step_in_backward rules out clipping by the global norm and loss scaling, "
     "and saves no memory under gradient accumulation.",
-    "offload": "offload is slower. It pins the state in host memory, where torch's rounding of "
-    "allocations can take up to twice the size shown.",
+    "offload": "offload is slower, since data crosses the bus in every step.",
 }
 
 
@@ -36,19 +36,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=[*_ITEMSIZES, *_MIXED],
         help="of the weights, or mixed for fp32 under autocast (default: the file's, or else fp32)",
     )
+    parser.add_argument("--host-memory", help="of one machine, like 128GB (default: enough)")
+    parser.add_argument(
+        "--ranks-per-host", type=int, default=8, help="the most cards in one machine (default: 8)"
+    )
+    parser.add_argument(
+        "--clips",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="whether the job clips gradients by their global norm, as most do",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     reading.add_trust(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    card = quantities.card_bytes(arguments.memory)
+    card = quantities.memory_bytes(arguments.memory, "--memory")
     if not 1 <= arguments.ranks <= estimate.MOST_RANKS:
         raise ValueError(f"--ranks must be from 1 to {estimate.MOST_RANKS}, not {arguments.ranks}.")
+    if arguments.ranks_per_host < 1:
+        raise ValueError(f"--ranks-per-host must be at least 1, not {arguments.ranks_per_host}.")
+    host = arguments.host_memory and quantities.memory_bytes(arguments.host_memory, "--host-memory")
     is_mixed = arguments.dtype in _MIXED
     counts, largest = _model(arguments, "fp32" if is_mixed else arguments.dtype)
     size = sum(count * _ITEMSIZES[dtype] for dtype, count in counts.items())
     scales_loss = "fp16" in counts or arguments.dtype == "16-mixed"
     job = Job(counts.total(), size, largest, arguments.ranks, card, scales_loss, is_mixed)
+    job = job._replace(clips=arguments.clips, host=host, ranks_per_host=arguments.ranks_per_host)
     dtypes = [dtype for dtype, _ in counts.most_common()]
     print(json.dumps(_report(job, dtypes), indent=2) if arguments.json else _as_text(job, dtypes))
     return 0
@@ -95,6 +109,8 @@ def _report(job: Job, dtypes: list[str]) -> dict[str, Any]:
         "largest_bytes": job.largest_bytes or None,
         "ranks": job.ranks,
         "memory_bytes": job.card,
+        "host_memory_bytes": job.host,
+        "clips": job.clips,
         "bucket_bytes": job.bucket_bytes,
         "settings": [
             {
@@ -102,6 +118,7 @@ def _report(job: Job, dtypes: list[str]) -> dict[str, Any]:
                 "options": setting.options,
                 "device_bytes": setting.device_bytes(job),
                 "host_bytes": setting.host_bytes(job),
+                "machine_bytes": setting.machine_bytes(job),
                 "left_bytes": job.card - setting.device_bytes(job),
                 "fits": setting.fits(job),
                 "fewest_ranks": estimate.fewest_ranks(job, setting),
@@ -117,10 +134,11 @@ def _as_text(job: Job, dtypes: list[str]) -> str:
         ("parameters", f"{job.parameters:,} in {' and '.join(dtypes)}"),
         ("ranks", f"{job.ranks}, with {format_bytes(job.card)} each"),
     ]
-    rows = [["setting", "on the card", "left for activations", "on the host", "fits"]]
+    rows = [["setting", "on the card", "left for activations", "on each host", "fits"]]
     for setting in (DDP, *OURS):
-        size, host = setting.device_bytes(job), setting.host_bytes(job)
+        size, host = setting.device_bytes(job), setting.machine_bytes(job)
         verdict = "yes" if setting.fits(job) else "tight" if size < job.card else "no"
+        verdict = "no" if job.host and host > job.host else verdict
         sizes = [format_bytes(n) if n > 0 else "-" for n in (size, job.card - size, host)]
         rows.append([setting.name, *sizes, verdict])
     bucket = format_bytes(job.bucket_bytes)
@@ -133,7 +151,7 @@ def _as_text(job: Job, dtypes: list[str]) -> str:
         f"Computed for one rank, with AdamW on every parameter. It counts buckets in flight of "
         f"{bucket} each, {largest}. For the blocks that stage 3 has gathered it counts "
         f"{estimate.GATHERED:.1%} of the weights, which suits a model of 32 blocks. A setting fits "
-        f"if it leaves {estimate.HEADROOM:.0%} of the card."
+        f"if it leaves {estimate.HEADROOM:.0%} of the card, and of any --host-memory."
     )
     parts = [format_table(facts, text_columns=2), format_table(rows), textwrap.fill(notes, 80)]
     if job.autocast:
@@ -153,6 +171,8 @@ def _advice(job: Job, chosen: Setting) -> str:
         textwrap.fill(cost, 80) for key, cost in _COSTS.items() if key in (chosen.options or ())
     ]
     on_the_card = estimate.first_that_fits(job, (each for each in OURS if not each.offload))
+    if (unclipped := estimate.first_that_fits(job._replace(clips=False))) != chosen:
+        lines += ["If you do not clip by the global norm (--no-clips):", f"  {_line(unclipped)}"]
     if on_the_card not in (None, chosen):
         lines += ["Without offload, but with lossier state:", f"  {_line(on_the_card)}"]
     return "\n".join(lines)
@@ -161,12 +181,20 @@ def _advice(job: Job, chosen: Setting) -> str:
 def _ways_out(job: Job) -> str:
     ways = []
     largest = job.largest_bytes * 2 * job.parameters // job.weight_bytes
-    halved = Job(job.parameters, 2 * job.parameters, largest, job.ranks, job.card)
+    halved = job._replace(
+        weight_bytes=2 * job.parameters,
+        largest_bytes=largest,
+        needs_loss_scaling=False,
+        autocast=False,
+    )
     if halved != job and (setting := estimate.first_that_fits(halved)):
         ways.append(f"bf16 weights, with {_line(setting)}")
     if ranks := estimate.fewest_ranks(job, STAGE_3):
         ways.append(f"{_line(STAGE_3)} on {ranks} ranks or more")
     elif ranks := estimate.fewest_ranks(halved, STAGE_3):
         ways.append(f"bf16 weights, with {_line(STAGE_3)} on {ranks} ranks or more")
+    if job.host and (setting := estimate.first_that_fits(job._replace(host=None))):
+        least = math.ceil(setting.machine_bytes(job) / (1 - estimate.HEADROOM) / 2**30)
+        ways.append(f"{least} GiB of host memory or more, with {_line(setting)}")
     ways.append(f"cards of {estimate.smallest_card(job) >> 30} GiB or more")
     return "\n  ".join(["No strategy fits. Any of these would:", *ways])

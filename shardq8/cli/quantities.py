@@ -32,10 +32,10 @@ def parameter_count(text: str) -> int | None:
     return None if count is None else int(count)
 
 
-def card_bytes(text: str) -> int:
+def memory_bytes(text: str, flag: str) -> int:
     size = _read(text, _BYTES)
     if size is None or not 1 <= size < 2**63:
-        raise ValueError(f"--memory takes a size with its unit, like 24GB or 80GiB, not {text!r}.")
+        raise ValueError(f"{flag} takes a size with its unit, like 24GB or 80GiB, not {text!r}.")
     return int(size)
 
 

@@ -80,6 +80,11 @@ def check_options(group: Mapping[str, Any]) -> None:
     size = group["min_8bit_size"]
     if isinstance(size, bool) or not isinstance(size, int) or size < 0:
         raise ValueError(f"min_8bit_size must be an integer of at least 0, not {size!r}.")
+    if group["offload"] == "all":
+        raise ValueError(
+            'offload="all" also moves the weights, so an optimizer cannot do it by itself. Pass it '
+            "with stage=3 to shardq8.shard or ShardQ8Strategy."
+        )
     check_flags(OptimizerOptions, group)
     if group.get("differentiable"):
         raise ValueError(

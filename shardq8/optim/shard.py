@@ -4,9 +4,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardq8.codecs import FP32, Codec
+from shardq8.codecs import CORRECTION, FP32, Codec
 from shardq8.kernels.interface import Segment, Variant
 from shardq8.optim import noise
+from shardq8.optim.pinned import Slabs
 from shardq8.optim.placement.base import Placement
 from shardq8.rules import Rule
 from shardq8.rules.muon import MuonWeights
@@ -27,22 +28,35 @@ class Shard:
     """Whether the state holds what its 16-bit weights lack."""
     stochastic: bool
     backend: str
-    offload: bool
     placement: Placement
+    slabs: Slabs | None = None
+    """With `offload`, where a GPU's parameter gets the pinned memory for its state."""
 
     @property
     def label(self) -> str:
         return label_for(self.name, self.position, self.param.size())
 
     @property
+    def device(self) -> torch.device:
+        """Where the weights are stepped. With `offload="all"` that is the host."""
+        return self.placement.local(self.param).device
+
+    @property
     def offloaded_from(self) -> torch.device | None:
         """The GPU that steps this parameter, if its state is on the host."""
-        return self.param.device if self.offload and self.param.is_cuda else None
+        return self.slabs.gpu if self.slabs else None
 
     @property
     def state_device(self) -> torch.device:
-        """Where the state lives, but for the step count, which stays with the parameter."""
-        return torch.device("cpu") if self.offloaded_from else self.param.device
+        """Where the state's value for each weight lives. Scales and the count stay on `device`."""
+        return torch.device("cpu") if self.slabs else self.device
+
+    @property
+    def state_bytes(self) -> int:
+        """Counts the bytes of state that live on `state_device`."""
+        fields = [*self.codec.fields(self.rule), *[CORRECTION] * self.corrected]
+        count = self.placement.stop - self.placement.start
+        return sum(count * field.dtype.itemsize for field in fields if field.kind != "scales")
 
     def variant(self, grad: torch.dtype) -> Variant:
         """Names the kernel that writes the weights. For Muon it only adds a finished update."""

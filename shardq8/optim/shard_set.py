@@ -1,5 +1,6 @@
 """The inside of an optimizer: its shards, and the course of its step. Users never see it."""
 
+import dataclasses
 import enum
 import functools
 import warnings
@@ -23,6 +24,7 @@ from shardq8.optim import checks
 from shardq8.optim.engine import Engine
 from shardq8.optim.family import Family
 from shardq8.optim.options import OPTION_NAMES, check_options
+from shardq8.optim.pinned import Slabs
 from shardq8.optim.placement import deepspeed_flat, dtensor
 from shardq8.optim.shard import Shard, label_for
 from shardq8.optim.state.param_state import ParamState, codec_of
@@ -214,10 +216,14 @@ class ShardSet:
                     corrected,
                     is_narrow and group["stochastic_rounding"] and not corrected,
                     group["backend"],
-                    group["offload"],
                     deepspeed_flat.placement(param) if is_flat else place(param),
                 )
                 found.setdefault(param, shard)
+        offloaded = [s for s in found.values() if groups[s.group]["offload"] and s.param.is_cuda]
+        for gpu in {shard.device for shard in offloaded} - {torch.device("cpu")}:
+            shards = [shard for shard in offloaded if shard.device == gpu]
+            slabs = Slabs(gpu, sum(s.state_bytes for s in shards if s.param.requires_grad))
+            found |= {shard.param: dataclasses.replace(shard, slabs=slabs) for shard in shards}
         return list(found.values())
 
     def plan(self, groups: Sequence[Group] | None = None) -> StepPlan:

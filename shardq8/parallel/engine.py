@@ -193,9 +193,7 @@ class ModelEngine(Engine, ABC):
             after = f"{type(optimizer).__name__} ({', '.join(codecs)})"
             changes.append(after if before is type(optimizer) else f"{before.__name__} -> {after}")
             back_ends |= {
-                kernels.name_for(
-                    shard.backend, shard.variant(shard.param.dtype), shard.param.device
-                )
+                kernels.name_for(shard.backend, shard.variant(shard.param.dtype), shard.device)
                 for shard in shards
                 if shard.param.requires_grad
             }

@@ -29,7 +29,9 @@ def gathered(module: _Module) -> Iterator[_Module]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"gathered takes a torch.nn.Module, not a {type(module).__name__}.")
     inner = unwrapped(module)
-    engines = [each for each in engines_with(inner.modules()) if each.group.size > 1]
+    engines = [
+        each for each in engines_with(inner.modules()) if each.group.size > 1 or each.shards_weights
+    ]
     sharded = next(filter(dtensor.is_stage_3, inner.parameters()), None)
     if engines:
         group = engines[0].group
@@ -40,7 +42,7 @@ def gathered(module: _Module) -> Iterator[_Module]:
     else:
         yield module
         return
-    if sharded is not None:
+    if sharded is not None and group.size > 1:
         from shardq8.parallel.fsdp.itinerary import require_connection
 
         require_connection()

@@ -46,17 +46,26 @@ def test_the_figures_are_those_worked_out_by_hand(plan):
         each["name"]: (each["device_bytes"], each["host_bytes"]) for each in report["settings"]
     }
     weights, gradients, state, bucket = 16e9, 16e9, 16.25e9, 2**28
+    scales = 0.25e9
     assert found == {
         "DDP": (64e9, 0),
         "stage 1": (weights + gradients + state / 4 + 2 * bucket, 0),
         "stage 2": (weights + gradients / 4 + state / 4 + 4 * bucket, 0),
         "stage 2, in backward": (weights + state / 4 + 4 * bucket, 0),
-        "stage 2, offload": (weights + gradients / 4 + 4 * bucket, state / 4),
-        "stage 2, in backward, offload": (weights + 4 * bucket, state / 4),
+        "stage 2, offload": (
+            weights + gradients / 4 + 4 * bucket + scales / 4,
+            (state - scales) / 4,
+        ),
+        "stage 2, in backward, offload": (weights + 4 * bucket + scales / 4, (state - scales) / 4),
         "stage 2, lattice4": (weights + gradients / 4 + 9e9 / 4 + 4 * bucket, 0),
         "stage 2, in backward, lattice4": (weights + 9e9 / 4 + 4 * bucket, 0),
         "stage 3": ((weights + gradients + state) / 4 + weights / 8, 0),
-        "stage 3, offload": ((weights + gradients) / 4 + weights / 8, state / 4),
+        "stage 3, offload": (
+            (weights + gradients + scales) / 4 + weights / 8,
+            (state - scales) / 4,
+        ),
+        "stage 3, offload all": (weights / 8, (weights + gradients + state) / 4),
+        "stage 3, lattice4, offload all": (weights / 8, (weights + gradients + 9e9) / 4),
         "stage 3, lattice4": ((weights + gradients + 9e9) / 4 + weights / 8, 0),
     }
     assert all(each["left_bytes"] + each["device_bytes"] == 2**35 for each in report["settings"])
@@ -74,7 +83,7 @@ def test_the_figures_are_those_worked_out_by_hand(plan):
     ],
 )
 def test_the_line_is_the_least_lossy_that_fits(plan, text, memory, ranks, options):
-    arguments = "7B", "--dtype=bf16", f"--memory={memory}", f"--ranks={ranks}"
+    arguments = "7B", "--dtype=bf16", f"--memory={memory}", f"--ranks={ranks}", "--no-clips"
     assert plan(*arguments)["strategy"] == f"ShardQ8Strategy({options})"
     eval(plan(*arguments)["strategy"], {"ShardQ8Strategy": shardq8.ShardQ8Strategy})
     printed = text(*arguments)
@@ -84,14 +93,39 @@ def test_the_line_is_the_least_lossy_that_fits(plan, text, memory, ranks, option
 
 
 def test_if_nothing_fits_each_way_out_works_and_is_the_smallest(plan, text):
+    plan, text = (
+        lambda model, *options, run=run: run(model, "--host-memory=32GB", *options)
+        for run in (plan, text)
+    )
     assert plan("7B")["strategy"] is None
     printed = text("7B")
-    assert f"bf16 weights, with {plan('7B', '--dtype=bf16')['strategy']}" in printed
-    ranks, card = map(int, re.search(r"(\d+) ranks or more\n.* (\d+) GiB", printed).groups())
+    host = int(re.search(r"(\d+) GiB of host memory or more, with .*all", printed)[1])
+    assert f"bf16 weights, with {plan('7B', '--dtype=bf16', '--no-clips')['strategy']}" in text(
+        "7B", "--no-clips"
+    )
+    ranks, card = map(int, re.search(r"(\d+) ranks or more.*of (\d+) GiB", printed, re.S).groups())
     for less, fits in ((0, True), (1, False)):
         settings = plan("7B", f"--ranks={ranks - less}")["settings"]
         assert next(each["fits"] for each in settings if each["name"] == "stage 3") == fits
         assert bool(plan("7B", f"--memory={card - less}GiB")["strategy"]) == fits
+        line = plan("7B", f"--host-memory={host - less}GiB")["strategy"]
+        assert (line == 'ShardQ8Strategy(stage=3, offload="all")') == fits
+
+
+def test_a_job_that_clips_is_never_told_to_step_in_backward(plan, text):
+    arguments = "13B", "--dtype=bf16", "--memory=32GB"
+    assert plan(*arguments)["strategy"] == 'ShardQ8Strategy(stage=3, offload="all")'
+    unclipped = plan(*arguments, "--no-clips")["strategy"]
+    assert "step_in_backward" in unclipped
+    assert f"(--no-clips):\n  {unclipped}" in text(*arguments)
+
+
+def test_the_hosts_memory_is_for_all_of_its_ranks(plan):
+    def line(*options):
+        return plan("70B", "--dtype=bf16", "--ranks=4", "--host-memory=450GB", *options)["strategy"]
+
+    assert line() == 'ShardQ8Strategy(stage=3, codec="lattice4", offload="all")'
+    assert line("--ranks-per-host=2") == 'ShardQ8Strategy(stage=3, offload="all")'
 
 
 def test_autocast_adds_a_16_bit_copy_except_to_the_blocks_of_stage_3(plan):
@@ -102,9 +136,14 @@ def test_autocast_adds_a_16_bit_copy_except_to_the_blocks_of_stage_3(plan):
 
 
 def test_fp16_never_steps_in_backward_and_a_huge_model_is_told_to_use_bf16(plan, text):
-    assert "step_in_backward" in plan("7B", "--dtype=bf16", "--ranks=4")["strategy"]
-    assert plan("7B", "--dtype=fp16", "--ranks=4")["strategy"] == "ShardQ8Strategy(stage=3)"
-    ranks = re.search(r"bf16 weights, with .*stage=3.* on (\d+) ranks", text("70B"))[1]
+    assert "step_in_backward" in plan("7B", "--dtype=bf16", "--ranks=4", "--no-clips")["strategy"]
+    assert (
+        plan("7B", "--dtype=fp16", "--ranks=4", "--no-clips")["strategy"]
+        == "ShardQ8Strategy(stage=3)"
+    )
+    ranks = re.search(
+        r"bf16 weights, with .*stage=3.* on (\d+) ranks", text("70B", "--host-memory=8GB")
+    )[1]
     assert plan("70B", "--dtype=bf16", f"--ranks={ranks}")["strategy"]
 
 

@@ -26,6 +26,7 @@ ON_RANKS = {
     "compression": ("parallel/wires/test_compress.py", ""),
     "groups of ranks": ("parallel/test_shard_size.py", ""),
     "offload": ("optim/state/test_offload.py", ""),
+    "offload of everything": ("parallel/fsdp/test_offload_all.py", ""),
 }
 """A file of tests, and which of those that are marked `nccl` to take."""
 
@@ -79,13 +80,20 @@ def phases(scratch, is_rehearsal):
     small = ("--peers", "--models=gpt-1m", "--rounds=1")
     speed = benchmark("smaller models' speed", "speed", *sized(peers, small))
     memory = benchmark("memory beside the plan", "peak_memory", *sized((), ["--width=128"]))
+    offload = benchmark(
+        "offload's time",
+        "offload",
+        "time",
+        *sized(["--seconds=20"], ["--width=128", "--seconds=0"]),
+    )
     steps_per_epoch = f"--steps-per-epoch={sized(50, 1)}"
     demo = Step("demo", (sys.executable, "examples/demo.py", "--runs", scratch, steps_per_epoch))
     on_ranks = [_tests(name, *where, "-m", "nccl") for name, where in ON_RANKS.items()]
     return [
-        Phase(70, [compiling]),
+        Phase(60, [compiling]),
         Phase(80, [bandwidth, speed]),
-        Phase(110, _kernels(is_rehearsal), most_jobs=12),
+        Phase(70, [offload]),
+        Phase(100, _kernels(is_rehearsal), most_jobs=12),
         # NCCL's kernels spin while they wait, so ranks that share a GPU slow each other down.
-        Phase(240, [memory, demo, *on_ranks], most_jobs=6),
+        Phase(190, [memory, demo, *on_ranks], most_jobs=6),
     ]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import shardq8
 from shardq8 import kernels
 from shardq8.kernels import packets
-from shardq8.optim.state import offload
+from shardq8.optim import pinned
 from tests import pretend_gpu, programs, ranks
 from tests.pretend_gpu import races
 
@@ -193,7 +193,7 @@ def step_on_the_host_before_the_download(_, is_safe):
 def offloaded_state_freed(_, is_safe):
     with pytest.MonkeyPatch.context() as patch:
         if not is_safe:
-            patch.setattr(offload, "wait_for", lambda gpu: None)
+            patch.setattr(pinned, "wait_for", lambda gpu: None)
         _with_gradient(offload=True)
         gc.collect()
     torch.cuda.synchronize()

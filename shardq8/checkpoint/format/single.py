@@ -29,7 +29,7 @@ def gather(content: Any, group: Group) -> Any:
     """Returns on rank 0 the `content` with whole tensors, on the host, in place of shards."""
     shards: dict[tree.Path, TensorShard] = tree.find(content, is_shard)
     if group.size == 1:
-        return tree.replace(content, is_shard, lambda _, shard: shard.values)
+        return tree.replace(content, is_shard, lambda _, s: s.values.view(s.shape or s.total))
     ranges = group.collect({path: (s.start, s.values.numel()) for path, s in shards.items()})
     whole = {}
     with group.together():

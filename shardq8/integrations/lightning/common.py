@@ -84,7 +84,7 @@ class CommonStrategy(StrategyInternals):
     @property
     def _holds_rows(self) -> bool:
         """Whether each rank is to hold only some rows of the weights."""
-        return self._config.shards_weights and not self._is_one_process
+        return self._config.keeps_rows(self._is_one_process, self.root_device)
 
     @contextmanager
     def _init_context(self, empty_init: bool | None, usual: Callable[..., Any]) -> Iterator[None]:

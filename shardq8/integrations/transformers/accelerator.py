@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -41,13 +42,14 @@ _EVERY_PROCESS_SAVES = (
 class Sharding:
     config: Config
     group: Group
+    device: torch.device
     wrappers: list[nn.Module]
     arriving: Sequence[nn.Module] = ()
     """The models in the call of `prepare` that is running."""
 
     @property
     def shards_weights(self) -> bool:
-        return self.config.shards_weights and self.group.size > 1
+        return self.config.keeps_rows(self.group.size == 1, self.device)
 
     def release(self) -> None:
         while self.wrappers:
@@ -59,7 +61,7 @@ def adapt(accelerator: Any, config: Config) -> None:
     _with_its_ddp_options(accelerator, config)
     refusals.check_unprepared(accelerator)
     insert_class(accelerator, ShardedAccelerator)
-    accelerator.shardq8 = Sharding(config, ranks_of(accelerator), [])
+    accelerator.shardq8 = Sharding(config, ranks_of(accelerator), accelerator.device, [])
     for model in transformers_private.prepared_models(accelerator):  # as DPO's reference model is
         if not isinstance(model, DistributedDataParallel):
             accelerator.shard_weights(model)
@@ -91,6 +93,8 @@ def _with_its_ddp_options(accelerator: Any, config: Config) -> Config:
     options = accelerator.ddp_handler.to_kwargs() if accelerator.ddp_handler else {}
     if accelerator.multi_device:
         options["device_ids"] = [accelerator.device.index]
+    elif config.offloads_all:
+        options["device_ids"] = [accelerator.device]
     return config.with_ddp_options({**options, **config.ddp_options})
 
 

@@ -31,6 +31,11 @@ def is_stage_3(value: Any) -> bool:
     return is_dtensor(value) and OUR_MESH[1] in (value.device_mesh.mesh_dim_names or ())
 
 
+def is_on_one_rank(value: Any) -> bool:
+    """Whether it is of stage 3 and yet whole, as under `offload="all"` on a single GPU."""
+    return is_stage_3(value) and value.device_mesh.size() == 1
+
+
 def replica_of(rows: Any) -> tuple[int, int]:
     """At stage 3: which of the ranks that hold the same rows this is, and how many they are."""
     mesh = rows.device_mesh
@@ -70,7 +75,11 @@ class Spread(Owners):
     @classmethod
     def of(cls, param: Any) -> "Spread":
         dims = (dim for dim, each in enumerate(param.placements) if not each.is_replicate())
-        return cls(param.device_mesh, tuple(dims), _collective_device(param))
+        return cls(
+            param.device_mesh,
+            () if is_on_one_rank(param) else tuple(dims),
+            _collective_device(param),
+        )
 
     def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
         if not self.dims:
@@ -84,7 +93,7 @@ class Spread(Owners):
 
     def meet(self, call: str, note: str = "") -> list[str]:
         groups = [Group(self.mesh.get_group(dim)) for dim in self.dims]
-        return [each for group in groups for each in group.meet(call, note)]
+        return [each for group in groups for each in group.meet(call, note)] or [note]
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         """Returns the numbers that the owner of each shard gave."""

@@ -50,7 +50,9 @@ def changed_as_wholes(
     if len(spread.dims) == 1 and all(p.placements[spread.dims[0]].is_shard() for p in params):
         return _on_owners(spread, params, shards, changes)
     return [
-        dtensor.box(param).take(change(dtensor.whole(dtensor.shaped_like(param, shard))))
+        dtensor.box(param)
+        .take(change(dtensor.whole(dtensor.shaped_like(param, shard))))
+        .to(shard.device)
         for param, shard, change in zip(params, shards, changes, strict=True)
     ]
 

@@ -56,7 +56,7 @@ def write_from(
         for field in codec.fields(rule):
             target = stored[field.name][field.entries(begin - start, end - start)]
             is_new = blocks.repeat_interleave(codec.block // field.covers)[: len(target)]
-            target.copy_(encoded[field.name].where(is_new, target))
+            target.copy_(encoded[field.name].where(is_new, target.to(is_new.device)))
 
 
 def _chunks(

@@ -49,7 +49,7 @@ def settled(shard: Shard, held: Mapping[str, Any]) -> Mapping[str, Any]:
         return restored(shard, saved, stored.get(schema.OTHERS, {}))
     step, codec = stored.get("step"), codec_of(rule, held)
     if isinstance(step, int | float) or (isinstance(step, Tensor) and step.dtype != torch.int64):
-        stored["step"] = torch.tensor(int(step), device=shard.param.device)
+        stored["step"] = torch.tensor(int(step), device=shard.device)
     names = [name for name in rule.torch_names if _is_assigned(shard, codec, stored.get(name))]
     if assigned := {name: stored.pop(name) for name in names}:
         return _with_assigned(shard, codec, stored, assigned)
@@ -91,7 +91,7 @@ def _with_assigned(
 def _state(shard: Shard, codec: Codec, stored: Mapping[str, Any]) -> ParamState:
     # Not by the size of this rank's shard: what users may do must not depend on the rank.
     is_whole = shard.placement.owners is ALONE
-    return ParamState(stored, shard.rule, codec, shard.param.shape, is_whole, shard.offloaded_from)
+    return ParamState(stored, shard.rule, codec, shard.param.shape, is_whole, shard)
 
 
 def _moments(shard: Shard, held: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -106,7 +106,7 @@ def _moments(shard: Shard, held: Mapping[str, Any]) -> dict[str, Tensor]:
         return saved.restore(codec, start, stop, device)
     stored.pop(CORRECTION.name, None)
     moved = {field.name: stored[field.name].to(device).contiguous() for field in codec.fields(rule)}
-    return stored | moved | {"step": stored["step"].to(shard.param.device)}
+    return stored | moved | {"step": stored["step"].to(shard.device)}
 
 
 def _require_sound(shard: Shard, codec: Codec | None, stored: Mapping[str, Any]) -> Codec:

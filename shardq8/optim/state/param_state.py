@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shardq8.codecs import CORRECTION, FP32, Codec, codecs_for, lattice4
-from shardq8.optim import noise
-from shardq8.optim.state import guards, offload
+from shardq8.optim import noise, pinned
+from shardq8.optim.shard import Shard
+from shardq8.optim.state import guards
 from shardq8.rules import Rule
 
 # Turning off momentum or amsgrad keeps their state, as in torch.
@@ -29,13 +30,15 @@ class ParamState(dict[str, Any]):
         codec: Codec,
         shape: torch.Size,
         is_whole: bool,
-        offloaded_from: torch.device | None = None,
+        shard: Shard | None = None,
     ) -> None:
         """`shape` is the parameter's, and `is_whole` says whether all of its state is here."""
         self.rule, self.codec, self._shape = rule, codec, shape if is_whole else None
         # A whole vector's codes have its shape. DeepSpeed looks for them so in its flat partitions.
         self._rows = shape[0] if len(shape) > int(is_whole) else None
-        self.offloaded_from = offloaded_from
+        self._slabs = shard.slabs if shard else None
+        self.offloaded_from = shard.offloaded_from if shard else None
+        self._steps_on_the_host = shard is not None and shard.device != shard.param.device
         super().__init__(
             {key: self._placed(key, value) for key, value in stored_in(stored).items()}
         )
@@ -108,12 +111,15 @@ class ParamState(dict[str, Any]):
         """Keeps offloaded state on the host, although Lightning moves each tensor to the GPU."""
         if key == noise.KEY and isinstance(value, Tensor):
             return value.cpu()  # the host reads it
-        if self.offloaded_from is None or type(value) is not Tensor:
+        if not (self._slabs or self._steps_on_the_host) or type(value) is not Tensor:
             return value
-        if key == "step":
-            return value.to(self.offloaded_from)
-        is_ours = key == CORRECTION.name or self._is_field(key)
-        return offload.pinned(value, self.offloaded_from) if is_ours else value
+        if not (key in ("step", CORRECTION.name) or self._is_field(key)):
+            return value
+        if self._slabs is None:
+            return value.cpu()
+        # The scales are few bytes, but would be a third of the requests over the bus.
+        stays = key == "step" or key.endswith("_scales")
+        return value.to(self._slabs.gpu) if stays else self._slabs.holding(value)
 
     def _is_field(self, key: str) -> bool:
         return any(key == field.name for field in self.codec.fields(self.rule))
@@ -134,7 +140,7 @@ class ParamState(dict[str, Any]):
 
     def _shown(self, key: str, value: Any) -> Any:
         if isinstance(value, Tensor) and value.is_cpu:
-            offload.wait_for(self.offloaded_from)
+            pinned.wait_for(self.offloaded_from)
         if self._is_fp32_moment(key, value) and value.dim() == 1:
             if self._shape is None:
                 return value.as_subclass(guards.OwnPart)
@@ -149,7 +155,7 @@ class ParamState(dict[str, Any]):
 def stored_in(state: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the stored tensors in a plain dict, without guards and safe to read on the host."""
     if isinstance(state, ParamState):
-        offload.wait_for(state.offloaded_from)
+        pinned.wait_for(state.offloaded_from)
     return for_kernels(state)
 
 

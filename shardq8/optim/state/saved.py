@@ -93,6 +93,8 @@ class Saved:
             field.name: read(self.tensors[field.name], field.entries(begin, end)).to(field.dtype)
             for field in self.codec.fields(self.rule)
         }
+        device = next(iter(stored.values())).device  # offloaded codes have their scales elsewhere
+        stored = {name: values.to(device) for name, values in stored.items()}
         return [values[skipped:] for values in self.codec.decode(self.rule, stored)]
 
     def restore(

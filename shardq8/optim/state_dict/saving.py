@@ -101,8 +101,9 @@ def _entry(shard: Shard, held: Mapping[str, Any], as_shards: bool, blank: bool) 
         raise RuntimeError(f"The state of {shard.label} does not fit its param group.")
     state = param_state.stored_in(held)
     fields = fields_in(state, codec, shard.rule)
-    as_dtensors = dtensor.is_dtensor(param) and not (as_shards and dtensor.is_stage_3(param))
-    grid = _grid(param, codec, as_dtensors) if dtensor.is_dtensor(param) else None
+    is_cut = dtensor.is_dtensor(param) and not dtensor.is_on_one_rank(param)
+    as_dtensors = is_cut and not (as_shards and dtensor.is_stage_3(param))
+    grid = _grid(param, codec, as_dtensors) if is_cut else None
     scales = [field for field in fields if field.covers > 1]
     has_record = grid is not None and (as_dtensors or (scales and len(grid.cuts[0]) > 2))
 
@@ -111,7 +112,8 @@ def _entry(shard: Shard, held: Mapping[str, Any], as_shards: bool, blank: bool) 
     entry["step"] = state["step"].clone() if as_dtensors else state["step"]
     extra_scales = {}
     for field in fields:
-        values = state[field.name].view(carrier(field)) if has_record else state[field.name]
+        values = state[field.name].cpu() if shard.slabs else state[field.name]
+        values = values.view(carrier(field)) if has_record else values
         start, total = _first_value(shard, field, grid), field.length(param.numel())
         if grid is not None and as_dtensors:
             entry[field.name], extra = _as_dtensor(param, values, field, start, grid)

@@ -107,7 +107,7 @@ def grad_norm(shards: Sequence[Shard], order: float) -> Tensor:
         if not isinstance(owners, Spread):  # whose collective is part of every step that clips
             owners.meet("optimizer.grad_norm or clip_grad_norm_")
     parts = [_norm(local, owners, order) for owners, local in held.items()]
-    together = torch.stack([part.to(parts[0].device) for part in parts])
+    together = torch.stack([part.to(asked[0].param.device) for part in parts])
     return torch.linalg.vector_norm(together, order).float()
 
 

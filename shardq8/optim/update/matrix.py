@@ -62,7 +62,7 @@ class MatrixUpdater(Updater):
     def start(self) -> None:
         # All before any weights travel, or owners would wait for each other's matrices.
         for together in _rounds(self._matrices):
-            self._step(together, self._controls[together[0].shard.param.device])
+            self._step(together, self._controls[together[0].shard.device])
 
     def update(self, bucket: int) -> None:
         """Does nothing, since `start` has updated every matrix."""
@@ -79,7 +79,7 @@ class MatrixUpdater(Updater):
         factor = self.lr_factor(group, shape)
         variant = Variant(shard.rule, shard.codec, torch.bfloat16, grad.dtype)
         momentum, weight = (
-            kernels.kernel_for(shard.backend, each, param.device)
+            kernels.kernel_for(shard.backend, each, shard.device)
             for each in (variant, shard.variant(torch.bfloat16))
         )
         return _Matrix(shard, grad, stored, group, factor, variant, momentum, weight)
@@ -145,7 +145,7 @@ class MuonUpdater(MatrixUpdater):
 def _rounds(found: Sequence[_Matrix]) -> Iterator[list[_Matrix]]:
     alike = defaultdict(list)
     for matrix in found:
-        alike[matrix.shard.placement.owners, matrix.shard.param.device].append(matrix)
+        alike[matrix.shard.placement.owners, matrix.shard.device].append(matrix)
     for (owners, _), members in alike.items():
         if isinstance(owners, dtensor.Spread):
             # A matrix for each rank. With like shapes together, all have as much work.

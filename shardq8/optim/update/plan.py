@@ -13,10 +13,10 @@ from torch import Tensor
 from shardq8 import kernels
 from shardq8._compat import torch_private
 from shardq8.kernels.interface import Kernel, Segment, Start
-from shardq8.optim import checks, noise
+from shardq8.optim import checks, noise, pinned
 from shardq8.optim.placement.base import Owners
 from shardq8.optim.shard import Shard
-from shardq8.optim.state import live_state, offload, param_state
+from shardq8.optim.state import live_state, param_state
 from shardq8.optim.state.param_state import ParamState
 
 States = MutableMapping[Tensor, Any]
@@ -123,11 +123,11 @@ class StepPlan:
             check()
             checks.check_disjoint(shards)
             for gpu in self._offloading:  # the old bindings may be all that holds some state
-                offload.wait_for(gpu)
+                pinned.wait_for(gpu)
             for gpu in {shard.offloaded_from for shard in fresh} - self._offloading:
                 assert gpu is not None
                 self._offloading.add(gpu)
-                offload.wait_before_freeing(self, gpu)
+                pinned.wait_before_freeing(self, gpu)
             for shard, (weight, grad, segment, kernel, state) in fresh.items():
                 param_state.keep(states, shard.param, state)
                 noise.note(shard.param, state)

@@ -60,7 +60,7 @@ class Updater(ABC):
             return
         parameters = (shards[-1].position + 1) * needs_norms
         # A rank without gradients still takes part in the sum.
-        devices = self._controls or [shards[0].param.device]
+        devices = self._controls or [shards[0].device]
         counts = {device: census.empty(parameters, device) for device in devices}
         for device, own in counts.items():
             controls = self._controls.get(device, PLAIN)

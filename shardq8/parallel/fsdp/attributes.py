@@ -15,7 +15,15 @@ from torch.distributed.tensor import DTensor
 from shardq8._compat import fsdp_private
 from shardq8.parallel.fsdp import functions, wholes
 from shardq8.parallel.fsdp.rows import RowSplit
-from shardq8.parallel.fsdp.tensors import IS_WEIGHT, USE_GATHERED, Sharded, owner_of, successor
+from shardq8.parallel.fsdp.tensors import (
+    IS_WEIGHT,
+    USE_GATHERED,
+    Offloaded,
+    Sharded,
+    class_on,
+    owner_of,
+    successor,
+)
 
 _TORCHS_DATA: Any = Tensor.data
 
@@ -47,21 +55,20 @@ def _set_data(sharded: Sharded, value: Any) -> Any:
         return NotImplemented
     rows, is_view = rows_of(sharded, value, "data")
     if rows is not fsdp_private.rows_in(sharded):
-        if not _is_only_cast(sharded, rows):
+        # A cast comes from `Module.to`, which one rank may call by itself.
+        if (value.dtype, value.device) == (sharded.dtype, sharded.device):
             RowSplit.of(sharded).itinerary.note_computation()
+        device = value.device
         with fsdp_private.bookkeeping():
             if owner is None:
-                fsdp_private.replace_rows(sharded, rows.clone() if is_view else rows)
+                cls = class_on(device, RowSplit.of(sharded))
+                rows = rows.to("cpu" if cls is Offloaded else device, copy=is_view)
+                fsdp_private.replace_rows(sharded, rows, cls)
             else:
-                owner.move_to(rows, copy=is_view)
+                owner.move_to(rows, is_view, device)
                 if is_view:
                     owner.note_copy_of(rows)
     return None
-
-
-def _is_only_cast(sharded: Sharded, rows: Tensor) -> bool:
-    """Whether the assignment comes from `Module.to`, which one rank may call by itself."""
-    return (rows.dtype, rows.device) != (sharded.dtype, sharded.device)
 
 
 def _set_grad(sharded: Sharded, value: Any) -> None:

@@ -158,7 +158,9 @@ class Backward:
             earlier = vars(fsdp_private.rows_in(stored)).pop(UNREDUCED, None)
             grad = grad if earlier is None else earlier if grad is None else earlier + grad
         if grad is None:
-            return weight.rows.new_zeros(fsdp_private.shape_of(weight.param))
+            return weight.rows.new_zeros(
+                fsdp_private.shape_of(weight.param), device=self._split.device
+            )
         self._used.add(weight)
         return grad
 
@@ -215,6 +217,7 @@ class Backward:
     def before_reading_gradients(self) -> None:
         if torch_private.in_backward():
             self._streams.wait_for_reductions()
+            self._split.wait_for_copies()
         else:
             self.recover()
 
@@ -242,6 +245,7 @@ class Backward:
             self.root.wholes = None
         self._streams.wait_for_reductions()
         self._streams.free_last_gather()
+        self._split.wait_for_copies()
 
 
 def _will_just_accumulate(weight: Weight) -> bool:
@@ -310,8 +314,9 @@ class MaxNorm:
         with fsdp_private.bookkeeping():
             split.world.all_reduce(self._looked_up)
             if bound is not None:
+                split.wait_for_copies()
                 norms = torch.linalg.vector_norm(rows, self._module.norm_type, 1)
-                shrinks = (split.own_rows(self._looked_up) > 0) & (norms > bound)
+                shrinks = (split.own_rows(self._looked_up).to(rows.device) > 0) & (norms > bound)
                 rows.mul_(torch.where(shrinks, bound / (norms + 1e-7), 1)[:, None])
                 split.may_be_written = True
             self._looked_up.zero_()

@@ -216,6 +216,8 @@ class Call:
         weight.is_exposed, weight.split.may_be_written = False, True
         with fsdp_private.bookkeeping():
             rows, new = weight.rows, weight.split.own_rows(stand_in.detach())
+            weight.split.wait_for_copies()
+            new = new.to(rows.device)
             if new.dtype != rows.dtype:  # what was not written must not be rounded
                 new = torch.where(new != rows.to(new.dtype), new, rows)
             rows.copy_(new)

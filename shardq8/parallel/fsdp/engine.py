@@ -32,7 +32,7 @@ from shardq8.optim.placement import dtensor
 from shardq8.optim.shard_set import ShardSet, shard_set_of
 from shardq8.optim.update.updater import Updater
 from shardq8.optim.wrapping import with_inner
-from shardq8.parallel import meta_init, unconverted
+from shardq8.parallel import host, meta_init, unconverted
 from shardq8.parallel.blocks import checked_blocks
 from shardq8.parallel.engine import ModelEngine, engine_of, engines_with, require_optimizer
 from shardq8.parallel.fsdp import optimizers, sharding
@@ -57,15 +57,20 @@ class FsdpEngine(ModelEngine):
 
     @classmethod
     def device_for(cls, module: nn.Module, config: Config, group: Group) -> torch.device:
-        return sharding.device_for(module, config.ddp_options.get("device_ids"), group)
+        return sharding.device_for(module, config, group)
 
     @classmethod
     def check(
         cls, module: nn.Module, config: Config, group: Group, given: Sequence[Optimizer]
     ) -> None:
         """The optimizers are checked this early since the model cannot be made whole again."""
-        cls.device_for(module, config, group)
-        if isinstance(engine_of(module), FsdpEngine):
+        device = cls.device_for(module, config, group)
+        if isinstance(earlier := engine_of(module), FsdpEngine):
+            if config.streams_through(device) != bool(earlier.split.bus):
+                raise ValueError(
+                    'offload="all" must be the same as when this model was first sharded. To '
+                    "change it, save a checkpoint and load that into a new model."
+                )
             return
         if any(map(dtensor.is_stage_3, module.parameters())) and any(
             each.group.size > 1 for each in engines_with(module.modules())
@@ -88,25 +93,31 @@ class FsdpEngine(ModelEngine):
             raise ValueError("With shard_size=1 stage 3 would shard nothing. Use stage=1.")
         checked_blocks(module, config.blocks)
         meta_init.FirstValues(module)
+        if config.offloads_all:
+            size = sum(host.bytes_for(module, config, config.shard_size or group.size))
+            host.require_memory(size, group.size)
 
     @classmethod
     def create(cls, module: nn.Module, config: Config, groups: Groups) -> ModelEngine:
-        if groups.world.size == 1:  # there is nothing to divide
-            device = cls.device_for(module, config, groups.world)
+        device = cls.device_for(module, config, groups.world)
+        if config.offloads_all:
+            host.use_share_of_cores(groups.world.size)
+        if (earlier := engine_of(module)) is not None:
+            earlier.module, earlier.config = module, config  # it may have been compiled anew
+            return earlier
+        if not config.keeps_rows(groups.world.size == 1, device):
             meta_init.FirstValues(module).fill_all(device)
             engine = Zero1Engine(module.to(device), config, groups)
             engine.inputs_to = None if device.type == "cpu" else device
             return engine
-        if (earlier := engine_of(module)) is None:
-            return cls(module, config, groups)
-        earlier.module, earlier.config = module, config  # it may have been compiled anew
-        return earlier
+        return cls(module, config, groups)
 
     def __init__(self, module: nn.Module, config: Config, groups: Groups) -> None:
         self.device = self.device_for(module, config, groups.world)
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)  # FSDP2 uses the current one
-        self.split = RowSplit(groups, self.device)
+        pinned, _ = host.bytes_for(module, config, groups.shard_group.size)
+        self.split = RowSplit(groups, self.device, pinned * config.streams_through(self.device))
         self._gatherer = Gatherer(self.split)
         self.backward = Backward(self._gatherer)
         self._sharding = sharding.Sharding(module, self._gatherer, self.backward)
@@ -159,7 +170,9 @@ class FsdpEngine(ModelEngine):
 
     @property
     def description(self) -> str:
-        return f"{super().description}, with {len(self._sharding.blocks)} blocks"
+        threads = f"{(count := torch.get_num_threads())} thread{'s' * (count > 1)}"
+        on_the_host = f", on the host with {threads}" * self.config.offloads_all
+        return f"{super().description}, with {len(self._sharding.blocks)} blocks{on_the_host}"
 
     def _follow_model(self) -> None:
         if not self._loans:
@@ -323,6 +336,8 @@ class FsdpEngine(ModelEngine):
     def _end_if_outermost(self) -> None:
         if self._opener is None and not self._open_blocks:
             self.split.streams.free_last_gather()
+            if not torch_private.in_backward():
+                self.split.wait_for_copies()
 
     def uneven(self, description: str) -> AbstractContextManager[None]:
         """Inside, the ranks may run different blocks, and more or fewer of them."""
@@ -352,7 +367,9 @@ class FsdpEngine(ModelEngine):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         backward = self.backward
-        before, backward.syncs, backward.forward_synced = backward.syncs, False, False
+        # Whole gradients would not fit on the GPU of a model that is offloaded.
+        before, syncs = backward.syncs, self.split.bus is not None
+        backward.syncs = backward.forward_synced = syncs
         try:
             yield
         finally:
@@ -381,6 +398,7 @@ class FsdpEngine(ModelEngine):
 
     def step(self, updater: Updater) -> None:
         self._gatherer.after_backward()
+        self.split.wait_for_copies()
         super().step(updater)
         self._after_step()
 

@@ -127,6 +127,8 @@ class Itinerary:
 
     @staticmethod
     def of(world: Group) -> "Itinerary":
+        if world.size == 1:
+            return Itinerary(world)
         main = world.handle or dist.group.WORLD
         if main not in _itineraries:
             _itineraries[main] = Itinerary(world)
@@ -166,6 +168,8 @@ class Itinerary:
 
     def announce(self, event: Event) -> None:
         """Returns when all ranks are about to issue this event's collective."""
+        if self._world.size == 1:
+            return
         require_connection()
         at = len(self._events)
         if at >= len(self._expected) or self._expected[at] != event:

@@ -18,8 +18,10 @@ from shardq8.parallel.fsdp.functions import Needs, mapped, tensors_in
 from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import (
     UNREDUCED,
+    Offloaded,
     Sharded,
     Whole,
+    class_on,
     contents_of,
     is_lookup,
     owner_of,
@@ -29,11 +31,15 @@ from shardq8.parallel.fsdp.tensors import (
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
 _NOT_POSSIBLE: Any = object()
+_READ_NO_ROWS = ("detach", "alias", "get data")
 
 
 @torch_private.eager
 def run(function: Any, args: Arguments, kwargs: Options) -> Any:
-    name = functions.name_of(function)
+    name, tensors = functions.name_of(function), list(tensors_in((args, kwargs)))
+    if name not in _READ_NO_ROWS:
+        for split in {RowSplit.of(each) for each in tensors if isinstance(each, Offloaded)}:
+            split.wait_for_copies()
     handler = attributes.HANDLERS.get(name) if args and isinstance(args[0], Sharded) else None
     if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
@@ -41,14 +47,12 @@ def run(function: Any, args: Arguments, kwargs: Options) -> Any:
         return True
     if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
         return attributes.differentiate(function, args, kwargs)
-    tensors = list(tensors_in((args, kwargs)))
     if any(_substitute(tensor) is not tensor for tensor in tensors):
         args, kwargs = mapped((args, kwargs), _substitute)
         return function(*args, **kwargs)
     if any(type(tensor) is DTensor for tensor in tensors):  # which the user has made
-        args, kwargs = mapped((args, kwargs), _as_dtensor)
-        return function(*args, **kwargs)
-    if name in ("detach", "alias", "get data") and isinstance(args[0], Sharded):
+        return _on_dtensors(function, args, kwargs, tensors)
+    if name in _READ_NO_ROWS and isinstance(args[0], Sharded):
         with fsdp_private.bookkeeping():
             return args[0].with_rows(fsdp_private.rows_in(args[0]))
     if name.startswith("new_") or (name in ("to", "type_as") and len(tensors) > 1):
@@ -79,19 +83,34 @@ def _substitute(tensor: Tensor) -> Tensor:
     return successor(tensor)
 
 
-def _as_dtensor(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Sharded):
-        return wholes.plain(tensor)
-    RowSplit.of(tensor).may_be_written = True
-    return fsdp_private.dtensor_like(DTensor, fsdp_private.rows_in(tensor), tensor)
+def _on_dtensors(function: Any, args: Arguments, kwargs: Options, tensors: list[Tensor]) -> Any:
+    """Passes each sharded tensor as an ordinary DTensor. Offloaded rows visit the GPU for that."""
+    plain = {id(tensor): wholes.plain(tensor) for tensor in tensors}
+    visiting = []
+    for tensor in (each for each in tensors if isinstance(each, Sharded)):
+        split, _, rows = contents_of(tensor)
+        split.may_be_written = True
+        plain[id(tensor)] = fsdp_private.dtensor_like(DTensor, rows.to(tensor.device), tensor)
+        visiting += [(rows, plain[id(tensor)])] * isinstance(tensor, Offloaded)
+    args, kwargs = mapped((args, kwargs), lambda tensor: plain[id(tensor)])
+    result = function(*args, **kwargs)
+    with fsdp_private.bookkeeping():
+        for rows, visitor in visiting:
+            rows.copy_(fsdp_private.rows_in(visitor))
+    return result
 
 
 def _with_examples_as_rows(name: str, args: Arguments) -> Arguments:
     """Passes the rows for `p` to `p.new_zeros(3)` or `x.to(p)`, which read no values of it."""
     first = 0 if name.startswith("new_") else 1
     example = args[first]
-    rows = fsdp_private.rows_in(example) if isinstance(example, Sharded) else example
+    rows = _example_of(example) if isinstance(example, Sharded) else example
     return *args[:first], wholes.plain(rows), *args[first + 1 :]
+
+
+def _example_of(sharded: Sharded) -> Tensor:
+    """Returns an empty tensor with the dtype, device and number of dimensions that users see."""
+    return torch.empty([0] * sharded.dim(), dtype=sharded.dtype, device=sharded.device)
 
 
 def _can_stay_sharded(name: str, tensors: Sequence[Tensor]) -> bool:
@@ -116,11 +135,17 @@ def _rows_for(first: Sharded, tensor: Tensor, takes_wholes: bool) -> Any:
     split, shape = RowSplit.of(first), fsdp_private.shape_of(first)
     if isinstance(tensor, Sharded):
         its_split, its_shape, rows = contents_of(tensor)
-        return rows if its_shape == shape and split.divides_like(its_split) else _NOT_POSSIBLE
-    if not tensor.dim():
-        return tensor
-    # Only a write can take one: a result must not mix the rows of different ranks' activations.
-    return split.own_rows(tensor.expand(shape)) if takes_wholes else _NOT_POSSIBLE
+        if its_shape != shape or not split.divides_like(its_split):
+            return _NOT_POSSIBLE
+    elif tensor.dim():
+        # Only a write can take one: a result must not mix the rows of different ranks' activations.
+        if not takes_wholes:
+            return _NOT_POSSIBLE
+        rows = split.own_rows(tensor.expand(shape))
+    else:
+        rows = tensor
+    is_either_offloaded = isinstance(first, Offloaded) or isinstance(tensor, Offloaded)
+    return rows.to(fsdp_private.rows_in(first).device) if is_either_offloaded else rows
 
 
 def _on_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
@@ -129,6 +154,10 @@ def _on_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
     writes = functions.is_in_place(name) and tensors[0] is first
     if name == "where" and len(args) == 1:  # which lists indices
         return _NOT_POSSIBLE
+    if RowSplit.of(first).bus and name in functions.CASTS - {"contiguous", "pin_memory"}:
+        return _cast_on_the_host(function, args, kwargs, first)
+    if isinstance(first, Offloaded) and (device := kwargs.get("device")) is not None:
+        return _on_rows(function, args, kwargs | {"device": None}).to(device)
     with fsdp_private.bookkeeping():
         if name in ("to", "type_as"):
             rows = {id(tensor): tensor for tensor in tensors}
@@ -148,6 +177,21 @@ def _on_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
         return first.with_rows(result.contiguous()) if same is None else same
 
 
+def _cast_on_the_host(function: Any, args: Arguments, kwargs: Options, first: Sharded) -> Any:
+    """Under `offload="all"` a move changes only the device that users see, and no rows leave."""
+    with fsdp_private.bookkeeping():
+        example = _example_of(first)
+        args, kwargs = mapped((args, kwargs), lambda each: example if each is first else each)
+        result = function(*args, **kwargs)
+        if result is example or not isinstance(result, Tensor):
+            return first if result is example else result
+        rows = fsdp_private.rows_in(first).to(result.dtype, copy=True)
+        cls = class_on(result.device, RowSplit.of(first))
+        return fsdp_private.dtensor_like(
+            cls, rows if cls is Offloaded else rows.to(result.device), first
+        )
+
+
 def _on_lists_of_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
     firsts, writes = args[0], functions.is_in_place(functions.name_of(function))
 
@@ -159,6 +203,8 @@ def _on_lists_of_rows(function: Any, args: Arguments, kwargs: Options) -> Any:
         return _NOT_POSSIBLE if isinstance(item, Sharded) else item
 
     with fsdp_private.bookkeeping():
+        if any(isinstance(first, Offloaded) for first in firsts):  # a scalar there suits all
+            args = tuple(each.cpu() if type(each) in (Tensor, Whole) else each for each in args)
         lists = [
             list(map(rows_for, firsts, each)) if isinstance(each, list | tuple) else each
             for each in args
@@ -211,7 +257,7 @@ def _reduced(function: Any, args: Arguments, kwargs: Options) -> Any:
         values = rows if rows.numel() else rows.new_zeros(1)
         is_narrow = is_sum and rows.is_floating_point() and rows.itemsize < 4
         partial = values.sum(dtype=torch.float32) if is_narrow else reduce(values)
-        total = reduce(split.all_gather(partial)[: split.holders(shape)])
+        total = reduce(split.all_gather(partial.to(args[0].device))[: split.holders(shape)])
         total = total / math.prod(shape) if name == "mean" else total
         return wholes.as_whole(total.to(rows.dtype) if is_narrow else total)
 
@@ -237,7 +283,7 @@ def _foreach_norm(_: Any, args: Arguments, kwargs: Options) -> Any:
         dtype = kwargs.get("dtype") or rows[0].dtype
         filled = [each if each.numel() else each.new_zeros(1) for each in rows]
         own = fsdp_private.each_norm(filled, order, torch.promote_types(dtype, torch.float32))
-        everyones = split.all_gather(torch.stack(own))
+        everyones = split.all_gather(torch.stack(own).to(sharded[0].device))
         norms = iter(torch.linalg.vector_norm(everyones, order, 0).to(dtype).unbind())
         return [
             wholes.as_whole(
@@ -255,7 +301,11 @@ def _unscale(function: Any, grads: Sequence[Tensor], found_inf: Tensor, scale: T
     split.announce("GradScaler's unscale_")
     with fsdp_private.bookkeeping():
         rows = [fsdp_private.rows_in(grad) if isinstance(grad, Sharded) else grad for grad in grads]
-        function(rows, found_inf, scale)
+        if on_the_host := [each for each in rows if each.device != found_inf.device]:
+            function(on_the_host, found_there := found_inf.cpu(), scale.cpu())
+            found_inf.copy_(found_there)
+        if others := [each for each in rows if each.device == found_inf.device]:
+            function(others, found_inf, scale)
         split.shard_group.all_reduce(found_inf, "MAX")
 
 

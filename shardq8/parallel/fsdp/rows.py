@@ -14,18 +14,22 @@ from shardq8.comm.hybrid import Groups
 from shardq8.errors import LoneCallError
 from shardq8.optim.placement import dtensor
 from shardq8.parallel.fsdp.itinerary import ALLOW_DIFFERENCES, Event, Itinerary, Kind
+from shardq8.parallel.fsdp.offload import Bus, empty_rows
 
 
 class RowSplit:
     """The ranks over which one model is sharded. Its tensors find this through their mesh."""
 
-    def __init__(self, groups: Groups, device: torch.device) -> None:
+    def __init__(self, groups: Groups, device: torch.device, offloaded_bytes: int) -> None:
         self.world, self.shard_group, self.device = groups.world, groups.shard_group, device
         self._gpu = None if device.type == "cpu" else torch.accelerator.current_device_index()
         self.itinerary = Itinerary.of(groups.world)
         self.mesh = _mesh(groups, device)
         setattr(self.mesh, dtensor.ROW_SPLIT, self)
-        self.streams = fsdp_private.Streams(self.mesh)
+        streams = fsdp_private.Streams(self.mesh) if groups.world.size > 1 else None
+        self.streams: Any = streams or fsdp_private.NoStreams()
+        self.bus = Bus(device, streams, offloaded_bytes) if offloaded_bytes else None
+        """With `offload="all"`, what carries the rows, which then live on the host."""
         self.placements = (Replicate(), Shard(0))[-self.mesh.ndim :]
         self.ranks_may_differ = False
         """Whether the ranks may run different layers in training, and so must meet every time."""
@@ -40,6 +44,16 @@ class RowSplit:
 
     def current_stream(self) -> torch.Stream | None:
         return None if self._gpu is None else fsdp_private.current_stream(self._gpu)
+
+    def wait_for_copies(self) -> None:
+        """Call this before the host uses rows or gradients that may be offloaded."""
+        if self.bus is not None:
+            self.bus.wait()
+
+    def pinned(self, rows: Tensor, shape: torch.Size) -> Tensor:
+        """Returns a copy of a weight's rows on the host, with the padding that `padded` gives."""
+        assert self.bus is not None
+        return empty_rows(self.bus, rows, self._most_rows(shape)).copy_(rows)
 
     def divides_like(self, other: "RowSplit") -> bool:
         return self is other or self.mesh.mesh.equal(other.mesh.mesh)
@@ -80,6 +94,8 @@ class RowSplit:
 
     def all_gather(self, own: Tensor) -> Tensor:
         """Returns a stack of every rank's tensor. The caller announces the collective first."""
+        if self.shard_group.size == 1:
+            return own[None].clone()
         sent = own.to(self.device).contiguous().view(-1).view(torch.uint8)
         stacked = torch.empty(
             self.shard_group.size, *own.shape, dtype=own.dtype, device=self.device
@@ -99,6 +115,8 @@ class RowSplit:
 
 
 def _mesh(groups: Groups, device: torch.device) -> Any:
+    if groups.world.size == 1:
+        return fsdp_private.mesh_of_one(device.type, dtensor.OUR_MESH[1])
     world, shard_group, replicas = (each.handle or dist.group.WORLD for each in groups)
     assert world is not None
     if groups.replicas.size == 1:

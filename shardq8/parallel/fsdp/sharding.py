@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardq8._compat import c10d_private, fsdp_private, torch_private
 from shardq8.comm.group import Group, device_of, is_initialized
+from shardq8.config import Config
 from shardq8.parallel import meta_init
 from shardq8.parallel.blocks import inner_first, rounded_by_autocast
 from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
@@ -20,15 +21,15 @@ from shardq8.parallel.fsdp.backward import Backward
 from shardq8.parallel.fsdp.first_rows import own_rows
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
-from shardq8.parallel.fsdp.tensors import ORIGINAL, Replaced, Sharded, owner_of
+from shardq8.parallel.fsdp.tensors import ORIGINAL, Offloaded, Replaced, Sharded, owner_of
 from shardq8.parallel.fsdp.units import Slots, Unit, Weight, slots_in
 from shardq8.parallel.hooks import on_each_gradient
 
 
-def device_for(module: nn.Module, device_ids: Any, group: Group) -> torch.device:
+def device_for(module: nn.Module, config: Config, group: Group) -> torch.device:
     """Returns where the model will train. It need not be there yet, as it may not fit whole."""
-    if not device_ids:
-        return device_of(module) or _default_device(group)
+    if not (device_ids := config.ddp_options.get("device_ids")):
+        return device_of(module) or _default_device(group, config)
     if len(device_ids) != 1:
         raise ValueError(f"device_ids={device_ids!r} must name this rank's one device.")
     named = torch.device(device_ids[0]) if isinstance(device_ids[0], str) else device_ids[0]
@@ -39,11 +40,12 @@ def device_for(module: nn.Module, device_ids: Any, group: Group) -> torch.device
     return named
 
 
-def _default_device(group: Group) -> torch.device:
+def _default_device(group: Group, config: Config) -> torch.device:
     """A job that has NCCL beside gloo trains on its GPUs, as one with NCCL alone does."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     backends = c10d_private.backends(group.handle) if is_initialized() else {}
-    if kind is not None and backends.get(kind.type, "gloo") != "gloo":
+    is_alone_with_a_gpu = config.offloads_all and group.size == 1
+    if kind is not None and (is_alone_with_a_gpu or backends.get(kind.type, "gloo") != "gloo"):
         return torch.device(kind.type, torch.accelerator.current_device_index())
     return group.device
 
@@ -109,10 +111,15 @@ class Sharding:
         split, param = self._split, old
         with fsdp_private.bookkeeping():
             if rows is None:  # a deep copy is sharded already
-                own = split.padded(fsdp_private.rows_in(old), old.shape, split.device, copy=False)
+                own = fsdp_private.rows_in(old)
+                if isinstance(old, Offloaded):
+                    own = split.pinned(own, old.shape)
+                else:
+                    own = split.padded(own, old.shape, split.device, copy=False)
                 fsdp_private.replace_rows(old, own)
             else:
-                param = Sharded.cut(rows, old.shape, split)
+                rows = split.pinned(rows, old.shape) if split.bus else rows
+                param = (Offloaded if split.bus else Sharded).cut(rows, old.shape, split)
                 param.requires_grad, param.__dict__ = old.requires_grad, vars(old)
                 vars(param).update({ORIGINAL: old, "_is_param": True})
         weight = Weight(name, param, slots, split, self._backward)

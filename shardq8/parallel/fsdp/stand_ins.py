@@ -143,6 +143,6 @@ def _assign(stand_in: Tensor, value: Tensor) -> None:
             "layer, assign it a new nn.Parameter between steps."
         )
     with fsdp_private.bookkeeping():
-        owner.move_to(owner.split.own_rows(value), copy=True)
+        owner.move_to(owner.split.own_rows(value), True, value.device)
         Tensor.data.__set__(stand_in, value)  # type: ignore[attr-defined]
     owner.is_exposed = True

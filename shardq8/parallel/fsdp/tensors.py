@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private, torch_private
+from shardq8.optim.placement import dtensor
 from shardq8.parallel.fsdp import functions
 from shardq8.parallel.fsdp.rows import RowSplit
 
@@ -102,7 +103,12 @@ class Sharded(DTensor):
         clone = self.detach().clone()
         return nn.Parameter(clone, self.requires_grad) if isinstance(self, nn.Parameter) else clone
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if RowSplit.of(self).world.size == 1:  # the rows are the whole tensor
+            rows = fsdp_private.rows_in(self).detach()
+            is_parameter = isinstance(self, nn.Parameter)
+            whole = nn.Parameter(rows, self.requires_grad) if is_parameter else rows
+            return whole.__reduce_ex__(protocol)
         raise RuntimeError(
             "At stage 3 this rank holds only part of each weight, so it cannot pickle or "
             f"torch.save one. {USE_GATHERED}"
@@ -112,6 +118,26 @@ class Sharded(DTensor):
     def __tensor_flatten__(self) -> NoReturn:
         """Hides DTensor's method, which makes `Module.to` swap and torch.compile trace a tensor."""
         raise AttributeError("__tensor_flatten__")
+
+
+class Offloaded(Sharded):
+    """A sharded tensor whose rows are on the host, and which acts as one on the GPU would."""
+
+    __slots__ = ()
+
+    def __new__(cls, rows: Tensor, spec: Any, **_: Any) -> "Offloaded":
+        gpu = getattr(spec.mesh, dtensor.ROW_SPLIT).device
+        return fsdp_private.dtensor_elsewhere(cls, rows.cpu(), spec, gpu)
+
+    def with_rows(self, rows: Tensor) -> "Sharded":
+        return fsdp_private.dtensor_like(Offloaded, rows, self)
+
+    device = property(lambda self: RowSplit.of(self).device)
+
+
+def class_on(device: torch.device, split: RowSplit) -> type[Sharded]:
+    """Returns the class of a sharded tensor that users see on this device."""
+    return Offloaded if split.bus and device == split.device else Sharded
 
 
 def full_tensor(whole: Tensor) -> Tensor:
@@ -251,3 +277,4 @@ def is_lookup(function: Any, args: Any) -> bool:
 
 
 torch_private.allow_foreach(Sharded)
+torch_private.allow_foreach(Offloaded)

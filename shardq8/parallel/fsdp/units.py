@@ -14,8 +14,9 @@ from torch.utils.hooks import RemovableHandle
 
 from shardq8._compat import fsdp_private, torch_private
 from shardq8.parallel.fsdp.itinerary import Event, Kind
+from shardq8.parallel.fsdp.offload import HostCarrier
 from shardq8.parallel.fsdp.rows import RowSplit
-from shardq8.parallel.fsdp.tensors import IS_WEIGHT, ORIGINAL, OWNER, Sharded
+from shardq8.parallel.fsdp.tensors import IS_WEIGHT, ORIGINAL, OWNER, Offloaded, Sharded, class_on
 from shardq8.parallel.fsdp.wholes import with_gradient_to
 
 Hooks = dict[int, Callable[..., Any]]
@@ -158,24 +159,29 @@ class Weight:
 
     def fetch(self) -> Tensor:
         with fsdp_private.bookkeeping():
-            return self.split.whole(self.rows, fsdp_private.shape_of(self.param))
+            return self.split.whole(
+                self.rows.to(self.param.device), fsdp_private.shape_of(self.param)
+            )
 
     def note_copy_of(self, whole: Tensor) -> None:
         with fsdp_private.without_overrides():
             self.copied_from = StorageWeakRef(whole.untyped_storage())
 
-    def move_to(self, rows: Tensor, copy: bool) -> None:
-        """Gives the parameter other memory, which may have another dtype or device."""
-        old, shape = self.rows, fsdp_private.shape_of(self.param)
+    def move_to(self, rows: Tensor, copy: bool, device: torch.device) -> None:
+        """Gives the parameter other memory, which may have another dtype or `device`."""
+        old, shape, cls = self.rows, fsdp_private.shape_of(self.param), class_on(device, self.split)
+        is_alike = (old.dtype, self.param.device) == (rows.dtype, device)
+        if cls is Offloaded and (copy or not (is_alike and rows.is_cpu)):
+            rows, copy = self.split.pinned(rows, shape), False
         padded = self.split.padded(rows, shape, rows.device, copy)
         if not copy and padded is not rows:
             rows.data, padded = padded, rows  # the assigned tensor stays an alias on every rank
         vars(old).pop(IS_WEIGHT, None)
         self.rows = rows = padded
         vars(rows)[IS_WEIGHT] = True
-        fsdp_private.replace_rows(self.param, rows)
+        fsdp_private.replace_rows(self.param, rows, cls)
         self.split.may_be_written, self.unit.wholes = True, None
-        if (old.dtype, old.device) == (rows.dtype, rows.device):
+        if is_alike:
             self.unit.point_at(self)
         else:
             self._accumulator = None
@@ -235,20 +241,33 @@ class Unit:
         self.after_a_cast()
 
     def after_a_cast(self) -> None:
-        self._carrier: fsdp_private.Carrier | None = None
-        self.is_on_device = all(weight.rows.device == self.split.device for weight in self.weights)
+        self._carrier: fsdp_private.Carrier | HostCarrier | None = None
+        self.is_on_device = all(weight.param.device == self.split.device for weight in self.weights)
 
     @property
-    def carrier(self) -> fsdp_private.Carrier:
+    def carrier(self) -> fsdp_private.Carrier | HostCarrier:
         if self._carrier is None:
             if not self.is_on_device:
                 raise RuntimeError(
                     f"Stage 3 trains {self.name} on {self.split.device}, and its weights have been "
                     "moved. Move the model back."
                 )
-            params = [weight.param for weight in self.weights]
-            self._carrier = fsdp_private.Carrier(self.split.streams, params)
+            self._carrier = self._new_carrier([weight.param for weight in self.weights])
         return self._carrier
+
+    def _new_carrier(self, params: Sequence[Sharded]) -> fsdp_private.Carrier | HostCarrier:
+        split, inner = self.split, None
+        if split.bus is None or not isinstance(params[0], Offloaded):
+            return fsdp_private.Carrier(split.streams, params)
+        if split.world.size > 1:
+            outlines = [
+                fsdp_private.dtensor_like(
+                    Sharded, w.rows.new_empty((), device=split.device).expand(w.rows.shape), w.param
+                )
+                for w in self.weights
+            ]
+            inner = fsdp_private.Carrier(split.streams, outlines, has_rows=False)
+        return HostCarrier(split.bus, inner, params)
 
     def point_at(self, weight: Weight) -> None:
         if self._carrier is not None:

@@ -84,7 +84,7 @@ def gather(sharded: Sharded, purpose: str) -> Tensor:
     split, shape, rows = contents_of(sharded)
     split.announce(f"{purpose} of a weight or gradient of shape {list(shape)}")
     with fsdp_private.bookkeeping():
-        whole, unreduced = split.whole(rows, shape), vars(rows).get(UNREDUCED)
+        whole, unreduced = split.whole(rows.to(sharded.device), shape), vars(rows).get(UNREDUCED)
         return whole if unreduced is None else whole.add_(unreduced)
 
 

@@ -1,5 +1,6 @@
 """Stage 3 under the Trainer, TRL and Accelerate, and one optimizer over several models."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -267,3 +268,33 @@ def _on_gpus(folder):
 @pytest.mark.nccl
 def test_on_gpus(tmp_path):
     hf.run(_on_gpus, 2, tmp_path, transport="nccl", timeout=300)
+
+
+def _offloads_all(folder):
+    """The model comes from the meta device and a folder, and never is on the card whole."""
+    from transformers import Trainer
+
+    _model().save_pretrained(folder / "start")
+    expected = _trained(plain := hf.trainer_for(folder, _model(), gradient_accumulation_steps=2))
+
+    def trainer():
+        with torch.device("meta"):
+            model = _model()
+        shardq8.load(folder / "start", model)
+        arguments = dataclasses.replace(plain.args, save_strategy="steps", save_steps=2)
+        return shard(Trainer, **STAGE_3, offload="all")(model, arguments, None, plain.train_dataset)
+
+    assert_close(_trained(trainer()), expected)
+    assert_close(weights := _trained(ours := trainer(), folder / "checkpoint-2"), expected)
+    assert all(param._local_tensor.is_pinned() for param in ours.model.parameters())
+    ours.save_model(folder / "final")
+    hf.assert_equal(snapshot(type(ours.model).from_pretrained(folder / "final")), weights)
+    prompt = torch.tensor([[5, 6]], device=ours.model.device)
+    assert ours.model.generate(prompt, max_new_tokens=3).equal(
+        plain.model.generate(prompt, max_new_tokens=3)
+    )
+
+
+@pytest.mark.nccl
+def test_the_trainer_offloads_everything_on_one_gpu(tmp_path):
+    hf.run(_offloads_all, 1, tmp_path, transport="nccl")

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 import shardq8
+from benchmarks import offload as benchmark
+from benchmarks import shapes
 from shardq8.optim.state.param_state import for_kernels
 from tests import pretend_gpu, ranks
 from tests.models import Awkward, assert_identical, train
@@ -18,7 +20,8 @@ def assert_on_the_host(optimizer):
     stored = [pair for state in optimizer.state.values() for pair in for_kernels(state).items()]
     assert stored
     for name, values in stored:
-        assert values.is_cuda if name == "step" else values.is_pinned() or not values.numel(), name
+        stays = name == "step" or name.endswith("_scales")
+        assert values.is_cuda if stays else values.is_pinned() or not values.numel(), name
 
 
 def _alone():
@@ -67,7 +70,7 @@ def _waits():
     def waits(action):
         with pretend_gpu.watch() as seen:
             action()
-        return sum(n for (_, line), n in seen.waits.items() if "offload.py" in str(line))
+        return sum(n for (_, line), n in seen.waits.items() if "pinned.py" in str(line))
 
     assert waits(optimizer.step) == waits(muon.step) == 0
     assert waits(optimizer.state_dict)
@@ -121,6 +124,11 @@ def _last_leg(path):
 def test_it_shards_and_resumes_on_another_number_of_ranks(tmp_path):
     ranks.run(_two_legs, 2, tmp_path / "ckpt", transport="nccl")
     ranks.run(_last_leg, 1, tmp_path / "ckpt", transport="nccl")
+
+
+def test_the_pinned_memory_is_little_more_than_the_state():
+    found = ranks.run_hollow(benchmark.peaks, 8, shapes.llama_7b(), True)
+    assert found["formula"] <= found["host"] <= 1.05 * found["formula"]
 
 
 def test_on_a_cpu_it_does_nothing():

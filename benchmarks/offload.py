@@ -1,0 +1,216 @@
+"""What `offload=True` and `offload="all"` take of the card, the host and the time.
+
+peaks     counts the bytes for Llama's shapes in bf16 on a hollow pretend GPU
+resident  measures a CPU rank's resident memory, beside DeepSpeed's and FSDP2's offload
+time      trains the largest model that this machine's GPU and host take in the time given
+"""
+
+import argparse
+import functools
+import gc
+import logging
+import os
+import statistics
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+import shardq8
+from benchmarks import host_cost, measure, memory, shapes
+from benchmarks.flags import positive
+from shardq8 import kernels
+from shardq8._text import format_bytes, format_table
+from shardq8.cli.estimate import STATE_BYTES
+from shardq8.codecs import Field
+from shardq8.kernels.interface import Kernel
+from shardq8.parallel import host
+from tests import pretend_gpu, ranks
+
+LLAMAS = {"7B": shapes.llama_7b(), "70B": shapes.llama_70b()}
+BLOCKS_IN_FLIGHT = 4
+"""One block's weights and gradients, the next one's weights, and the last one's gradients."""
+_IDLE_KERNEL = Kernel("cpu", lambda rows: lambda *settings: lambda *rows: None)
+
+
+def _untouched(field: Field, count: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(field.length(count), dtype=field.dtype, device=device)
+
+
+def peaks(layers: list[shapes.Shapes], offload: bool | str) -> dict[str, float]:
+    """For `ranks.run_hollow`. The host's tensors are allocated and never touched, so any fit."""
+    logging.getLogger("shardq8").setLevel(logging.WARNING)
+    module = host_cost.hollow_model(layers, torch.bfloat16)
+    sizes = [sum(param.nbytes for param in layer.parameters()) for layer in module]
+    count = sum(param.numel() for param in module.parameters())
+    with (
+        mock.patch.object(Field, "zeros", _untouched),
+        mock.patch.object(kernels, "kernel_for", return_value=_IDLE_KERNEL),
+        mock.patch.object(host, "require_memory"),
+        mock.patch("shardq8.optim.pinned.Slabs.holding", _holding_untouched),
+    ):
+        model, optimizer = shardq8.shard(
+            module, torch.optim.AdamW(module.parameters()), 3, offload=offload
+        )
+        inputs = torch.empty((), device="cuda", requires_grad=True)
+        for _ in range(2):
+            with pretend_gpu.watch() as seen:
+                model(inputs).backward(inputs.detach())
+                optimizer.step()
+                optimizer.zero_grad()
+    state, ranks_count = shardq8.state_size(optimizer), dist.get_world_size()
+    is_all = offload == "all"
+    return {
+        "card": seen.peak_bytes[0],
+        "blocks": BLOCKS_IN_FLIGHT * max(sizes),
+        "host": seen.peak_pinned_bytes + state.bytes * is_all,
+        "formula": (4 + STATE_BYTES["lattice"]) * count / ranks_count if is_all else state.codes,
+        "waits": seen.waits.total(),
+    }
+
+
+def _holding_untouched(slabs: Any, values: torch.Tensor) -> torch.Tensor:
+    return values if values.is_pinned() else slabs.empty(values.shape, values.dtype)
+
+
+def _print_peaks(args: argparse.Namespace) -> None:
+    rows = [["model", "offload", "ranks", "card", "over 4 blocks", "host", "over formula", "waits"]]
+    for name, layers in LLAMAS.items():
+        for offload in ("all", True):
+            for size in args.ranks or [1, 8]:
+                found = ranks.run_hollow(peaks, size, layers, offload)
+                card, blocks, on_host, formula, waits = found.values()
+                on_card = [format_bytes(card), f"{card / blocks:.2f}" if offload == "all" else ""]
+                rows.append(
+                    [
+                        name,
+                        offload,
+                        size,
+                        *on_card,
+                        format_bytes(on_host),
+                        f"{on_host / formula:.3f}",
+                        waits,
+                    ]
+                )
+    print(format_table(rows, text_columns=2))
+
+
+def _ours(module: nn.Module) -> Callable[[torch.Tensor], object]:
+    model, optimizer = shardq8.shard(
+        module, torch.optim.AdamW(module.parameters()), 3, offload="all"
+    )
+    return lambda x: (model(x).sum().backward(), optimizer.step(), optimizer.zero_grad())
+
+
+def _fsdp2(module: nn.Sequential) -> Callable[[torch.Tensor], object]:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for each in (*module, module):
+        fully_shard(each, mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    optimizer = torch.optim.AdamW(module.parameters(), fused=True)
+    return lambda x: (module(x).sum().backward(), optimizer.step(), optimizer.zero_grad())
+
+
+def _deepspeed(module: nn.Sequential) -> Callable[[torch.Tensor], object]:
+    """With torch's AdamW in place of CPUAdam, which has the same state and is slow to build."""
+    from tests.optim.placement.deepspeed_on_cpu import engine_for
+
+    limits = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "sub_group_size")
+    limits += ("stage3_max_live_parameters", "stage3_max_reuse_distance")
+    zero = {"stage": 3, **dict.fromkeys(limits, 2 * memory.WIDTH**2)}
+    zero |= {name: {"device": "cpu"} for name in ("offload_param", "offload_optimizer")}
+    config = {"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False}
+    config["bf16"] = {"enabled": module[0].weight.dtype == torch.bfloat16}
+    engine = engine_for(module, torch.optim.AdamW(module.parameters(), fused=True), config)
+    return lambda x: (engine.backward(engine(x).sum()), engine.step())
+
+
+PEERS = {'offload="all"': _ours, "FSDP2 offload": _fsdp2, "ZeRO-3 offload": _deepspeed}
+
+
+def resident(name: str, dtype: torch.dtype) -> float:
+    """Returns a rank's bytes per parameter, measured as in benchmarks/memory.py."""
+    logging.getLogger("shardq8").setLevel(logging.WARNING)
+
+    def stepper(module: nn.Module) -> Callable[[], object]:
+        return functools.partial(PEERS[name](module), torch.randn(2, memory.WIDTH, dtype=dtype))
+
+    gc.freeze()
+    measure.return_freed_memory()
+    return memory.growth_per_parameter(stepper, dtype)
+
+
+def _print_resident(args: argparse.Namespace) -> None:
+    rows = [["setting", "weights", "ranks", "bytes per parameter, all ranks"]]
+    for size in args.ranks or [1, 2]:
+        for label, dtype in memory.DTYPES.items():
+            for name in PEERS:
+                found = ranks.run(resident, size, name, dtype, timeout=900)
+                rows.append([name, label, size, f"{sum(found):.2f}"])
+    print(f"{measure.machine()}\n{format_table(rows, text_columns=2)}")
+
+
+def times(offload: bool | str, width: int, most_parameters: int) -> list[object]:
+    """Trains square bf16 layers on one GPU, with clipping, and returns a row of the table."""
+    logging.getLogger("shardq8").setLevel(logging.WARNING)
+    torch.cuda.set_device(device := ranks.device())
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    card = torch.cuda.get_device_properties(device).total_memory
+    room = (
+        host.memory_bytes() // 9 if offload == "all" else min(card // 5, host.memory_bytes() // 4)
+    )
+    depth = max(min(room, most_parameters) // width**2, 2)
+    with torch.device("meta"):
+        module = nn.Sequential(
+            *(nn.Linear(width, width, False, dtype=torch.bfloat16) for _ in range(depth))
+        )
+    optimizer = torch.optim.AdamW(module.parameters())
+    model, _ = shardq8.shard(module, optimizer, 3, offload=offload, device_ids=[device])
+    inputs = torch.randn(width // 2, width, dtype=torch.bfloat16, device=device)
+    phases = (
+        lambda: model(inputs).sum().backward(),
+        lambda: (optimizer.clip_grad_norm_(1.0), optimizer.step(), optimizer.zero_grad()),
+    )
+    rounds = []
+    for _ in range(4):
+        torch.cuda.reset_peak_memory_stats(device)
+        rounds.append([measure.seconds(phase, device) for phase in phases])
+    medians = (f"{1e3 * statistics.median(each):.0f}" for each in zip(*rounds[1:], strict=True))
+    return [
+        offload,
+        f"{depth * width**2:,}",
+        format_bytes(torch.cuda.max_memory_allocated()),
+        *medians,
+        measure.machine(device),
+    ]
+
+
+def _print_times(args: argparse.Namespace) -> None:
+    most = int(args.seconds * 1e8)  # pinning and four steps take about so long
+    rows = [["offload", "parameters", "card", "passes, ms", "clip and step, ms", "machine"]]
+    for offload in (True, "all"):
+        rows += ranks.run(times, 1, offload, args.width, most, transport="nccl", timeout=600)
+    print(format_table(rows))
+
+
+def main() -> None:
+    parts = {"peaks": _print_peaks, "resident": _print_resident, "time": _print_times}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--ranks", type=positive, nargs="+", help="for peaks and resident")
+    parser.add_argument("--width", type=positive, default=8192, help="for time")
+    parser.add_argument("--seconds", type=float, default=30, help="for each setting of time")
+    args = parser.parse_args()
+    parts[args.part](args)
+
+
+if __name__ == "__main__":
+    from benchmarks.offload import main as importable  # so that the ranks can find its functions
+
+    importable()
