@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 _ADVICE = {
-    "cpu_offload offload_optimizer offload_optimizer_device": (
-        "Pass offload=True, which keeps the optimizer's state on the host. Weights and gradients "
-        "stay on the device."
+    "offload_optimizer offload_optimizer_device": (
+        "Pass offload=True, which keeps the optimizer's state on the host."
     ),
-    "offload_parameters offload_params_device remote_device nvme_path params_buffer_count "
-    "params_buffer_size max_in_cpu optimizer_buffer_count block_size queue_depth single_submit "
-    "overlap_events thread_count pin_memory": (
-        "shardq8 offloads no weights, and nothing to NVMe. Pass stage=3 to shard the weights, and "
-        "offload=True to keep the optimizer's state on the host."
+    "cpu_offload offload_parameters offload_params_device remote_device": (
+        'Pass stage=3 and offload="all", which keeps weights, gradients and state on the host.'
+    ),
+    "nvme_path params_buffer_count params_buffer_size max_in_cpu optimizer_buffer_count block_size "
+    "queue_depth single_submit overlap_events thread_count pin_memory": (
+        'shardq8 offloads nothing to NVMe. Pass stage=3 and offload="all" to use host memory, '
+        "which needs no other setting."
     ),
     "auto_wrap_policy": (
         "Pass stage=3, which gathers the model's repeated layers one at a time. To choose others, "
@@ -44,8 +45,9 @@ _ADVICE = {
         "At stages 1 and 2, pass bucket_cap_mb, which is in MiB. Stage 3 sends one block at a time."
     ),
     "config zero_optimization": (
-        "Pass stage=1, 2 or 3 for ZeRO's stage and offload=True for offload_optimizer. Precision, "
-        "clipping and accumulation are the Trainer's, and configure_optimizers makes the optimizer."
+        "Pass stage=1, 2 or 3 for ZeRO's stage, offload=True for offload_optimizer, and "
+        'offload="all" for offload_param. Precision, clipping and accumulation are set on the '
+        "Trainer, and configure_optimizers makes the optimizer."
     ),
     "param_init_fn": "Build the model on the meta device, and pass stage=3.",
     "ignored_modules ignored_states": "Stage 3 shards every parameter, and stages 1 and 2 none.",

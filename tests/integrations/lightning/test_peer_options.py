@@ -35,5 +35,5 @@ def test_each_of_their_options_is_ours_too_or_gets_advice(package, ours):
 
 
 def test_one_error_names_ours_for_all_that_were_given():
-    with pytest.raises(TypeError, match=r"(?s)offload=True.*blocks=\[.*stage=2 for SHARD_GRAD_OP"):
+    with pytest.raises(TypeError, match=r'(?s)offload="all".*blocks=\[.*stage=2 for SHARD_GRAD_OP'):
         shardq8.ShardQ8Strategy(cpu_offload=True, auto_wrap_policy={int}, sharding_strategy="x")
