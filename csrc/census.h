@@ -1,5 +1,5 @@
 // What a step must know of all gradients before it starts, as integers, whose sums do not depend
-// on order. The specification is shardq8/backends/census.py.
+// on order. The specification is shardq8/kernels/census.py.
 #pragma once
 
 namespace sq {

@@ -1,5 +1,5 @@
 // The 8-bit form in which gradients and updates travel. The specification is
-// shardq8/backends/packets.py.
+// shardq8/kernels/packets.py.
 //
 // Include a device's vocabulary first.
 #pragma once

@@ -1,4 +1,4 @@
-// Block-wise quantization with any code book. The specification is shardq8/backends/quantizer.py.
+// Block-wise quantization with any code book. The specification is shardq8/kernels/quantizer.py.
 //
 // Include a device's vocabulary first.
 #pragma once

@@ -1,4 +1,4 @@
-// The table that describes one call to a kernel. shardq8/backends/table.py writes it.
+// The table that describes one call to a kernel. shardq8/kernels/table.py writes it.
 //
 // It is an array of 64-bit words: a row per segment, then the hyperparameters and strides that
 // the rows refer to by word offset, then the Controls, then scratch space for one `Prepared` per
