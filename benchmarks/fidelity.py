@@ -190,7 +190,7 @@ def main() -> None:
         "Each cell: error, the median weight's error, largest update, and largest against its own."
     )
     columns = [name for name in arguments.columns if name in OURS or not arguments.no_peers]
-    sources = {"language model": streams.language_model, **streams.HOSTILE}
+    sources = streams.REAL | streams.HOSTILE
     results = {}
     for rule in arguments.rules:
         results[rule] = {

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks import tasks
 from shardq8.optim.options import MIN_8BIT_SIZE
@@ -15,12 +15,28 @@ Stream = Callable[[int], Iterator[list[Tensor]]]
 _SHAPE = (32, 256)
 
 
-@functools.cache
-def _recorded(steps: int) -> list[list[Tensor]]:
+def _digits(layers: Callable[[], list[nn.Module]] | None = None) -> tasks.Task:
+    """Trains the MLP for handwritten digits with AdamW, or other layers in its place."""
+    task = tasks.digits(tasks.Size())
+    if layers:
+        del task.model[:]
+        task.model.extend(layers())
+    return task._replace(rule="AdamW", hyper={"lr": 1e-3})
+
+
+def _convolutions() -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Unflatten(1, (1, 8, 8))]
+    for inputs, outputs in ((1, 16), (16, 32), (32, 64)):
+        layers += [nn.Conv2d(inputs, outputs, 3), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return [*layers, nn.Flatten(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)]
+
+
+@functools.lru_cache(maxsize=4)
+def _recorded(make_task: Callable[[], tasks.Task], steps: int) -> list[list[Tensor]]:
     record = []
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        task = tasks.language_model(tasks.Size())
+        task = make_task()
     optimizer = torch.optim.AdamW(task.model.parameters(), **task.hyper)
     for step in range(steps):
         optimizer.zero_grad()
@@ -31,9 +47,19 @@ def _recorded(steps: int) -> list[list[Tensor]]:
     return record
 
 
-def language_model(steps: int) -> Iterator[list[Tensor]]:
-    """A small transformer that fp32 AdamW trains on the bytes of Python's reference manual."""
-    return iter(_recorded(steps))
+def _training(make_task: Callable[[], tasks.Task]) -> Stream:
+    return lambda steps: iter(_recorded(make_task, steps))
+
+
+language_model = _training(lambda: tasks.language_model(tasks.Size()))
+"""A small transformer learns the bytes of Python's reference manual."""
+
+REAL: dict[str, Stream] = {
+    "language model": language_model,
+    "ReLU MLP": _training(_digits),
+    "conv net": _training(lambda: _digits(_convolutions)),
+}
+"""These are the gradients of models that fp32 AdamW trains."""
 
 
 def _noise(scale: Callable[[int, int, torch.Generator], Tensor | float]) -> Stream:

@@ -92,6 +92,17 @@ class Weights {
   typename Block::template Column<i16> corrections_;
 };
 
+// A packed codec rounds so coarsely that the rule must allow for its decoder's slack.
+template <class Decoder, class Rule>
+SQ_FN F update_weight(const Decoder& decoder, F weight, F grad, F* state,
+                      const Prepared<Rule>& prepared) {
+  if constexpr (Codec::kPacked) {
+    return Rule::cautious_update(weight, grad, state, prepared.scalars, decoder.slack());
+  } else {
+    return Rule::update(weight, grad, state, prepared.scalars);
+  }
+}
+
 // Updates a block's weights, and returns its new state, which is still to be encoded. A value is
 // put away Block::kLag values later, and meanwhile(j) can fit other work in between.
 template <class Block, class Meanwhile>
@@ -107,7 +118,7 @@ SQ_FN auto update_block(const Block& block, const Prepared<Rule>& prepared, Mean
     if (j < Block::kValues) {
       stored.decode(j, states[j]);
       const F grad = grads.get(j) * prepared.grad_factor;
-      updated[j] = Rule::update(weights.get(j), grad, states[j], prepared.scalars);
+      updated[j] = update_weight(stored, weights.get(j), grad, states[j], prepared);
       meanwhile(j);
     }
     if (const int done = j - Block::kLag; done >= 0) {

@@ -66,6 +66,9 @@ struct Lattice4 {
       state[0] = fma(to_float(as_signed(level)), unit, lowest) * max(s, splat(kFloor));
       state[1] = s * s;
     }
+
+    // Two steps up the grid multiply a root by at most this.
+    SQ_FN F slack() const { return from_bits(bits(1.0f) + (splat(2u) << shift)); }
   };
 
   struct Encoder {
@@ -124,6 +127,7 @@ struct Lattice4 {
     }
 
     SQ_FN void decode(int j, F* state) const { decoder_.decode(codes_.get(j), state); }
+    SQ_FN F slack() const { return decoder_.slack(); }
 
     SQ_FN void keep(int j, const F* state) {
       kept_[j] = Kept::of<Rule>(state);

@@ -51,9 +51,10 @@ class Batch {
     SQ_UNROLL
     for (int i = 0; i < kPerTurn; ++i) {
       const int j = turn * kPerTurn + i;
-      decoders_[block_of(turn, i)].decode(load(batch.values[0] + j * kLanes), states[i]);
+      const Decoder decoder = decoders_[block_of(turn, i)];
+      decoder.decode(load(batch.values[0] + j * kLanes), states[i]);
       const F grad = load(batch.grads + j * kLanes) * prepared.grad_factor;
-      updated[i] = Rule::update(weights.get(j), grad, states[i], prepared.scalars);
+      updated[i] = update_weight(decoder, weights.get(j), grad, states[i], prepared);
     }
 
     // What waits for the divider comes last, so that it does not hold up the next value's update.

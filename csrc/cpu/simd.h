@@ -127,6 +127,12 @@ SQ_FN U unless_zero(U test, U x) {
                    test != 0u ? x : U{}, test != 0u ? x : U{});
 }
 
+// Whether a comparison holds in any lane.
+SQ_FN bool any(I mask) {
+  return SQ_BY_ISA(_mm512_movepi32_mask((__m512i)mask), _mm256_movemask_ps((F)mask),
+                   vmaxvq_u32((uint32x4_t)mask), mask[0] | mask[1] | mask[2] | mask[3]);
+}
+
 // table[index mod 8]
 SQ_FN F look_up(const float (&table)[8], I index) {
   return SQ_BY_ISA(

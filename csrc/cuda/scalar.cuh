@@ -61,6 +61,7 @@ SQ_FN u32 bit_length(u32 nonzero) { return 32 - __clz(int(nonzero)); }
 SQ_FN U shift_left(U x, u32 count) { return x << count; }
 SQ_FN U shift_right(U x, u32 count) { return x >> count; }
 SQ_FN U unless_zero(U test, U x) { return test ? x : 0; }
+SQ_FN bool any(bool holds) { return holds; }
 SQ_FN F look_up(const float (&table)[8], I index) { return table[index & 7]; }
 SQ_FN F gather(const float* table, I index) { return table[index]; }
 

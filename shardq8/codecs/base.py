@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardq8.rules import Rule, Slot
+from shardq8.rules.base import Floats, State
 
 LARGEST_STATE = 2.0**126
 
@@ -59,6 +60,19 @@ class Codec(ABC):
         self, rule: Rule, state: Sequence[Tensor], first: int, step: int
     ) -> dict[str, Tensor]:
         """Returns the fields for state that begins at index `first` of the whole parameter."""
+
+    def update(
+        self,
+        rule: Rule,
+        weight: Tensor,
+        grad: Tensor,
+        stored: Mapping[str, Tensor],
+        lr: float,
+        hyper: Floats,
+        step: int,
+    ) -> tuple[Tensor, State]:
+        """Applies the rule to the stored state, and returns the new weight and fp32 state."""
+        return rule.update(weight, grad, self.decode(rule, stored), lr, hyper, step)
 
     def fields(self, rule: Rule) -> list[Field]:
         return [field for slot in rule.slots for field in self.slot_fields(slot)]

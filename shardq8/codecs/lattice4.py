@@ -8,6 +8,7 @@ from shardq8.codecs.lattice import FLOOR, exact_root
 from shardq8.codecs.rounding import bits, from_bits, state_noise
 from shardq8.rules import Rule, Slot
 from shardq8.rules.adam import Adam
+from shardq8.rules.base import Floats, State
 
 CODES = "moments_codes"
 _FINEST, _COARSEST = 18, 24
@@ -45,6 +46,22 @@ class Lattice4(Codec):
         roots = _decode_roots(codes & 15, root_headers)
         state = ratios * roots.clamp(min=FLOOR), roots * roots
         return [values.view(-1)[: flat.numel()] for values in state]
+
+    def update(
+        self,
+        rule: Rule,
+        weight: Tensor,
+        grad: Tensor,
+        stored: Mapping[str, Tensor],
+        lr: float,
+        hyper: Floats,
+        step: int,
+    ) -> tuple[Tensor, State]:
+        """Allows for roots that lie two steps too low on their grid, since roundings add up."""
+        assert isinstance(rule, Adam)
+        shifts = (stored[self.fields(rule)[-1].name].int() & 7) + _FINEST
+        slack = from_bits((127 << 23) + (2 << shifts)).repeat_interleave(self.block)[: len(weight)]
+        return rule.cautious_update(weight, grad, self.decode(rule, stored), lr, hyper, step, slack)
 
     def encode(
         self, rule: Rule, state: Sequence[Tensor], first: int, step: int

@@ -111,7 +111,7 @@ def _step(
         lr *= rule.trust_ratio(hyper.rest, *census.norms(controls.census, segment.parameter))
     for begin, weight, grad, stored in chunks:
         first = segment.origin + begin
-        weight, state = rule.update(weight, grad, codec.decode(rule, stored), lr, hyper.rest, step)
+        weight, state = codec.update(rule, weight, grad, stored, lr, hyper.rest, step)
         encoded = codec.encode(rule, state, first, step)
         if variant.corrected:
             weight, encoded[CORRECTION.name] = rounding.round_with_correction(

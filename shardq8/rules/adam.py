@@ -61,6 +61,33 @@ class Adam(Rule):
         ratio = m / denominator(state[-1], beta2, eps, step)
         return weight * (1 - lr * decay) - ratio * (lr / (1 - beta1**step)), state
 
+    def cautious_update(
+        self,
+        weight: Tensor,
+        grad: Tensor,
+        state: State,
+        lr: float,
+        hyper: Floats,
+        step: int,
+        slack: Tensor,
+    ) -> tuple[Tensor, State]:
+        """Updates from moments that rounding may have made up to `slack` times too small.
+
+        Such moments make a new gradient look larger than it is. So m is cut back, until the update
+        exceeds Adam's usual ones only as far as it would with the larger moments.
+        """
+        beta1, beta2, eps, l2, decay = hyper
+        grad, bias = with_decay(grad, weight, l2), 1 - beta1**step
+        m, v = moments(grad, state, beta1, beta2)
+        larger = moments(grad, [state[0] * slack, state[1] * slack * slack], beta1, beta2)
+        cautious = larger[0] / denominator(larger[1], beta2, eps, step)
+        # A steady gradient gives updates of 1, and noise seldom gives four standard deviations.
+        usual = max(1, 4 * math.sqrt((1 - beta1) / (1 + beta1))) * bias
+        divisor = denominator(v, beta2, eps, step)
+        limit = divisor * cautious.abs().clamp(min=usual)
+        m = torch.where(m.abs() > limit, limit.copysign(m), m)
+        return weight * (1 - lr * decay) - m / divisor * (lr / bias), [m, v]
+
 
 @dataclass(frozen=True)
 class Lamb(Layerwise):

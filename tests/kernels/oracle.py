@@ -38,6 +38,19 @@ def _stored(segment):
 
 
 def _exact_step(case, segment, grad):
+    weight, state, step = _torch_step(case, segment, grad)
+    if case.codec_name != "lattice4":
+        return weight, state, step
+    # Its update goes beyond the learning rate only as far as it would from larger moments.
+    spacings = _stored(segment)["exp_avg_sq_scales"].repeat_interleave(32)[: segment.count] & 7
+    slack = torch.tensor([1.0625, 1.125, 1.25, 1.5, 2, 4, 16], dtype=torch.float64)[spacings.long()]
+    decayed = _weights(segment) * (1 - LR * case.oracle(weight).defaults["weight_decay"])
+    limit = (_torch_step(case, segment, grad, slack)[0] - decayed).abs().clamp(min=LR)
+    kept = (limit / (weight - decayed).abs()).clamp(max=1)
+    return decayed + (weight - decayed) * kept, [state[0] * kept, state[1]], step
+
+
+def _torch_step(case, segment, grad, slack=None):
     rule, codec = case.variant.rule, case.variant.codec
     step, weight = int(segment.state["step"]), _weights(segment)
     weight.grad = grad.cpu().double().reshape(-1)
@@ -46,6 +59,8 @@ def _exact_step(case, segment, grad):
     if step:  # before that, torch sets the state up itself
         state["step"] = torch.tensor(float(step))
         decoded = [values.double() for values in codec.decode(rule, _stored(segment))]
+        if slack is not None:
+            decoded = [decoded[0] * slack, decoded[1] * slack**2]
         state.update(zip(rule.torch_names, rule.to_torch(decoded), strict=True))
         if isinstance(optimizer, torch.optim.NAdam):
             state["mu_product"] = _mu_product(case, step)

@@ -5,7 +5,17 @@ import torch
 
 from shardq8.codecs.dynamic import code_book
 from shardq8.kernels import reference
-from tests.kernels.cases import ADAMW, ALL, EACH_CODEC, HALF_WEIGHTS, LR, RULES, Case, over
+from tests.kernels.cases import (
+    ADAMW,
+    ALL,
+    EACH_CODEC,
+    HALF_WEIGHTS,
+    LATTICE4,
+    LR,
+    RULES,
+    Case,
+    over,
+)
 from tests.kernels.harness import (
     assert_same_segments,
     gradient,
@@ -37,6 +47,23 @@ def test_each_step_matches_torch_at_chunk_edges(backend, case, monkeypatch):
     monkeypatch.setattr(reference, "_CHUNK", backend.chunk)
     sizes = [backend.chunk - 1, backend.chunk, backend.chunk + 1, 2 * backend.chunk + 257]
     check_steps(backend, case, [(size,) for size in sizes], steps=2)
+
+
+@over(LATTICE4)
+def test_lattice4_limits_large_updates_on_every_grid(backend, case):
+    """Late in a job, gradients jump to between 1 and 1,000 times their size."""
+    segment = random_segment(case, (2500,), backend.device)
+    places = torch.arange(2500)
+    sizes = 2.0 ** (places % 32 / 32 * (places // 32 % 8) ** 2 / -2)
+    stored = case.variant.codec.encode(case.variant.rule, [0.3 * sizes, sizes**2], 0, 1)
+    assert len((stored["exp_avg_sq_scales"] & 7).unique()) >= 6
+    for name, values in stored.items():
+        segment.state[name].copy_(values)
+    segment.state["step"].fill_(5000)
+    jumps = 1000 ** torch.rand(2500, generator=torch.Generator().manual_seed(0))
+    for step in range(3):
+        grad = sizes * jumps * random((2500,), step).sign()
+        checked_step(backend.kernel(case), case, [segment], [grad.to(backend.device, case.grad)])
 
 
 @over([Case(rule, "fp32") for rule in RULES])

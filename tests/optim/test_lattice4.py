@@ -42,15 +42,23 @@ def exported(optimizer):
 def test_updates_on_a_language_model():
     columns = ["lattice4", "torchao-4bit"]
     ours, theirs = fidelity.compare("AdamW", streams.language_model(100), columns).values()
-    assert 0 < ours.error <= min(0.24, 0.5 * theirs.error)
+    assert 0 < ours.error <= min(0.19, 0.5 * theirs.error)
     assert ours.peak <= 1.1
 
 
-def test_no_hostile_stream_blows_up():
-    for name, stream in streams.HOSTILE.items():
-        (ours,) = fidelity.compare("AdamW", stream(100), ["lattice4"]).values()
-        assert ours.error <= 0.5, name
-        assert ours.peak <= 4, name  # the coarsest grid can round a root down by this factor
+@pytest.mark.parametrize(("model", "error"), [("ReLU MLP", 0.32), ("conv net", 0.2)])
+def test_updates_on_other_kinds_of_model(model, error):
+    (ours,) = fidelity.compare("AdamW", streams.REAL[model](400), ["lattice4"]).values()
+    assert 0 < ours.error <= error
+    assert ours.peak <= 1.1
+
+
+@pytest.mark.parametrize("name", streams.HOSTILE)
+def test_no_hostile_stream_overshoots(name):
+    """A root takes hundreds of steps to drift far from its true value."""
+    (ours,) = fidelity.compare("AdamW", streams.HOSTILE[name](600), ["lattice4"]).values()
+    assert ours.error <= 0.46
+    assert ours.peak <= 1.2
 
 
 def test_state_takes_nine_eighths_of_a_byte():
