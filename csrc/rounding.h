@@ -25,9 +25,9 @@ SQ_FN F round_stochastically(F x, U noise) {
 template <class Weight>
 SQ_FN F correction_unit(F weight) {
   constexpr bool kBrain = kSame<Weight, bf16>;
-  const U exponent = bits(weight) >> 23 & 255u;
-  const U binade = min(max(exponent, splat(kBrain ? 27u : 113u)), splat(254u));
-  return from_bits((binade - (kBrain ? 23u : 26u)) << 23 | (bits(weight) & kSignBit));
+  constexpr u32 kLowest = (kBrain ? 27u : 113u) << 23, kPlaces = (kBrain ? 23u : 26u) << 23;
+  const U binade = min(max(bits(weight) & kInfinityBits, splat(kLowest)), splat(254u << 23));
+  return from_bits((binade - kPlaces) | (bits(weight) & kSignBit));
 }
 
 template <class Weight>

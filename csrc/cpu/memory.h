@@ -51,7 +51,11 @@ SQ_FN I load(const i8* from) {
                       __builtin_convertvector(read<Vector<i8>>(from), I));
 }
 
-SQ_FN I load(const i16* from) { return __builtin_convertvector(read<Vector<i16>>(from), I); }
+SQ_FN I load(const i16* from) {
+  return (I)SQ_BY_ISA(_mm512_cvtepi16_epi32(read<__m256i>(from)),
+                      _mm256_cvtepi16_epi32(read<__m128i>(from)), vmovl_s16(read<int16x4_t>(from)),
+                      __builtin_convertvector(read<Vector<i16>>(from), I));
+}
 
 SQ_FN U load(const u16* from) { return __builtin_convertvector(read<Vector<u16>>(from), U); }
 
@@ -60,7 +64,9 @@ SQ_FN F load(const bf16* from) {
       (U)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA,  // into the upper halves
                                         (__m512i)each_lane<I>([](int lane) { return lane << 16; }),
                                         _mm512_castsi256_si512(read<__m256i>(from))),
-      (U)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16,
+      (U)_mm256_shuffle_epi8(  // the same, from a load that fills both halves for free
+          _mm256_broadcastsi128_si256(read<__m128i>(from)),
+          (__m256i)each_lane<U>([](u32 lane) { return 0x1008080 + lane * 0x2020000; })),
       (U)vshll_n_u16(read<uint16x4_t>(from), 16),
       __builtin_convertvector(read<Vector<u16>>(from), U) << 16));
 }
