@@ -140,8 +140,8 @@ struct Lattice4 {
                         block.least(range_.least_point), block.largest(range_.most_point)};
       U headers[2];
       encoder_ = Encoder::covering(range, block.shared_noise(kIndexStride, phase), headers);
-      block.set_scale(0, u16(headers[0]));
-      block.set_scale(1, u16(headers[1]));
+      block.set_scale(0, headers[0]);
+      block.set_scale(1, headers[1]);
     }
 
     SQ_FN void encode(const Block&, int slot, int j, u32) {
