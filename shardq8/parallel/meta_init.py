@@ -223,7 +223,7 @@ class FirstValues:
         with _stand_ins([slot for slot in slots if slot not in self._blank]):
             for module in due:
                 try:
-                    with torch.device("cpu"):  # the caller's default may still be meta
+                    with torch.device(device):  # the caller's default may still be meta
                         for reset in self._resets.pop(module):
                             reset()
                         if module in self._inherited:

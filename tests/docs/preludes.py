@@ -180,6 +180,7 @@ PRELUDES = {
     "README.md": Prelude(_readme, needs_transformers=True, then=_has_exported),
     "checkpoints.md": Prelude(_sharded),
     "lightning.md": Prelude(_lightning, ranks=1, then=_has_saved_last),
+    "memory.md": Prelude(_plain, ranks=1),
     "migrating.md": Prelude(_other_libraries, needs_transformers=True, then=_deepspeed_steps),
     "optimizers.md": Prelude(_stepped, ranks=1),
     "pretrained.md": Prelude(_pretrained, needs_transformers=True, then=_has_exported),

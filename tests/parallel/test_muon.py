@@ -176,7 +176,7 @@ def test_no_rank_has_a_whole_matrix_more_work_than_another(found, size):
     loads = [0] * size
     for shape, owner in zip(found, matrices.choose_owners(found, [0] * size), strict=True):
         loads[owner] += matrices.cost(shape)
-    assert max(loads) - min(loads) <= max(map(matrices.work, found))
+    assert max(loads) - min(loads) <= max(map(matrices.cost, found))
 
 
 @pytest.mark.parametrize(("size", "limit"), [(8, 1.01), (64, 1.2)])
@@ -186,7 +186,7 @@ def test_llamas_matrices_are_balanced(size, limit):
         [0] * size,
     )
     matrices.choose_owners(found, loads)
-    assert max(loads) <= limit * sum(map(matrices.work, found)) / size
+    assert max(loads) <= limit * sum(map(matrices.cost, found)) / size
 
 
 def _joins_later():

@@ -81,6 +81,8 @@ def install(module, devices, take_memory, since_reset):
         max_memory_allocated=max_memory_allocated,
         reset_peak_memory_stats=reset_peak_memory_stats,
     )
+    torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
+    torch.cuda.random.set_rng_state = torch.cuda.set_rng_state
     torch.cuda.nccl.version = _constant((2, 0, 0))
     dist.Logger.set_runtime_stats_and_log = _constant(None)  # DDP has no timer for this device
     _complete_storage(module)

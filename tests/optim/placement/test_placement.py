@@ -12,7 +12,7 @@ import torch
 from shardq8.optim.engine import Engine
 from shardq8.optim.placement.base import Owners, Placement
 from shardq8.optim.shard_set import shard_set_of
-from shardq8.optim.state import schema
+from shardq8.optim.state.saved import TensorShard
 from shardq8.optim.state_dict import saving
 from tests.models import assert_identical
 from tests.optim.common import (
@@ -99,7 +99,7 @@ def assert_parts_of(whole, optimizers):
         for name, values in entry.items():
             shares = [part["state"][key][name] for part in parts]
             if torch.is_tensor(values) and name != "step":
-                assert all(isinstance(share, schema.TensorShard) for share in shares)
+                assert all(isinstance(share, TensorShard) for share in shares)
                 assert_identical(torch.cat([share.values for share in shares]), values)
             else:
                 assert_identical(shares, [values] * RANKS)

@@ -73,7 +73,8 @@ def _peaks_and_bytes(stages):
     harness.quieten()
     found = {}
     for stage, is_mixed in ((stage, mixed) for stage in stages for mixed in (False, True)):
-        gc.collect()
+        while gc.collect():  # an engine's finalizers leave more to collect
+            pass
         before = torch.cuda.memory_allocated()
         layers = (nn.Linear(WIDTH, WIDTH, bias=False, device="cuda") for _ in range(DEPTH))
         net = nn.Sequential(*layers)

@@ -361,7 +361,7 @@ def test_what_needs_every_gradient_first_is_refused(tmp_path):
             {"shard_size": 2},
             r"does not divide the number of ranks, which is 1. Choose one of \[1\]",
         ),
-        ({"offload": 1}, "offload must be True or False"),
+        ({"offload": 1}, 'offload must be True, False or "all"'),
     ],
 )
 def test_bad_options_are_refused(options, message):
