@@ -30,6 +30,13 @@ def is_model(module: object) -> bool:
     return _is_a(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def generation_config(model: Any, saved: Mapping[str, Any] | None) -> Any:
+    """Returns what `from_pretrained` would make of the file, if the model can generate."""
+    if saved is None or not (is_model(model) and model.can_generate()):
+        return None
+    return type(model.generation_config).from_dict(dict(saved))
+
+
 def is_marked_as_initialised(module_or_tensor: object) -> bool:
     """Says whether transformers has initialised this module, or loaded this tensor."""
     return bool(vars(module_or_tensor).get("_is_hf_initialized"))

@@ -123,7 +123,7 @@ def _load_pretrained(
         group = Group(alone=True)  # nothing says yet which GPU is this rank's
     with group.together():
         pretrained_files.verify(weights.archives, group.rank, group.size)
-    warnings = pretrained.restore(origin, group, unwrapped(model), weights.tensors, strict)
+    warnings = pretrained.restore(origin, group, unwrapped(model), weights, strict)
     for warning in warnings if is_first else ():
         log.warning("%s", warning)
 
@@ -136,6 +136,8 @@ def _explain(error: CheckpointError, location: Location, has_optimizers: bool) -
             found = pretrained_files.find(location, weights_only=True)
         elif location.is_folder() and not (location / folders.MANIFEST).is_file():
             error.add_note(f"Nor does it hold any of {', '.join(pretrained_files.FILE_NAMES)}.")
+            if (location / "adapter_config.json").is_file():
+                error.add_note("It holds an adapter, which PeftModel.from_pretrained loads.")
     if found:
         raise CheckpointError(
             f"Cannot load {location}: it holds no optimizer state, only weights. Leave the "

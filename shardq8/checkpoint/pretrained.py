@@ -20,6 +20,7 @@ from shardq8._on_disk import InFile, OnDisk
 from shardq8._text import printable
 from shardq8.checkpoint import restoring, tree
 from shardq8.checkpoint.format import sealed
+from shardq8.checkpoint.format.pretrained import Weights
 from shardq8.checkpoint.weights import WeightsLoad, has_own_loading_code, own_elements
 from shardq8.comm.group import Group
 from shardq8.errors import CheckpointError
@@ -32,12 +33,14 @@ _UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def restore(
-    origin: object, group: Group, model: nn.Module, weights: Mapping[str, Any], strict: bool
+    origin: object, group: Group, model: nn.Module, weights: Weights, strict: bool
 ) -> list[str]:
     """Loads the weights, and returns warnings. Call it on every rank of `group`."""
     with contextlib.ExitStack() as undos:
         with group.together(), sealed.blaming(origin):
-            load = _PretrainedLoad(_addressee(model, weights), weights, strict, undos)
+            module = _addressee(model, weights.tensors)
+            generation_config = hugging_face.generation_config(module, weights.generation_config)
+            load = _PretrainedLoad(module, weights.tensors, strict, undos)
             load.read()
             if not load.can_be_tried:
                 undos.callback(restoring.Undo(load.module).apply)
@@ -49,6 +52,8 @@ def restore(
             if load.can_be_tried:
                 load.commit()
         undos.pop_all()
+    if generation_config:
+        module.generation_config = generation_config
     return [printable(f"shardq8 loaded {origin}. {each}") for each in load.warnings]
 
 
@@ -102,7 +107,16 @@ class _PretrainedLoad(WeightsLoad):
                     self._untie(target, aliases[target][0], origin)
             elif target in found or origin in found:
                 found[target] = found[origin] = found.get(origin, found.get(target))
+                if target in live and origin in live and live[target].is_meta:
+                    self._tie(aliases[target][0], live[origin])
         return {name: each for plain, each in found.items() for name in aliases.get(plain, [plain])}
+
+    def _tie(self, name: str, origin: Tensor) -> None:
+        """Restores a tie that was lost, as under accelerate's `init_empty_weights`."""
+        path, _, attribute = name.rpartition(".")
+        holder = self.module.get_submodule(path)
+        self._undos.callback(setattr, holder, attribute, self._live[name])
+        setattr(holder, attribute, origin)
 
     def _untie(self, target: str, name: str, origin: str) -> None:
         """Follows `from_pretrained`, on which the weights of T5 v1.1 and Flan-T5 rely."""

@@ -23,7 +23,7 @@ from shardq8.optim.wrapping import with_inner
 
 # Ours come first. The others are what plain training loops tend to use.
 WEIGHT_KEYS = ("state_dict", "model", "model_state_dict")
-OPTIMIZER_KEYS = ("optimizer_states", "optimizer", "optimizer_state_dict")
+OPTIMIZER_KEYS = ("optimizer_states", "optimizer", "optimizer_state_dict", "optim")
 
 
 def restore(

@@ -51,7 +51,7 @@ class WeightsLoad:
         if any(param.is_meta for param in self.module.parameters()):  # torch would only warn
             raise CheckpointError(
                 "it cannot be loaded into a model on the meta device. First build the model on the "
-                "CPU, give it memory with to_empty(), or shard it at stage 3"
+                "CPU, or shard it at stage 3"
             )
         return self.module.state_dict()
 

@@ -5,6 +5,7 @@ rank's rows of each. Any other use reads the whole tensor, which from then on is
 """
 
 import math
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -85,12 +86,21 @@ def read_all(tensors: Any) -> None:
 def _use(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "__set__" and func.__self__.__name__ == "data":
         return _assign(func, *args)
+    if name == "empty_like" and _is_in_to_empty():
+        raise RuntimeError(
+            "to_empty() would drop the weights that shardq8.load gave this model. Leave it out, "
+            "or call to() instead."
+        )
     if name == "copy_" and args[0] is args[1]:
         return args[0]
     if name in _CASTS and (cast := _cast(func, args, kwargs)) is not None:
         return cast
     read_all([*args, *kwargs.values()])
     return func(*args, **kwargs)
+
+
+def _is_in_to_empty() -> bool:
+    return any(frame.f_code is nn.Module.to_empty.__code__ for frame, _ in walk_stack(None))
 
 
 def _assign(set_data: Any, tensor: Unread, values: Tensor) -> None:

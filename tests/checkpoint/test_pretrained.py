@@ -11,6 +11,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import accelerate
 import lightning.pytorch as pl
 import peft
 import pytest
@@ -430,6 +431,31 @@ def test_a_head_that_the_file_unties_is_untied(folders, tmp_path):
     assert_identical(_logits(module), _logits(_theirs("t5", tmp_path)))
     with pytest.raises(shardq8.CheckpointError, match="differ, and the model ties them"):
         shardq8.load(tmp_path, _build("t5"))
+
+
+def test_a_tie_that_accelerate_loses_is_restored(folders):
+    with accelerate.init_empty_weights():
+        module = transformers.GPT2LMHeadModel(_build("gpt2", "meta").config).eval()
+    shardq8.load(folders / "gpt2", module)
+    assert module.lm_head.weight is module.transformer.wte.weight
+    assert_identical(_logits(module), _logits(_theirs("gpt2", folders / "gpt2")))
+
+
+def test_the_folders_generation_config_survives_a_load_and_an_export(tmp_path):
+    model = _build("llama")
+    model.generation_config.update(do_sample=True, temperature=0.6, eos_token_id=[2, 9])
+    model.save_pretrained(tmp_path / "in")
+    shardq8.load(tmp_path / "in", module := _build("llama", "meta"))
+    shardq8.save(tmp_path / "out", module, layout="safetensors")
+    found = _theirs("llama", tmp_path / "out").generation_config
+    assert (found.do_sample, found.temperature, found.eos_token_id) == (True, 0.6, [2, 9])
+
+
+def test_to_empty_after_a_load_is_refused_and_drops_nothing(folders):
+    shardq8.load(folders / "llama", module := _build("llama", "meta"))
+    with pytest.raises(RuntimeError, match="would drop the weights"):
+        module.to_empty(device="cpu")
+    assert_identical(_logits(module), _logits(_theirs("llama", folders / "llama")))
 
 
 def test_a_new_head_needs_strict_false(folders):

@@ -41,6 +41,7 @@ class Weights(NamedTuple):
     tensors: Mapping[str, Any]
     archives: Sequence[Location] = ()
     """These are the torch files, whose checksums have yet to be verified."""
+    generation_config: Mapping[str, Any] | None = None
 
     def fingerprint(self) -> str:
         shapes = [(name, getattr(each, "shape", None)) for name, each in self.tensors.items()]
@@ -66,7 +67,11 @@ def find(location: Location, weights_only: bool) -> Weights | None:
                 file = _in_folder(location)
     if file is None:
         return None
-    return (_indexed if file.name.endswith(".json") else _in_listed_file)(file, weights_only)
+    found = (_indexed if file.name.endswith(".json") else _in_listed_file)(file, weights_only)
+    if (beside := file.parent / "generation_config.json").is_file():
+        with contextlib.suppress(CheckpointError):  # from_pretrained passes over a bad one too
+            return found._replace(generation_config=_json(beside))
+    return found
 
 
 def is_state_dict(content: object) -> bool:

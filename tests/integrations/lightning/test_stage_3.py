@@ -122,7 +122,7 @@ def _refusals(path):
     with pytest.raises(ValueError, match="meta device.*stage=3"):
         fit(BuiltLate(on_meta=True), ShardQ8Strategy(2))
     (module := BuiltLate(on_meta=True)).configure_model()
-    with pytest.raises(shardq8.CheckpointError, match="meta device.*to_empty"):
+    with pytest.raises(shardq8.CheckpointError, match="meta device.*on the CPU"):
         shardq8.load(path, module)
     shardq8.load(path, module.to_empty(device="cpu"))
     return module.state_dict()
