@@ -5,12 +5,15 @@ For a new format version, run `python -m tests.checkpoint.test_frozen` and commi
 
 import copy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import shardq8
+from shardq8.codecs.base import Codec
+from shardq8.codecs.lattice4 import Lattice4
 from shardq8.optim.classes import BY_RULE_NAME
 from shardq8.optim.state import schema
 from tests import ranks
@@ -109,13 +112,16 @@ def _freeze_lattice4(folder):
     for step in (1, 2, 3):
         _step(model, optimizers, step)
     before = copy.deepcopy([model, optimizers])
-    for step in (4, 5):  # the second shows how the first was encoded
-        _step(model, optimizers, step)
+    with mock.patch.object(Lattice4, "update", Codec.update):
+        for step in (4, 5):  # the second shows how the first was encoded
+            _step(model, optimizers, step)
     shardq8.save(folder / "lattice4", *before, extra=model.module.state_dict())
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_frozen_lattice4_state_takes_the_steps_it_took_then(version):
+def test_frozen_lattice4_state_takes_the_steps_it_took_then(version, monkeypatch):
+    # The stored steps are plain Adam's. The limit on lattice4's updates is no part of the format.
+    monkeypatch.setattr(Lattice4, "update", Codec.update)
     model, optimizers = _lattice4()
     expected = shardq8.load(FROZEN / version / "lattice4", model, optimizers)
     (saved,) = torch.load(FROZEN / version / "lattice4")["optimizer_states"]

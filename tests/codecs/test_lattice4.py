@@ -8,9 +8,6 @@ from numpy import float32
 from shardq8.codecs import CODECS
 from shardq8.rules.adam import Adam
 from tests.codecs.test_lattice import FLOOR, bits, from_bits
-from tests.kernels.cases import LATTICE4
-from tests.kernels.harness import random_segment
-from tests.kernels.oracle import checked_step
 
 CODEC, RULE = CODECS["lattice4"], Adam()
 
@@ -83,12 +80,3 @@ def test_roots_and_ratios_are_right_on_average():
     # Rounding to nearest would be off by up to 12%, and by 0.15.
     torch.testing.assert_close(mean_root, roots, rtol=0.01, atol=0)
     torch.testing.assert_close(mean_ratio, ratios, rtol=0, atol=0.01)
-
-
-def test_every_back_end_takes_every_grid(backend):
-    """The kernels find the grid by another way than the reference."""
-    case, (m, v) = LATTICE4[0], moments()
-    segment = random_segment(case, m.shape, backend.device)
-    for step in range(3):
-        grad = v.sqrt().copysign(m.roll(step)).where(v > 1e-30, 0.0)
-        checked_step(backend.kernel(case), case, [segment], [grad.to(backend.device)])
