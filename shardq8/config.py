@@ -104,6 +104,9 @@ class Config:
         'True keeps the state in host memory. At stage 3, "all" keeps the weights and gradients '
         "there too, and steps on the CPU.",
     )
+    overlap_step: bool = option(
+        False, "Lets `step()` return before the new weights are there. Their first use waits."
+    )
 
     optimizer_options: Mapping[str, Any] = field(default_factory=dict)
     """Those of `OptimizerOptions` that were given, and override each optimizer's own."""
