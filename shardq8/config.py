@@ -171,7 +171,7 @@ class Config:
             object.__setattr__(self, each.name, value)
         self._check_values()
         self._check_combinations()
-        if self.shard_size is not None:
+        if self.shard_size is not None or self.compress:
             connections.order_launches()  # here, since it must come before the first collective
 
     def _check_values(self) -> None:

@@ -7,6 +7,7 @@ Each takes memory outside torch's cache and for good, which may not be there lat
 
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ import torch.distributed as dist
 from torch import nn
 
 from shardq8.comm.group import Group
-from shardq8.comm.hybrid import Groups
 
 _LARGEST_BYTES = 1 << 27
 _RATIO = 8  # between one size and the next
@@ -30,14 +30,12 @@ def order_launches() -> None:
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 
-def open_for(module: nn.Module, groups: Groups, compress: bool) -> None:
+def open_for(module: nn.Module, groups: Iterable[Group]) -> None:
     """Opens what training and saving this model will need. Call it on every rank."""
     # A bucket holds about a quarter of a small model, or less.
     largest = min(sum(param.numel() for param in module.parameters()), _LARGEST_BYTES)
     for group in groups:
         _open_algorithms(group, largest)
-    if compress:
-        open_pairs(groups.replicas if groups.replicas.size > 1 else groups.shard_group)
 
 
 def open_pairs(group: Group) -> None:

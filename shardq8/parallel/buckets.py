@@ -8,7 +8,7 @@ from shardq8.kernels import packets
 from shardq8.optim.placement.lanes import Lanes, OneLane, Transfer
 from shardq8.parallel.scheduler import Collectives
 from shardq8.parallel.wires.base import Wire
-from shardq8.parallel.wires.compressed import CompressedWire, StepCount
+from shardq8.parallel.wires.compressed import CompressedWire, Compression
 from shardq8.parallel.wires.direct import DirectWire
 from shardq8.parallel.wires.packed import PackedWire
 
@@ -46,17 +46,17 @@ class Bucket:
         lanes: Lanes,
         capacity: int,
         group: Group,
-        step_count: StepCount | None,
+        compression: Compression | None,
     ) -> None:
-        """With `step_count`, it travels compressed if it can."""
+        """With `compression`, it travels compressed if it can."""
         self.number, self.members, self.lanes = number, members, lanes
         self._capacity, self._group = capacity, group
         device = next((param.device for param in members.values()), torch.device("cpu"))
         self._is_native, self._is_on_host = group.reduces_natively(device), device.type == "cpu"
-        self.most_in_flight = 1 if self._is_on_host and not step_count else 2
+        self.most_in_flight = 1 if self._is_on_host and not compression else 2
         """A second collective keeps the network busy while the first is unpacked or decoded."""
-        self._step_count = step_count if self.is_compressible and group.size > 1 else None
-        multiple = packets.VALUES if self._step_count else 1
+        self._compression = compression if self.is_compressible and group.size > 1 else None
+        multiple = packets.VALUES if self._compression else 1
         # The slack is for padding, which must not split a full bucket in two.
         self._transfers = lanes.transfers(capacity + capacity // 4, multiple)
         self._connect()
@@ -71,9 +71,9 @@ class Bucket:
         """Small tensors are not worth it, and Muon would amplify the error."""
         return not isinstance(self.lanes, OneLane) and self.lanes.block % packets.VALUES == 0
 
-    def over(self, group: Group, step_count: StepCount | None) -> "Bucket":
+    def over(self, group: Group, compression: Compression | None) -> "Bucket":
         members = dict(self.members)
-        return Bucket(self.number, members, self.lanes, self._capacity, group, step_count)
+        return Bucket(self.number, members, self.lanes, self._capacity, group, compression)
 
     def remove(self, member: int) -> None:
         """Leaves the member's place empty, so that the others keep their owners."""
@@ -108,8 +108,9 @@ class Bucket:
         self.wires = list(map(self._wire, self._transfers)) if self.members else []
 
     def _wire(self, transfer: Transfer) -> Wire:
-        if self._step_count:
-            return CompressedWire(self._group, self.lanes, transfer, self.members, self._step_count)
+        if self._compression:
+            common = self._group, self.lanes, transfer, self.members
+            return CompressedWire(*common, self._compression)
         messages = sum(patch.rows for patch in transfer.patches)
         has_large_shards = transfer.columns * self._group.size >= messages * DIRECT_ELEMENTS
         is_direct = self._is_on_host and not self._is_native and has_large_shards

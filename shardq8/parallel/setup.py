@@ -70,7 +70,7 @@ def wrap(
         activation_checkpointing.named_blocks(module, config)
     agreement.require_same(agreement.model_facts(module, config), group)
     groups = hybrid.split(group, config.shard_size)
-    connections.open_for(module, groups, config.compress)
+    connections.open_for(module, groups)
     if (earlier := engine_of(module)) and earlier.wrapper is not None:
         earlier.release()
     engine = engine_class.create(module, config, groups)

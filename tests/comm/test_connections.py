@@ -85,7 +85,6 @@ def _launches_in_one_order(options):
 
 
 def _on_four_gpus(folder):
-    os.environ.pop("NCCL_LAUNCH_ORDER_IMPLICIT", None)
     for stage, options in (
         (1, {}),
         (2, {"compress": True}),
@@ -94,8 +93,10 @@ def _on_four_gpus(folder):
         (2, {"shard_size": 2, "compress": True, "muon": True}),
         (3, {"shard_size": 2, "muon": True}),
     ):
+        os.environ.pop("NCCL_LAUNCH_ORDER_IMPLICIT", None)
         _connects_at_set_up(folder, stage, options)
-        assert ("NCCL_LAUNCH_ORDER_IMPLICIT" in os.environ) == ("shard_size" in options)
+        overlaps_groups = "shard_size" in options or "compress" in options
+        assert ("NCCL_LAUNCH_ORDER_IMPLICIT" in os.environ) == overlaps_groups
     for options in ({"muon": True}, {"compress": True, "step_in_backward": True}):
         _launches_in_one_order(options)
 

@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardq8 import _rowmajor, kernels
+from shardq8.comm import connections
 from shardq8.comm.group import Group
+from shardq8.comm.hybrid import Groups
+from shardq8.config import Config
 from shardq8.kernels import packets
 from shardq8.kernels.packets import Call, Pass, Segment
 from shardq8.parallel.scheduler import Collectives
@@ -20,9 +23,30 @@ StepCount = Callable[[Tensor], Tensor | None]
 _SECOND_PHASE = 0x9B05688C  # for what is encoded after the gradients, in the same step
 
 
+@dataclass(frozen=True)
+class Compression:
+    """What the ranks of one group need to send each other packets."""
+
+    group: Group
+    step_count: StepCount
+
+
+def set_up(
+    module: nn.Module, config: Config, groups: Groups, step_count: StepCount
+) -> tuple[Compression | None, Compression | None]:
+    """Returns the shard group's compression and the replicas', or None. Call it on every rank."""
+    if not config.compress:
+        return None, None
+    if groups.replicas.size > 1:
+        connections.open_pairs(groups.replicas)
+        return None, Compression(groups.replicas, step_count)
+    connections.open_pairs(groups.shard_group)
+    return Compression(groups.shard_group, step_count), None
+
+
 @dataclass(eq=False)
 class CompressedWire(Wire):
-    step_count: StepCount
+    compression: Compression
     _before: Tensor | None = None
     """This rank's columns as they were before the update."""
 
@@ -54,7 +78,7 @@ class CompressedWire(Wire):
         own = changes.view(self.group.size, -1)[self.group.rank]
         weights = _dense({m: self.members[m] for m, *_ in self.own_shards}, self._dtype)
         segments = [
-            Segment(weights[m], start, count, column, self.step_count(self.members[m]))
+            Segment(weights[m], start, count, column, self.compression.step_count(self.members[m]))
             for m, start, column, count in self.own_shards
         ]
         _launch(self._dtype, Call(Pass.ENCODE_CHANGE, segments, own, _SECOND_PHASE, before=before))
@@ -88,7 +112,9 @@ class CompressedWire(Wire):
         ]
 
     def _all_segments(self, tensors: Grads) -> list[Segment]:
-        steps = {member: self.step_count(param) for member, param in self.members.items()}
+        steps = {
+            member: self.compression.step_count(param) for member, param in self.members.items()
+        }
         return [
             Segment(tensors[m], start, count, at, steps[m]) for m, start, count, at in self._places
         ]
@@ -99,18 +125,19 @@ class CompressedWire(Wire):
 
 
 def mean_of_replicas(
-    replicas: Group, grads: list[Tensor], origins: Sequence[tuple[int, Tensor | None]]
+    compression: Compression, grads: list[Tensor], origins: Sequence[tuple[Tensor, int]]
 ) -> Collectives[list[Tensor]]:
     """Does what its namesake in `replicas` does, in 8 bits.
 
-    `origins` has each gradient's first index and step count. Every replica decodes the same bytes
+    `origins` has each gradient's parameter and first index. Every replica decodes the same bytes
     at the end, so their states stay identical.
     """
     if not grads:
         yield from (None, None)
         return []
+    replicas, steps = compression.group, [compression.step_count(param) for param, _ in origins]
     dtype, size, segments, end = grads[0].dtype, replicas.size, [], 0
-    for grad, (origin, step) in zip(grads, origins, strict=True):
+    for grad, (_, origin), step in zip(grads, origins, steps, strict=True):
         segments.append(Segment(grad, 0, len(grad), end, step, origin))
         end += len(grad) + -len(grad) % packets.VALUES
     sent = packets.empty(end + -end % (size * packets.VALUES), grads[0].device)
@@ -122,7 +149,7 @@ def mean_of_replicas(
     pending = replicas.all_to_all(sent, duplex=True)
     yield
     mean, own = _mean_of(pending.wait(), size, dtype), sent.view(size, -1)[replicas.rank]
-    segment = Segment(mean, 0, len(mean), 0, origins[0][1], replicas.rank * len(mean))
+    segment = Segment(mean, 0, len(mean), 0, steps[0], replicas.rank * len(mean))
     _launch(dtype, Call(Pass.ENCODE, [segment], own, _SECOND_PHASE))
     del mean, segment
     pending = replicas.all_gather_into(sent, own, duplex=True)

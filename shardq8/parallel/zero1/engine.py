@@ -30,7 +30,7 @@ from shardq8.parallel.buckets import Bucket, default_bytes
 from shardq8.parallel.engine import ModelEngine, engine_of
 from shardq8.parallel.replicas import HybridAllReduce
 from shardq8.parallel.scheduler import Operation, Scheduler
-from shardq8.parallel.wires.compressed import StepCount
+from shardq8.parallel.wires.compressed import Compression
 from shardq8.parallel.wrappers import LocalModel
 from shardq8.parallel.zero1.ddp import GradientGuard, Stage1Model
 
@@ -94,7 +94,7 @@ class Zero1Engine(ModelEngine):
         """The parameters that have a place although no optimizer steps them."""
         self._loads = [0] * self.ranks
         """How much work on undivided parameters each rank has."""
-        self._step_count: StepCount | None = None
+        self._compression: Compression | None = None
         """If this is set, the buckets travel compressed."""
         self._owners = _AllRanks(self.shard_group, self.group)
         self._guard: GradientGuard | None = None
@@ -132,7 +132,7 @@ class Zero1Engine(ModelEngine):
                 "and load that into a new one."
             )
         for bucket in earlier.buckets[len(self.buckets) :]:
-            self._add(bucket.over(self.shard_group, self._step_count))
+            self._add(bucket.over(self.shard_group, self._compression))
 
     def admit(self, codecs: Mapping[Tensor, Codec], undivided: bool) -> None:
         self.require_members(codecs)
@@ -256,7 +256,7 @@ class Zero1Engine(ModelEngine):
         for members in fill_buckets(sizes, capacity):
             lanes = lanes_for(sizes[members.start : members.stop])
             chosen = dict(enumerate(params[members.start : members.stop]))
-            self._add(Bucket(len(self.buckets), chosen, lanes, capacity, group, self._step_count))
+            self._add(Bucket(len(self.buckets), chosen, lanes, capacity, group, self._compression))
 
     def _add(self, bucket: Bucket) -> None:
         self.buckets.append(bucket)

@@ -29,6 +29,7 @@ from shardq8.optim.wrapping import with_inner
 from shardq8.parallel.buckets import Bucket
 from shardq8.parallel.engine import require_outside_backward
 from shardq8.parallel.sparse import sparse_parameters
+from shardq8.parallel.wires import compressed
 from shardq8.parallel.wrappers import WithoutDdp
 from shardq8.parallel.zero1.engine import Zero1Engine
 from shardq8.parallel.zero2 import in_backward
@@ -74,10 +75,9 @@ class Zero2Engine(Zero1Engine):
         if config.step_in_backward:
             weakly = weakref.proxy(self)
             self.stepper = BackwardStepper(weakly, self.group, self.shard_sets, config.clip_value)
-        step_count = functools.partial(_step_count, self.shard_sets) if config.compress else None
-        # With several groups the slow links are those between them, and one coding is enough.
-        self._step_count = step_count if self.replicas == 1 else None
-        self.reducer = Reducer(groups, self.scheduler, self.stepper, step_count)
+        step_count = functools.partial(_step_count, self.shard_sets)
+        self._compression, between_replicas = compressed.set_up(module, config, groups, step_count)
+        self.reducer = Reducer(groups, self.scheduler, self.stepper, between_replicas)
         self.reducer.home.move_to_current(device_of(module))
         self._replicated: set[Tensor] = set()
         """The parameters whose whole gradient every rank gets."""

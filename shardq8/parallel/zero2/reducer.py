@@ -88,13 +88,13 @@ class Reducer:
         groups: Groups,
         scheduler: Scheduler,
         stepper: BackwardStepper | None,
-        step_count: compressed.StepCount | None,
+        compression: compressed.Compression | None,
     ) -> None:
-        """With `step_count`, what crosses between the groups is compressed."""
+        """With `compression`, what crosses between the groups is compressed."""
         self.enabled, self.stepper, self._scheduler = True, stepper, scheduler
         self.home = HomeStream()
         self._group, self._shard_group, self._replicas = groups
-        self._step_count = step_count
+        self._compression = compression
         self._watched: dict[int, _Watched] = {}
         self._members: dict[Bucket, dict[int, _Watched]] = {}
         self._sparse: dict[Tensor, list[RemovableHandle]] = {}
@@ -255,9 +255,9 @@ class Reducer:
         """With `shard_size`, turns the means over this group into those over all groups."""
         places, grads = [each[:2] for each in reduced], [values for *_, values in reduced]
         del reduced
-        if self._step_count and bucket.is_compressible:
-            origins = [(start, self._step_count(bucket.members[m])) for m, start in places]
-            means = yield from compressed.mean_of_replicas(self._replicas, grads, origins)
+        if self._compression and bucket.is_compressible:
+            origins = [(bucket.members[member], start) for member, start in places]
+            means = yield from compressed.mean_of_replicas(self._compression, grads, origins)
         else:
             means = yield from replicas.mean_of_replicas(self._replicas, grads)
         self._land(backward, bucket, [(*p, mean) for p, mean in zip(places, means, strict=True)])
