@@ -189,7 +189,7 @@ def times(offload: bool | str, width: int, most_parameters: int) -> list[object]
     ]
 
 
-def _print_times(args: argparse.Namespace) -> None:
+def print_times(args: argparse.Namespace) -> None:
     most = int(args.seconds * 1e8)  # pinning and four steps take about so long
     rows = [["offload", "parameters", "card", "passes, ms", "clip and step, ms", "machine"]]
     for offload in (True, "all"):
@@ -198,7 +198,7 @@ def _print_times(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"peaks": _print_peaks, "resident": _print_resident, "time": _print_times}
+    parts = {"peaks": _print_peaks, "resident": _print_resident, "time": print_times}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

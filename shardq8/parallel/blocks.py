@@ -2,12 +2,14 @@
 
 import itertools
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
 from shardq8._compat import torch_private
+from shardq8._text import format_bytes
 from shardq8.optim.convert import Selector, select_modules
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -89,6 +91,29 @@ def checked_blocks(module: nn.Module, selectors: Iterable[Selector] | None) -> l
     if torch_private.names_ignored_by_ddp(module):
         raise ValueError("Stage 3 shards every parameter, and cannot ignore any. Use stage=2.")
     return find_blocks(torch_private.uncompiled(module), selectors)
+
+
+def warn_if_mostly_outside(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
+    """Warns that `offload="all"` saves little, since only blocks stream through the card.
+
+    Embeddings are no reason to warn. They are most of many small models, and are often tied.
+    """
+    sizes = {param: param.numel() * param.itemsize for param in model.parameters()}
+    inside = {param for block in blocks for param in block.parameters()}
+    outside = [param for param in sizes if param not in inside]
+    tables = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    looked_up = {param for table in tables for param in table.parameters()}
+    others = sum(sizes[param] for param in outside if param not in looked_up)
+    if inside and 2 * others <= sum(sizes.values()):
+        return
+    size = sum(sizes[param] * (1 + param.requires_grad) for param in outside)
+    warnings.warn(
+        f'offload="all" streams blocks through the GPU, and {"most" if inside else "all"} of this '
+        f"model's weights are in no block. With their gradients they take {format_bytes(size)} "
+        "there at once. Name its layers by type or pattern, as in "
+        'blocks=[MyLayer, "encoder.*"], or pass blocks=[] if they fit.',
+        stacklevel=1,
+    )
 
 
 def matches(model: nn.Module, selector: Selector) -> bool:

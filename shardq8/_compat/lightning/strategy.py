@@ -105,3 +105,10 @@ def averagers(trainer: Any, class_name: str) -> list[Any]:
 def average_in(callback: Any) -> nn.Module | None:
     """Returns the callback's copy of the model, which it makes only for `fit`."""
     return callback._average_model
+
+
+@LIGHTNING.needed_for("weight averaging at stage 3")
+def swap_device_of_average(callback: Any, device: Any) -> Any:
+    """Sets the `device` that a WeightAveraging was made with, and returns the one that it had."""
+    before, callback._device = callback._device, device
+    return before

@@ -1,6 +1,7 @@
 """What the Trainer needs in addition at stage 3, where each rank holds only rows of the weights."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,8 +12,9 @@ from torch.optim.swa_utils import AveragedModel
 
 from shardq8._compat.lightning.features import module_of
 from shardq8._compat.lightning.overrides import Overrides
-from shardq8._compat.lightning.strategy import average_in, averagers
+from shardq8._compat.lightning.strategy import average_in, averagers, swap_device_of_average
 from shardq8.optim.placement import dtensor
+from shardq8.parallel import meta_init
 from shardq8.parallel.engine import engine_of
 
 _CURRENT = "current_model_state"
@@ -30,8 +32,11 @@ class ShardedWeights(Overrides):
         self._trainer, self._averagers = trainer, averagers(trainer, "WeightAveraging")
         self._loads: list[tuple[Callable[..., None], Mapping[str, Any]]] = []
         self._trained_weights: Any = None
+        self._devices: dict[nn.Module | None, torch.device] = {}
+        """For each average that is still whole, the device to which its rows are to go."""
         for callback in self._averagers:
-            self.add(callback, on_load_checkpoint=self._put_off)
+            copy_in_place = functools.partial(self._copy_off_the_gpu, callback)
+            self.add(callback, setup=copy_in_place, on_load_checkpoint=self._put_off)
         validation = trainer.fit_loop.epoch_loop.val_loop
         for loop in (validation, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             self.add(loop, on_run_end=self._after_all_ranks_batches)
@@ -82,6 +87,24 @@ class ShardedWeights(Overrides):
         self._engine.serve_the_others("its batches")
         return end_loop()
 
+    def _copy_off_the_gpu(
+        self, callback: Any, set_up: Callable[..., None], trainer: Any, module: Any, stage: str
+    ) -> None:
+        """Keeps WeightAveraging's whole copy of the model off the GPU, where it may not fit."""
+        if stage != "fit" or self._engine:
+            set_up(trainer, module, stage=stage)
+            return
+        module.configure_model()  # as the callback is about to
+        place = torch.device("meta" if meta_init.has_parameters(module) else "cpu")
+        chosen = swap_device_of_average(callback, place)
+        try:
+            set_up(trainer, module, stage=stage)
+        finally:
+            swap_device_of_average(callback, chosen)
+        device = torch.device(chosen or trainer.strategy.root_device)
+        if device.type != "meta":
+            self._devices[average_in(callback)] = device
+
     def _put_off(self, load: Callable[..., None], _: Any, __: Any, checkpoint: Any) -> None:
         self._loads.append((load, dict(checkpoint)))
 
@@ -96,9 +119,13 @@ class ShardedWeights(Overrides):
         """Call it once the model is sharded and loaded. Returns weights that it must load next."""
         others = averagers(self._trainer, "StochasticWeightAveraging")
         for average in filter(None, map(average_in, [*self._averagers, *others])):
-            _shard_like(average.module if isinstance(average, AveragedModel) else average, module)
+            device = self._devices.pop(average, None)
+            inner = average.module if isinstance(average, AveragedModel) else average
+            _shard_like(inner, module, device)
             if isinstance(average, AveragedModel) and average.n_averaged.is_meta:
                 average.n_averaged = torch.zeros_like(average.n_averaged, device="cpu")
+            if device is not None:
+                average.to(device)  # for the buffers, and the parameters that stay whole
         trained, self._trained_weights = self._trained_weights, None
         while self._loads:  # the model holds the checkpoint's weights, which are the average
             load, checkpoint = self._loads.pop(0)
@@ -108,8 +135,8 @@ class ShardedWeights(Overrides):
 
 
 @torch.no_grad()
-def _shard_like(average: nn.Module, model: nn.Module) -> None:
-    """Shards an average on its own device. One on the meta device takes the model's values."""
+def _shard_like(average: nn.Module, model: nn.Module, device: torch.device | None) -> None:
+    """Shards an average, onto `device` if given. A tensor without values takes the model's."""
     made: dict[Tensor, Tensor] = {}
     for prefix, module in average.named_modules():
         own = model.get_submodule(prefix)
@@ -119,7 +146,8 @@ def _shard_like(average: nn.Module, model: nn.Module) -> None:
             if dtensor.is_stage_3(old) or not (old.is_meta or dtensor.is_stage_3(live)):
                 continue
             if old not in made:
-                new = live.to("cpu" if old.is_meta else old.device, old.dtype, copy=True)
+                own_device = "cpu" if old.is_meta else old.device
+                new = live.to(device or own_device, old.dtype, copy=True)
                 if not old.is_meta:
                     new.copy_(copy.deepcopy(old))  # if `old` is still in a file, it stays there
                 is_parameter = isinstance(old, nn.Parameter)

@@ -1,7 +1,8 @@
 """Takes whole gradients from autograd, and leaves each rank its rows of their mean."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -98,6 +99,16 @@ class Backward:
     def reduces(self) -> bool:
         """A pass is reduced unless both its forward and its backward are inside `no_sync()`."""
         return self.syncs or self.forward_synced
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        # Whole gradients would not fit on the GPU of a model that is offloaded.
+        before, syncs = self.syncs, self._split.bus is not None
+        self.syncs = self.forward_synced = syncs
+        try:
+            yield
+        finally:
+            self.syncs = before
 
     def _complete(self, unit: Unit) -> None:
         self._waiting.discard(unit)
