@@ -22,13 +22,13 @@ import torch
 
 from shardq8.kernels import compiler
 from tests.kernels import emulator, native
-from tests.pretend_gpu import races
+from tests.pretend_gpu import log, races
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 CI_TORCH = re.search(r"^torch==(\S+)", (ROOT / ".ci/constraints.txt").read_text(), re.M)[1]
 
-_module = _driver = None
+_module = _driver = _log = None
 _recorders = []
 """The first Activity is for torch.cuda's own peaks, and the rest are of open `watch` blocks."""
 _communicators = []
@@ -69,14 +69,14 @@ def plug_in(path, devices, hollow=False, finds_races=True):
     importlib.import_module("torch._dynamo")  # at import it would ask a real GPU for properties
     driver = emulator.stand_in_for_the_driver(hollow)
     module.plug_in(devices, hollow, _note_wait, races.note if finds_races else None)
-    global _module, _driver
-    _module, _driver = module, driver
+    global _module, _driver, _log
+    _module, _driver, _log = module, driver, log.Log(module) if finds_races else None
     _recorders.append(since_reset := Activity())
     torch_cuda.install(module, devices, _take_memory, since_reset)
     nccl.install(module, hollow, _communicators, _note_connection)
     batch_norm.install()
     if finds_races:
-        our_kernels.install(module)
+        our_kernels.install(module, _log)
         lightning_ddp.install()
 
 
@@ -106,6 +106,17 @@ class Activity:
         """By a device's index, as `max_memory_allocated` counts: earlier tensors are included."""
         self.peak_pinned_bytes = 0
         """Each allocation is rounded up to a power of two, as torch does."""
+        self.log = [] if _log else None
+        """A `log.Entry` for each kernel, collective and event. A timed run keeps none."""
+
+    @property
+    def device_bytes(self):
+        """The bytes that kernels and copies read and wrote in device memory, by their name."""
+        moved = collections.Counter()
+        for entry in self.log:
+            if entry.kind == "kernel" and entry.stream != log.HOST:
+                moved[entry.name] += entry.bytes
+        return +moved
 
 
 @contextlib.contextmanager
@@ -115,13 +126,20 @@ def watch():
     _driver.take_calls()
     _catch_up()
     _recorders.append(activity)
+    _module.keep_log(_log is not None)
     try:
         yield activity
     finally:
         _catch_up()
         _recorders.remove(activity)
+        _module.keep_log(_log is not None and len(_recorders) > 1)
         activity.launches = _module.launches() - launches + len(_driver.take_launches())
         activity.collectives = _module.collectives() - collectives
+
+
+def compute(name, seconds, reads=(), writes=()):
+    """Stands for a kernel on the current stream that takes so long, and uses these tensors."""
+    _log.compute(name, seconds, reads, writes)
 
 
 def pinned_bytes():
@@ -130,9 +148,11 @@ def pinned_bytes():
 
 
 def _catch_up():
-    order = _module.take_launch_order()
+    order, entries = _module.take_launch_order(), _log.take() if _log else []
     for activity in _recorders[1:]:
         activity.launch_order += order
+        if entries:
+            activity.log += entries
     _take_memory()
 
 

@@ -32,6 +32,24 @@ inline bool has_bytes(const at::Tensor& tensor) {
          !tensor.key_set().has(c10::DispatchKey::Python) && tensor.numel();
 }
 
+inline size_t size_of(const at::Tensor& tensor) {
+  return keeps_log && has_bytes(tensor) ? bytes_of(tensor).size() : 0;
+}
+
+// How often an operator moves an argument's bytes: twice if it reads them and writes them back.
+inline int trips_of(const c10::FunctionSchema& schema, const c10::Argument& argument) {
+  static const std::set<std::string> only_write = {
+      "aten::copy_",    "aten::fill_",   "aten::zero_",          "aten::normal_",
+      "aten::uniform_", "aten::random_", "aten::_foreach_copy_", "aten::_foreach_zero_"};
+  if (!argument.alias_info() || !argument.alias_info()->isWrite() || argument.is_out()) return 1;
+  // torch's fused optimizers declare that they write gradients, which they do only to unscale them.
+  return argument.name() == "grads" || only_write.count(schema.name()) ? 1 : 2;
+}
+
+inline void enter_kernel(const std::string& name, Device device, size_t bytes) {
+  enter({"kernel", name, queue_of(current_stream(device)), 0, bytes});
+}
+
 inline void touch(const at::Tensor& tensor, bool writes, const std::string& by, Stream stream) {
   if (!finds_races || !has_bytes(tensor)) return;
   TORCH_CHECK(tensor.storage().data(), "CUDA error: an illegal memory access was encountered: ", by,
@@ -42,6 +60,13 @@ inline void touch(const at::Tensor& tensor, bool writes, const std::string& by, 
 inline void touch(const at::Tensor& tensor, bool writes, const std::string& by) {
   if (tensor.is_cuda()) touch(tensor, writes, by, current_stream(tensor.device()));
 }
+
+// It lives while an operator that has been logged runs, so that those it calls are not logged too.
+struct Logged : at::ObserverContext {
+  static inline thread_local bool is_running = false;
+  Logged() { is_running = true; }
+  ~Logged() override { is_running = false; }
+};
 
 // Sees every call of an operator, and enters those in which the CPU works on pinned memory.
 inline std::unique_ptr<at::ObserverContext> observe_host(const at::RecordFunction& call) {
@@ -64,12 +89,17 @@ inline std::unique_ptr<at::ObserverContext> observe_host(const at::RecordFunctio
   if (!op->hasKernelForDispatchKey(c10::DispatchKey::CPU) && name != "aten::copy_" && !reads_views)
     return nullptr;
   if (name == "aten::set_" || name == "aten::resize_" || name == "aten::is_set_to") return nullptr;
+  size_t bytes = 0;
   for (const auto& [i, tensor] : pinned) {
+    if (!op->schema().arguments()[i].alias_info() || op->schema().is_mutable())
+      bytes += size_of(tensor) * trips_of(op->schema(), op->schema().arguments()[i]);
     const c10::AliasInfo* alias = op->schema().arguments()[i].alias_info();
     if (!alias || alias->isWrite() || reads_views)
       touch({bytes_of(tensor), alias && alias->isWrite(), name}, std::nullopt);
   }
-  return nullptr;
+  if (!bytes || Logged::is_running) return nullptr;
+  enter({"kernel", name, kHost, 0, bytes});
+  return std::make_unique<Logged>();
 }
 
 inline void register_observer() {

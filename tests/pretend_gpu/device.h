@@ -22,7 +22,7 @@ constexpr uintptr_t kNowhere = 1ul << 52;
 
 inline void wait_for(const Clock& moment, const std::string& cause) {
   if (on_wait) on_wait(cause);
-  host_passes(moment);
+  host_passes(moment, cause);
 }
 
 inline void wait_for_device(Device device, const std::string& cause) {

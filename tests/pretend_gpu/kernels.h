@@ -71,6 +71,7 @@ inline void resize_storage(const c10::Storage& storage, size_t bytes) {
   const size_t kept = std::min(bytes, storage.nbytes());
   touch({{uintptr_t(storage.data()), kept}, false, "resize_"}, current_stream(storage.device()));
   touch({{uintptr_t(moved.get()), kept}, true, "resize_"}, current_stream(storage.device()));
+  if (kept) enter_kernel("resize_", storage.device(), 2 * kept);
   if (kept && !hollow) memcpy(moved.get(), storage.data(), kept);
   storage.set_data_ptr_noswap(std::move(moved));
   storage.set_nbytes(bytes);
@@ -112,6 +113,7 @@ inline void enter_device_copy(const Tensor& to, const Tensor& from) {
   if (source != target) order_after(source, end_of(target));
   touch(from, false, "copy_", source);
   touch(to, true, "copy_", source);
+  enter_kernel("aten::copy_", from.device(), size_of(from) + size_of(to));
   if (source != target) order_after(target, end_of(source));
 }
 
@@ -119,6 +121,9 @@ inline void enter_host_copy(const Tensor& device, const Tensor& host, bool uploa
   const Stream stream = current_stream(device.device());
   const bool pinned = is_pinned(host.storage().data());
   touch(device, uploads, "copy_", stream);
+  const size_t bytes = size_of(device);
+  enter({"kernel", uploads ? "upload" : "download", queue_of(stream), 0, bytes, bytes * uploads,
+         bytes * !uploads});
   if (pinned) touch(host, !uploads, "copy_", stream);
   if (pinned && !waits) return record_stream(host.storage().data(), stream);
   // The driver copies pageable memory in step with the host, whatever was asked for. An upload
@@ -169,6 +174,12 @@ class Call {
   }
 
   void run() {
+    compute();
+    enter_kernel(schema_.name(), device_.value_or(kCUDA), bytes_);
+  }
+
+ private:
+  void compute() {
     const at::DisableRecordFunctionGuard not_the_hosts_work;
     if (skipped_ && written_.size() >= schema_.returns().size()) {
       if (schema_.name() == "aten::abs")  // it leaves the shape of its result to its kernel
@@ -193,7 +204,6 @@ class Call {
       stack_.push_back(map_tensors(result, [&](auto& t) { return take_back(t); }));
   }
 
- private:
   // The host needs their results, or the size of them.
   static inline const std::set<std::string> kReadBack = {
       "aten::nonzero",  "aten::equal",      "aten::masked_select",      "aten::bincount",
@@ -218,8 +228,9 @@ class Call {
                   *device_, " and ", tensor.device(), ", in ", schema_.name());
       device_ = tensor.device();
       skipped_ |= is_hollow(tensor);
-      if (schema_.name() != "aten::set_" && schema_.name() != "aten::is_set_to")
-        touch(tensor, is_written, schema_.name());
+      if (schema_.name() == "aten::set_" || schema_.name() == "aten::is_set_to") return tensor;
+      touch(tensor, is_written, schema_.name());
+      bytes_ += size_of(tensor) * trips_of(schema_, declared);
       return tensor;
     });
   }
@@ -242,6 +253,7 @@ class Call {
         empty_strided(dense.sizes(), dense.strides(), dense.scalar_type(), {}, device_, {});
     if (!skipped_ && !is_hollow(moved)) on_host(moved).copy_(dense);
     touch(moved, true, schema_.name());
+    bytes_ += size_of(moved);
     return moved;
   }
 
@@ -252,6 +264,7 @@ class Call {
   std::vector<std::pair<Tensor, Tensor>> lent_;
   optional<Device> device_;
   bool skipped_ = false;
+  size_t bytes_ = 0;
 };
 
 inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -267,13 +280,19 @@ inline void count_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stac
   const std::vector<at::TensorList> views(lists.begin(), lists.end());
   const bool is_copy = op.schema().name() == "aten::_foreach_copy_";
   bool fast = at::native::check_fast_path_restrictions(views, {}, false, is_copy);
-  if (arguments[1].isTensor() && arguments[1].toTensor().is_cuda())
+  if (arguments.size() > 1 && arguments[1].isTensor() && arguments[1].toTensor().is_cuda())
     fast &= arguments[1].toTensor().scalar_type() == lists[0][0].scalar_type();
 
   const long before = launches;
-  for (size_t i = 0; fast && is_hollow(lists[0][0]) && i < lists.size(); ++i)
-    for (const Tensor& tensor : lists[i])
-      touch(tensor, !i && op.schema().is_mutable(), op.schema().name());
+  if (fast && is_hollow(lists[0][0])) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < lists.size(); ++i)
+      for (const Tensor& tensor : lists[i]) {
+        touch(tensor, !i && op.schema().is_mutable(), op.schema().name());
+        bytes += size_of(tensor) * trips_of(op.schema(), op.schema().arguments()[i]);
+      }
+    enter_kernel(op.schema().name(), lists[0][0].device(), bytes);
+  }
   if (fast && is_hollow(lists[0][0]) && op.schema().returns().empty()) {
     torch::jit::drop(*stack, arguments.size());
   } else if (fast && is_hollow(lists[0][0])) {
@@ -310,8 +329,9 @@ inline void register_kernels() {
   aten.impl("view_as_complex", at::native::view_as_complex);
   aten.impl("unfold", at::native::unfold);
   aten.impl("_reshape_alias", at::native::_reshape_alias);
-  for (const char* name : {"_foreach_copy_", "_foreach_norm.Scalar", "_foreach_add_.List",
-                           "_foreach_mul_.Tensor", "_foreach_mul_.Scalar", "_foreach_zero_"})
+  for (const char* name :
+       {"_foreach_copy_", "_foreach_norm.Scalar", "_foreach_add_.List", "_foreach_mul_.Tensor",
+        "_foreach_mul_.Scalar", "_foreach_zero_", "_foreach_add_.Scalar", "_foreach_div_.Scalar"})
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&count_foreach>());
 }
 

@@ -28,6 +28,11 @@ struct Bytes {
     for (const auto& [count, stride] : repeats) end += (count - 1) * stride;
     return end;
   }
+  size_t size() const {
+    size_t size = width;
+    for (const auto& [count, stride] : repeats) size *= count;
+    return size;
+  }
   bool covers(const Bytes& other) const {
     return repeats.empty() ? begin <= other.begin && other.end() <= end() : *this == other;
   }

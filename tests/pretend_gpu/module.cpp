@@ -57,6 +57,25 @@ PYBIND11_MODULE(pretend_gpu, module) {
     const std::lock_guard lock(books);
     return std::exchange(launch_order, {});
   });
+  module.def("keep_log", [](bool keeps) { keeps_log = keeps; });
+  module.def("set_thread", [](long thread) { host_thread = thread; });
+  module.def("enter", [](std::string kind, std::string name, long queue, long detail, size_t bytes,
+                         size_t uploaded, size_t downloaded, double seconds) {
+    return enter({kind, name, queue, detail, bytes, uploaded, downloaded, seconds});
+  });
+  module.def("take_log", [] {
+    std::vector<Entry> taken;
+    {
+      const std::lock_guard lock(log_lock);
+      taken.swap(entries);
+    }
+    py::list tuples;
+    for (const Entry& e : taken)
+      tuples.append(py::make_tuple(e.kind, e.name, e.queue, e.detail, e.bytes, e.uploaded,
+                                   e.downloaded, e.seconds, e.thread, e.number));
+    return tuples;
+  });
+  module.def("is_pinned", [](uintptr_t address) { return is_pinned((void*)address); });
   module.def("on_host", on_host);
   module.def("resize_storage", resize_storage);
   module.def("launches", [] { return long(launches); });

@@ -12,6 +12,7 @@
 namespace pretend {
 
 using Tensors = std::vector<at::Tensor>;
+using Sizes = std::vector<int64_t>;
 using Result = c10::intrusive_ptr<c10d::Work>;
 
 // As in ProcessGroupNCCL, waiting orders the current stream and does not stop the host. Until then
@@ -83,10 +84,15 @@ class Nccl : public c10d::Backend {
   Result reduce(Tensors& both, const c10d::ReduceOptions& options) override {
     return carry("reduce", options.asyncOp, both, both, options.rootRank);
   }
-  Result alltoall_base(at::Tensor& to, at::Tensor& from, std::vector<int64_t>& sizes,
-                       std::vector<int64_t>&, const c10d::AllToAllOptions& options) override {
-    TORCH_CHECK(sizes.empty(), "The pretend NCCL has only the all-to-all of equal parts");
-    return carry("all_to_all", options.asyncOp, {to}, {from});
+  Result alltoall_base(at::Tensor& to, at::Tensor& from, Sizes& to_sizes, Sizes& from_sizes,
+                       const c10d::AllToAllOptions& options) override {
+    if (to_sizes.empty() && from_sizes.empty())
+      return carry("all_to_all", options.asyncOp, {to}, {from});
+    ++sequence_;
+    const Stream stream = launch("all_to_all", options.asyncOp, {to}, {from}, 0, [&] {
+      communicator_.attr("carry_unequal")(to, from, to_sizes, from_sizes);
+    });
+    return finish(stream, options.asyncOp, {to}, {from});
   }
   Result allgather(std::vector<Tensors>& to, Tensors& from,
                    const c10d::AllgatherOptions& options) override {
@@ -138,19 +144,21 @@ class Nccl : public c10d::Backend {
     return finish(launch(name, is_async, outputs, inputs, detail), is_async, outputs, inputs);
   }
 
-  // Coalesced collectives share a sequence number.
+  // Coalesced collectives are one launch, with one sequence number.
   Result carry_each(const std::string& name, bool is_async, const Tensors& to, const Tensors& from,
                     int detail) {
     ++sequence_;
-    Stream stream = current_stream(device_);
-    for (size_t i = 0; i < to.size(); ++i)
-      stream = launch(name, is_async, {to[i]}, {from[i]}, detail);
+    const Stream stream = launch(name, is_async, to, from, detail, [&] {
+      for (size_t i = 0; i < to.size(); ++i)
+        communicator_.attr("carry")(name, Tensors{to[i]}, Tensors{from[i]}, detail);
+    });
     return finish(stream, is_async, to, from);
   }
 
   // An asynchronous collective runs on the communicator's stream, and any other on the caller's.
+  // If `exchange` is given, it moves the data in place of one call of `carry` in nccl.py.
   Stream launch(const std::string& name, bool is_async, const Tensors& outputs,
-                const Tensors& inputs, int detail) {
+                const Tensors& inputs, int detail, const std::function<void()>& exchange = {}) {
     ++collectives;
     {
       const std::lock_guard lock(books);
@@ -160,7 +168,10 @@ class Nccl : public c10d::Backend {
     if (std::none_of(inputs.begin(), inputs.end(), is_hollow) &&
         std::none_of(outputs.begin(), outputs.end(), is_hollow)) {
       const py::gil_scoped_acquire gil;
-      communicator_.attr("carry")(name, outputs, inputs, detail);
+      if (exchange)
+        exchange();
+      else
+        communicator_.attr("carry")(name, outputs, inputs, detail);
     }
     if (!inputs.empty() || !outputs.empty())
       device_ = (inputs.empty() ? outputs : inputs)[0].device();
@@ -172,7 +183,15 @@ class Nccl : public c10d::Backend {
         name == "broadcast" ? detail == rank_ : name == "reduce" && detail != rank_;
     for (const at::Tensor& tensor : inputs) touch(tensor, false, "NCCL's " + name, stream);
     for (const at::Tensor& tensor : outputs) touch(tensor, !only_sends, "NCCL's " + name, stream);
+    enter({"collective", name, queue_of(stream), number_,
+           std::max(total_size(inputs), total_size(outputs))});
     return stream;
+  }
+
+  static size_t total_size(const Tensors& tensors) {
+    size_t bytes = 0;
+    for (const at::Tensor& tensor : tensors) bytes += size_of(tensor);
+    return bytes;
   }
 
   static Result finish(Stream stream, bool is_async, const Tensors& outputs, Tensors inputs) {

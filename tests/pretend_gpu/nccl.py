@@ -38,6 +38,8 @@ class Connection(NamedTuple):
 class Communicator:
     def __init__(self, number, on_host, note_connection, store, rank, size, timeout):
         self.number, self.size, self.timeout = number, size, timeout
+        self.members = range(size)
+        """These are its ranks, as the whole job numbers them."""
         self.connections = []
         """It is empty until the first call, at which torch makes the real communicator."""
         self.calls = set()
@@ -88,6 +90,29 @@ class Communicator:
         for output, part in zip(outputs, result.split(list(map(len, outputs))), strict=False):
             output.copy_(part)
 
+    def carry_unequal(self, output, input, output_sizes, input_sizes):
+        """Does an all-to-all whose parts have these lengths. No lengths mean equal parts."""
+        self._check(output)
+        self._check(input)
+        expected, sent = self._counts(output, output_sizes), self._counts(input, input_sizes)
+        call = "all_to_all of unequal parts", input.dtype
+        counts = self._everyones(torch.tensor([*expected, *sent], device="cpu"), call)
+        expected, sent = counts.split(self.size, dim=1)
+        if not torch.equal(expected, sent.t()):
+            raise RuntimeError(f"The ranks send {sent.tolist()}, but expect {expected.tolist()}")
+        padded = torch.zeros(int(sent.sum(1).max()), dtype=input.dtype, device="cpu")
+        padded[: input.numel()] = self._flat(input)
+        rows = zip(self._everyones(padded, call), sent.tolist(), strict=True)
+        parts = [row[: sum(sizes)].split(sizes)[self._rank] for row, sizes in rows]
+        self._flat(output).copy_(torch.cat(parts))
+
+    def _counts(self, tensor, lengths):
+        """Returns the elements of each rank's part."""
+        lengths = lengths or [len(tensor) // self.size] * self.size
+        if len(lengths) != self.size or sum(lengths) != len(tensor):
+            raise RuntimeError("Split sizes doesn't match total dim 0 size")
+        return [length * tensor.shape[1:].numel() for length in lengths]
+
     def _result(self, name, rows, detail):
         if name in ("all_gather", "gather"):
             return rows.flatten()
@@ -98,10 +123,13 @@ class Communicator:
         if name in ("broadcast", "scatter"):
             result = rows[detail]
         else:
+            # NCCL scales floats before it adds them, by a factor that has their own dtype.
+            scales_first = detail == _AVG and rows.is_floating_point()
+            rows = rows * rows.new_tensor(1 / self.size) if scales_first else rows
             result = rows[0]
             for row in rows[1:]:
                 result = _REDUCTIONS[detail](result, row)
-            result = result / self.size if detail == _AVG else result
+            result = result / self.size if detail == _AVG and not scales_first else result
         return result.tensor_split(self.size)[self._rank] if "scatter" in name else result
 
     def _check(self, tensor):
@@ -159,6 +187,9 @@ class Echo(Communicator):
     def _everyones(self, flat, call):
         return flat.expand(self.size, -1)
 
+    def carry_unequal(self, output, input, output_sizes, input_sizes):
+        self._flat(output).zero_()
+
     def _result(self, name, rows, detail):
         if name == "all_reduce":  # without a loop, which would count as host time
             return rows[0] * self.size if detail == dist.ReduceOp.SUM.value else rows[0]
@@ -175,6 +206,7 @@ def install(module, hollow, communicators, note_connection):
             kind = Echo if hollow else Communicator
             details = module.on_host, note_connection, store, rank, size, timeout
             communicators.append(kind(number, *details))
+            communicators[-1].members = options.global_ranks_in_group or range(size)
             self.connect(communicators[-1])
 
         def _set_sequence_number_for_group(self):

@@ -1,7 +1,8 @@
-"""Tells the race finder which bytes our own kernels touch, since torch never sees them run.
+"""Tells the race finder and the log which bytes our own kernels touch, which torch never sees.
 
-A span is an address, a length, and whether it is written. As in the kernels' tables, addresses are
-taken early and keep no tensor alive. The stream is the one that the driver is given.
+A span is an address, a length, whether it is read and whether it is written. As in the kernels'
+tables, addresses are taken early and keep no tensor alive. The stream is the one that the driver
+is given.
 """
 
 import dataclasses
@@ -12,12 +13,13 @@ import torch
 
 from shardq8.kernels import cpu, cuda, packets, quantizer
 from shardq8.kernels.cuda import driver
+from tests.pretend_gpu.log import HOST
 
-_HOST = -1
+_READ, _WRITTEN, _UPDATED = (True, False), (False, True), (True, True)
 _launching = threading.local()
 
 
-def install(module):
+def install(module, log):
     launch = driver.Module.launch
 
     def noting_stream(self, function, blocks, threads, stream, words, as_struct=False):
@@ -26,63 +28,66 @@ def install(module):
 
     driver.Module.launch = noting_stream
     for back_end in (cpu, cuda):
-        back_end.load = functools.partial(_load, module, back_end.load)
+        back_end.load = functools.partial(_load, module, log, back_end.load)
         back_end.load_converter = functools.partial(
-            _load_converter, module, back_end.load_converter
+            _load_converter, module, log, back_end.load_converter
         )
 
 
-def _declared(module, device, name, spans, call, *arguments, writes_table=None):
+def _declared(module, log, device, name, spans, call, *arguments, writes_table=None):
     """Makes a call that may launch a kernel. A step's kernels also touch their table."""
     _launching.last = None
     result = call(*arguments)
+    touched = [(address, length, writes) for address, length, _, writes in spans]
     if device.type == "cpu":
-        module.touch(spans, name, _HOST, 0)
+        module.touch(touched, name, HOST, 0)
+        log.enter_kernel(name, spans, HOST)
     elif _launching.last:
         stream, table = _launching.last
         of_table = [] if writes_table is None else [(table, 8, writes_table)]
-        module.touch([*spans, *of_table], name, device.index, stream)
+        module.touch([*touched, *of_table], name, device.index, stream)
+        log.enter_kernel(name, spans, stream or device.index)
     return result
 
 
-def _span(module, tensor, writes, start=0, count=None):
+def _span(module, tensor, use, start=0, count=None):
     """With `count`, a contiguous tensor gives only that run of its elements."""
     if count is None or not tensor.is_contiguous():
-        return *module.extent(tensor), writes
-    return tensor.data_ptr() + start * tensor.itemsize, count * tensor.itemsize, writes
+        return *module.extent(tensor), *use
+    return tensor.data_ptr() + start * tensor.itemsize, count * tensor.itemsize, *use
 
 
-def _load(module, load, variant, device):
+def _load(module, log, load, variant, device):
     kernel, span = load(variant, device), functools.partial(_span, module)
-    declared = functools.partial(_declared, module, device)
+    declared = functools.partial(_declared, module, log, device)
 
     def plan(rows):
         start_step, segments = kernel.plan(rows), [segment for segment, *_ in rows]
         runs = [(each.start, each.count) for each in segments]
-        steps = [span(each.state["step"], True) for each in segments]
+        steps = [span(each.state["step"], _UPDATED) for each in segments]
         stepped = [
-            [span(each.weight, True, each.start, each.count)]
-            + [span(each.state[field.name], True) for field in variant.fields()]
+            [span(each.weight, _UPDATED, each.start, each.count)]
+            + [span(each.state[field.name], _UPDATED) for field in variant.fields()]
             for each in segments
         ]
 
         def start(grads, hypers, controls):
             writes = not controls.measuring
             read = [
-                span(grad, False, first * (grad.numel() != count), count)
+                span(grad, _READ, first * (grad.numel() != count), count)
                 for grad, (first, count) in zip(grads, runs, strict=True)
             ]
             rates = (lr for lr, *_ in hypers if torch.is_tensor(lr) and lr.device == device)
             shared = *rates, controls.clip, controls.loss_scale, controls.found_inf, controls.census
-            prepared = [span(each, False) for each in shared if each is not None]
-            prepared += [(*step[:2], writes) for step in steps]
-            counted = [span(controls.census, True)] if controls.measuring else []
+            prepared = [span(each, _READ) for each in shared if each is not None]
+            prepared += [(*step[:3], writes) for step in steps]
+            counted = [span(controls.census, _UPDATED)] if controls.measuring else []
             arguments = start_step, grads, hypers, controls
             update_rows = declared("shardq8_prepare", prepared, *arguments, writes_table=True)
 
             def update(first, stop):
                 rows = [row for row in range(first, stop) if runs[row][1]]
-                spans = [(*each[:2], writes) for row in rows for each in stepped[row]]
+                spans = [(*each[:3], writes) for row in rows for each in stepped[row]]
                 spans += [*(read[row] for row in rows), *counted]
                 declared("shardq8_step", spans, update_rows, first, stop, writes_table=False)
 
@@ -93,27 +98,28 @@ def _load(module, load, variant, device):
     return dataclasses.replace(kernel, plan=plan)
 
 
-def _load_converter(module, load, converter, device):
+def _load_converter(module, log, load, converter, device):
     run = load(converter, device)
     spans_of = _of_packets if isinstance(converter, packets.Coder) else _of_quantizing
     return lambda task: _declared(
-        module, device, *spans_of(functools.partial(_span, module), task), run, task
+        module, log, device, *spans_of(functools.partial(_span, module), task), run, task
     )
 
 
 def _of_packets(span, task):
-    spans = [span(task.packets, task.which < packets.Pass.MEAN)]
+    spans = [span(task.packets, _WRITTEN if task.which < packets.Pass.MEAN else _READ)]
+    use = {packets.Pass.ENCODE: _READ, packets.Pass.MEAN: _WRITTEN}.get(task.which, _UPDATED)
     for values, start, count, place, step, _ in task.segments:
         if values is not None:
-            spans.append(span(values, task.which != packets.Pass.ENCODE, start, count))
+            spans.append(span(values, use, start, count))
         if task.before is not None:
-            spans.append(span(task.before, False, place, count))
+            spans.append(span(task.before, _READ, place, count))
         if step is not None:
-            spans.append(span(step, False))
+            spans.append(span(step, _READ))
     return "shardq8_packets", spans
 
 
 def _of_quantizing(span, task):
     results = zip(quantizer.Pass, (task.scales, task.codes, task.values), strict=True)
-    spans = [span(tensor, which is task.which) for which, tensor in results]
-    return "shardq8_quantize", [*spans, span(task.table, False)]
+    spans = [span(tensor, _WRITTEN if which is task.which else _READ) for which, tensor in results]
+    return "shardq8_quantize", [*spans, span(task.table, _READ)]

@@ -11,6 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "log.h"
+
 namespace pretend {
 
 using c10::Device;
@@ -25,6 +27,8 @@ using Queue = long;
 
 class Clock {
  public:
+  long mark = 0;  // the number of the log's entry at which this moment was taken
+
   long operator[](Queue queue) const { return queue < long(times_.size()) ? times_[queue] : 0; }
   long tick(Queue queue) {
     if (queue >= long(times_.size())) times_.resize(queue + 1);
@@ -83,17 +87,21 @@ inline Clock& clock_of(Queue queue) {
 
 inline Clock end_of(Stream stream) {
   const std::lock_guard lock(books);
-  return clock_of(queue_of(stream));
+  Clock end = clock_of(queue_of(stream));
+  end.mark = enter({"mark", "", queue_of(stream)});
+  return end;
 }
 
 inline void order_after(Stream stream, const Clock& moment) {
   const std::lock_guard lock(books);
   clock_of(queue_of(stream)).join(moment);
+  enter({"wait", "", queue_of(stream), moment.mark});
 }
 
-inline void host_passes(const Clock& moment) {
+inline void host_passes(const Clock& moment, const std::string& cause = "query") {
   const std::lock_guard lock(books);
   host_clock.join(moment);
+  enter({"wait", cause, kHost, moment.mark});
 }
 
 inline Clock end_of_device(DeviceIndex device) {
@@ -101,6 +109,7 @@ inline Clock end_of_device(DeviceIndex device) {
   Clock end = clock_of(device);
   for (size_t i = 0; i < owners.size(); ++i)
     if (owners[i] == device) end.join(clock_of(kMostDevices + i));
+  end.mark = enter({"mark", "", kEveryStream});
   return end;
 }
 
