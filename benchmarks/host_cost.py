@@ -27,7 +27,9 @@ import shardq8
 from benchmarks import measure, shapes
 from benchmarks.flags import positive
 from shardq8._text import format_table
+from shardq8.comm.group import Group, Pending
 from shardq8.kernels.cuda import runtime
+from shardq8.parallel.functions import tensors_in
 from tests import pretend_gpu, ranks
 
 MODELS = {
@@ -108,22 +110,27 @@ def _phases(name: str, contender: str, **options: Any) -> dict[str, Callable[[],
 
 @contextlib.contextmanager
 def _watching_reduce_scatters() -> Iterator[tuple[list[int], list[int]]]:
-    scattered, exposed, start = [], [], dist.reduce_scatter_single
+    scattered, exposed = [], []
 
-    def watched(output: Tensor, input: Tensor, **options: Any) -> Any:
-        work, size, left_at = start(output, input, **options), input.nbytes, _Gradients.calls
-        if work is None:  # FSDP2 overlaps by streams of its own
-            return None
-        scattered.append(size)
+    def watching(start: Callable[..., Pending], inputs_at: int) -> Callable[..., Pending]:
+        def watched(group: Group, *args: Any) -> Pending:
+            pending, left_at = start(group, *args), _Gradients.calls
+            scattered.append(size := sum(each.nbytes for each in tensors_in(args[inputs_at])))
 
-        def wait() -> None:
-            work.wait()
-            if _Gradients.calls == left_at:
-                exposed.append(size)
+            def note_wait() -> None:
+                if _Gradients.calls == left_at:
+                    exposed.append(size)
 
-        return types.SimpleNamespace(wait=wait)
+            pending.works = [*pending.works, types.SimpleNamespace(wait=note_wait)]
+            return pending
 
-    with mock.patch.object(dist, "reduce_scatter_single", watched):
+        return watched
+
+    with mock.patch.multiple(
+        Group,
+        reduce_scatter=watching(Group.reduce_scatter, 0),
+        reduce_scatter_each=watching(Group.reduce_scatter_each, 1),
+    ):
         yield scattered, exposed
 
 

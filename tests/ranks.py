@@ -160,6 +160,7 @@ def _main(rank, size, folder, transport, pretend, environment, function, args):
             buckets.DIRECT_ELEMENTS = 256
         if transport == "nccl":
             _device = torch.device("cuda", rank)
+            buckets.IN_PLACE_ELEMENTS = 256
         if transport == "shared":
             _device = _pose_as_a_host(rank)
         if pretend:

@@ -1,11 +1,13 @@
 """What torch keeps private about its process groups."""
 
 import json
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from shardq8._compat.torch_private import needed_for
 
@@ -25,6 +27,22 @@ def timeout(process_group: Any) -> timedelta:
         except (RuntimeError, AttributeError):  # as under MPI
             continue
     return dist.default_pg_timeout
+
+
+@needed_for("sharding on GPUs")
+def all_gather_each(process_group: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
+    options = torch._C._distributed_c10d.AllgatherOptions()
+    options.asyncOp = True
+    return process_group.allgather_into_tensor_coalesced(outputs, inputs, options)
+
+
+@needed_for("sharding on GPUs")
+def reduce_scatter_each(
+    process_group: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any
+) -> Any:
+    options = torch._C._distributed_c10d.ReduceScatterOptions()
+    options.reduceOp, options.asyncOp = op, True
+    return process_group.reduce_scatter_tensor_coalesced(outputs, inputs, options)
 
 
 @_for_meetings

@@ -34,6 +34,16 @@ def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers]
 
 
+@needed_for("overlap_step")
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Returns the dict in which `module.weight` is looked up."""
+    return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
 @needed_for("the meta device")
 def swap(module: nn.Module, tensor: Tensor, other: Tensor) -> None:
     """Swaps the contents of a module's tensor and another, so that ties and optimizers follow."""

@@ -52,6 +52,20 @@ def below_autograd() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
+@needed_for("overlap_step")
+def without_overrides() -> AbstractContextManager[Any]:
+    """Inside, torch's functions take a subclass for a plain tensor."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@needed_for("overlap_step")
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether any other tensor or process has the same storage."""
+    storage = tensor.untyped_storage()
+    holders = torch._C._storage_Use_Count(storage._cdata)
+    return holders > 2 or (tensor.is_cpu and storage.is_shared())  # `storage` is the second
+
+
 @needed_for("sharding")
 def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
@@ -60,6 +74,11 @@ def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 @needed_for("stage 2")
 def foreach_add_(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
     torch._foreach_add_(list(targets), list(terms))
+
+
+@needed_for("stage 2")
+def foreach_div(tensors: Sequence[Tensor], divisor: int) -> list[Tensor]:
+    return list(torch._foreach_div(list(tensors), divisor))
 
 
 @needed_for("scaling sharded gradients")

@@ -31,7 +31,7 @@ class Pending:
 
     works: Sequence[Any]
     output: Any = None
-    input: Tensor | None = None
+    input: object = None
     then: Callable[[Tensor], Tensor] | None = None
     """Turns the output into the result."""
 
@@ -163,6 +163,27 @@ class Group:
         pending = self.all_to_all(lanes)
         pending.then = lambda received: received.view(self.size, -1).sum(0)
         return pending
+
+    def all_gather_each(self, wholes: Sequence[Tensor], own: Sequence[Tensor]) -> Pending:
+        """Does `all_gather_into` for several tensors of one dtype, in one of NCCL's launches."""
+        work = c10d_private.all_gather_each(self.handle or dist.group.WORLD, wholes, own)
+        return Pending([work], input=(wholes, own))
+
+    def reduce_scatter_each(
+        self, own: Sequence[Tensor], wholes: Sequence[Tensor], op: str
+    ) -> Pending:
+        """Reduces this rank's part of each tensor into `own`, in one of NCCL's launches."""
+        handle, reduction = self.handle or dist.group.WORLD, getattr(dist.ReduceOp, op)
+        work = c10d_private.reduce_scatter_each(handle, own, wholes, reduction)
+        return Pending([work], input=wholes)
+
+    def averages_safely(self, dtype: torch.dtype) -> bool:
+        """Whether NCCL's "AVG" is as good as dividing first.
+
+        It multiplies each input by 1/size in the tensor's own dtype, where 16 bits hold that number
+        exactly only for a power of two. Its manual does not promise that order, which fp16 needs.
+        """
+        return dtype == torch.float32 or (dtype == torch.bfloat16 and self.size.bit_count() == 1)
 
     def all_to_all(self, lanes: Tensor, duplex: bool = False) -> Pending:
         """Takes a flat tensor with a lane per rank, and gives every rank's lane for this one."""

@@ -5,17 +5,20 @@ from torch import Tensor, nn
 
 from shardq8.comm.group import Group, device_of
 from shardq8.kernels import packets
-from shardq8.optim.placement.lanes import Lanes, OneLane, Transfer
+from shardq8.optim.placement.lanes import EqualShards, Lanes, OneLane, Transfer
 from shardq8.parallel.scheduler import Collectives
 from shardq8.parallel.wires.base import Wire
 from shardq8.parallel.wires.compressed import CompressedWire, Compression
 from shardq8.parallel.wires.direct import DirectWire
+from shardq8.parallel.wires.in_place import InPlaceWire
 from shardq8.parallel.wires.packed import PackedWire
 
 _MIB = 1 << 20
 _DDP_BYTES = 25 * _MIB
 DIRECT_ELEMENTS = 1 << 14
 """Sending directly pays once the mean message has this many elements."""
+IN_PLACE_ELEMENTS = 1 << 17
+"""A collective for one parameter alone pays once each rank's shard has this many elements."""
 
 
 def default_bytes(module: nn.Module, group: Group) -> int:
@@ -36,6 +39,17 @@ def bytes_on_gpu(model: int, card: int) -> int:
     # A small model gets four buckets, so that three overlap its backward pass. A large one gets
     # about thirty, so that the two in flight take little memory.
     return min(max(min(model // 4, _DDP_BYTES), model // 30, _MIB), card // 128)
+
+
+def travels_in_place(param: Tensor, group: Group, block: int) -> bool:
+    """Whether a parameter should be in a bucket of `EqualShards`."""
+    count, rest = divmod(param.numel(), group.size)
+    is_even = count >= IN_PLACE_ELEMENTS and not (rest or count % block)
+    # Convolutions are often channels_last, and strides may differ between ranks.
+    is_suited = is_even and param.dim() < 4
+    return (
+        is_suited and group.size > 1 and not param.is_cpu and group.reduces_natively(param.device)
+    )
 
 
 class Bucket:
@@ -89,18 +103,12 @@ class Bucket:
         if self._group.size == 1 or not self.wires:
             return []
         first, *others = self.members.values()
-        if type(self.wires[0]) is PackedWire and not others and first.is_contiguous():
-            fills_the_lanes = self.lanes.sizes == [self.lanes.width * self._group.size]
-            if self.lanes.owner is not None or (fills_the_lanes and self._is_native):
-                return [self._gather_in_place(first.data.view(-1))]
+        if self.lanes.owner is not None and not others and first.is_contiguous():
+            return [self._broadcast_in_place(first.data.view(-1), self.lanes.owner)]
         return [wire.gather() for wire in self.wires]
 
-    def _gather_in_place(self, flat: Tensor) -> Collectives[None]:
-        group, width = self._group, self.lanes.width
-        if self.lanes.owner is None:
-            pending = group.all_gather_into(flat, flat.narrow(0, group.rank * width, width))
-        else:
-            pending = group.start_broadcast(flat, self.lanes.owner)
+    def _broadcast_in_place(self, flat: Tensor, owner: int) -> Collectives[None]:
+        pending = self._group.start_broadcast(flat, owner)
         yield
         pending.wait()
 
@@ -108,6 +116,8 @@ class Bucket:
         self.wires = list(map(self._wire, self._transfers)) if self.members else []
 
     def _wire(self, transfer: Transfer) -> Wire:
+        if isinstance(self.lanes, EqualShards):
+            return InPlaceWire(self._group, self.lanes, transfer, self.members)
         if self._compression:
             common = self._group, self.lanes, transfer, self.members
             return CompressedWire(*common, self._compression)

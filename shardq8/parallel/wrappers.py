@@ -59,6 +59,11 @@ class WithoutDdp(LocalModel):
         self._group, self._shares_buffers = group, shares
         self._buffers_may_differ = False
 
+    def buffers_to_share(self) -> list[torch.Tensor]:
+        """Returns the buffers that the next forward pass will broadcast."""
+        will_share = self._shares_buffers and self._buffers_may_differ
+        return shared_buffers(self.module) if will_share else []
+
     def _share_buffers(self, will_reduce: bool) -> None:
         if self._shares_buffers and self._buffers_may_differ:
             self._broadcast(self.module.named_buffers())
@@ -68,6 +73,11 @@ class WithoutDdp(LocalModel):
         ignored = torch_private.names_ignored_by_ddp(self.module)
         tensors = (tensor for name, tensor in named if name not in ignored)
         broadcast_tensors(tensors, self._group, BROADCAST_BYTES)
+
+
+def shared_buffers(module: nn.Module) -> list[torch.Tensor]:
+    ignored = torch_private.names_ignored_by_ddp(module)
+    return [buffer for name, buffer in module.named_buffers() if name not in ignored]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 class Patch(NamedTuple):
     """A rectangle of a transfer's [ranks, columns] buffer, and the elements that fill it.
 
-    Row i holds `length` elements of parameter `member`, from `start + i * the lane width`.
+    Row i holds `length` elements of parameter `member`, from `start + i * the lane width`, or
+    in `EqualShards` from `i * length`.
     """
 
     member: int
@@ -85,6 +86,28 @@ class OneLane(Lanes):
             Transfer(columns, [patch._replace(rank=self.owner or 0) for patch in patches])
             for columns, patches in super().transfers(max(self.width, 1))
         ]
+
+
+class EqualShards(Lanes):
+    """A bucket in which every rank owns an equal shard of each parameter, in whole blocks.
+
+    Each parameter then has the form that a collective needs, and can travel without a buffer.
+    """
+
+    def __init__(self, sizes: Sequence[int], block: int, ranks: int) -> None:
+        self.sizes, self.block, self.ranks = sizes, block, ranks
+        *self.offsets, self.width = itertools.accumulate((s // ranks for s in sizes), initial=0)
+
+    def shard(self, member: int, rank: int) -> tuple[int, int]:
+        count = self.sizes[member] // self.ranks
+        return rank * count, (rank + 1) * count
+
+    def transfers(self, most_elements: int, multiple: int = 1) -> list[Transfer]:
+        patches = [
+            Patch(member, 0, size // self.ranks, 0, self.ranks, self.offsets[member])
+            for member, size in enumerate(self.sizes)
+        ]
+        return [Transfer(self.width, patches)]
 
 
 def fill_buckets(sizes: Sequence[int], most_elements: int) -> Iterator[range]:

@@ -13,7 +13,8 @@ from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private
-from shardq8.parallel.fsdp import functions, wholes
+from shardq8.parallel import functions
+from shardq8.parallel.fsdp import wholes
 from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import (
     IS_WEIGHT,

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private, torch_private
-from shardq8.parallel.fsdp import attributes, functions, wholes
-from shardq8.parallel.fsdp.functions import Needs, mapped, tensors_in
+from shardq8.parallel import functions
+from shardq8.parallel.fsdp import attributes, wholes
 from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import (
     UNREDUCED,
@@ -27,6 +27,7 @@ from shardq8.parallel.fsdp.tensors import (
     owner_of,
     successor,
 )
+from shardq8.parallel.functions import Needs, mapped, tensors_in
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]

@@ -19,7 +19,8 @@ from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.shard_set import shard_set_of
 from shardq8.optim.state import live_state, param_state, schema
 from shardq8.optim.wrapping import with_inner
-from shardq8.parallel.fsdp import functions, wholes
+from shardq8.parallel import functions
+from shardq8.parallel.fsdp import wholes
 from shardq8.parallel.fsdp.tensors import Replaced, Sharded, contents_of, owner_of, successor
 from shardq8.parallel.sparse import sparse_parameters
 from shardq8.parallel.unconverted import params_of

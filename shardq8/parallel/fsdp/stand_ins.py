@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private, torch_private
-from shardq8.parallel.fsdp import functions, wholes
+from shardq8.parallel import functions
+from shardq8.parallel.fsdp import wholes
 from shardq8.parallel.fsdp.tensors import ORIGINAL, is_lookup, owner_of, successor
 
 # In those versions a compiled graph calls `__torch_function__` again, with autocast off.

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private, torch_private
 from shardq8.optim.placement import dtensor
-from shardq8.parallel.fsdp import functions
+from shardq8.parallel import functions
 from shardq8.parallel.fsdp.rows import RowSplit
 
 OWNER = "_shardq8_owner"

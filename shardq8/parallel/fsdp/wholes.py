@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardq8._compat import fsdp_private
-from shardq8.parallel.fsdp import functions
+from shardq8.parallel import functions
 from shardq8.parallel.fsdp.tensors import (
     IS_WEIGHT,
     UNREDUCED,

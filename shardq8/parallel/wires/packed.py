@@ -1,4 +1,4 @@
-"""The wire for GPUs, where copies are cheap and calls are dear: one buffer, one collective."""
+"""The wire for any tensors, however small or odd: one buffer, one collective."""
 
 import functools
 from collections.abc import Iterator
@@ -11,6 +11,9 @@ from shardq8 import _rowmajor
 from shardq8.optim.placement.lanes import OneLane, Patch
 from shardq8.parallel.scheduler import Collectives
 from shardq8.parallel.wires.base import Grads, Reduced, Wire, copy_each
+
+_LARGE_ELEMENTS = 1 << 21
+"""From this mean size on, a launch for each gradient costs less than a second pass over all."""
 
 
 class _Buffer(NamedTuple):
@@ -59,9 +62,8 @@ class PackedWire(Wire):
         for patch, area in buffer.areas:
             if grads[patch.member] is None:
                 area.zero_()
-        copy_each(self._pairs(buffer, grads))
+        self._pack_divided(buffer, grads)
         del grads
-        buffer.flat.div_(self.group.size)  # first, as DDP does, so a 16-bit sum cannot overflow
         if isinstance(self.lanes, OneLane):
             return (yield from self._sum_in_place(buffer))
         pending = self.group.reduce_scatter(buffer.flat)
@@ -69,6 +71,16 @@ class PackedWire(Wire):
         lane = pending.wait()
         buffer.memory.resize_(0)
         return [(m, start, lane[at : at + count]) for m, start, at, count in self.own_shards]
+
+    def _pack_divided(self, buffer: _Buffer, grads: Grads) -> None:
+        """The division comes before the sum, as in DDP, so that 16 bits cannot overflow."""
+        pairs = list(self._pairs(buffer, grads))
+        if buffer.flat.numel() < len(pairs) * _LARGE_ELEMENTS:
+            copy_each(pairs)
+            buffer.flat.div_(self.group.size)
+            return
+        for area, grad in pairs:
+            torch.div(grad, self.group.size, out=area)
 
     def _sum_in_place(self, buffer: _Buffer) -> Collectives[Reduced]:
         self._buffers.clear()  # since this one becomes the gradients

@@ -12,13 +12,15 @@ from torch.utils.hooks import RemovableHandle
 
 from shardq8._compat import old_pickles, torch_private
 from shardq8.parallel.hooks import on_each_gradient
-from shardq8.parallel.wrappers import EvenInputs
+from shardq8.parallel.overlap.overlap import Overlap
+from shardq8.parallel.wrappers import EvenInputs, shared_buffers
 
 _HOOKS = (
     "_default_hook",
     "_registered_hook",
     "_order",
     "before_reducing",
+    "overlap",
 )  # a copy of DDP has none
 
 
@@ -62,6 +64,7 @@ class Stage1Model(EvenInputs, DistributedDataParallel):
 
     _order: GradientOrder | None
     before_reducing: Callable[[], None] | None = None
+    overlap: Overlap | None = None
 
     def __init__(
         self,
@@ -130,9 +133,26 @@ class Stage1Model(EvenInputs, DistributedDataParallel):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._default_hook and not self._registered_hook:
             self._use_default_hook()
+        if self.overlap is None:
+            if torch.is_grad_enabled():
+                self._follow_parameters()
+            return super().forward(*args, **kwargs)
+        self._before_overlapped_forward(self.overlap)
+        outputs = super().forward(*args, **kwargs)
+        self.overlap.after_forward()
+        return outputs
+
+    def buffers_to_share(self) -> list[Tensor]:
+        """Returns the buffers that the next forward pass will broadcast."""
+        return shared_buffers(self.module) if self.will_sync_module_buffers() else []
+
+    @torch_private.eager
+    def _before_overlapped_forward(self, overlap: Overlap) -> None:
         if torch.is_grad_enabled():
-            self._follow_parameters()
-        return super().forward(*args, **kwargs)
+            with torch_private.without_overrides():  # it needs no weight's values
+                self._follow_parameters()
+        if overlap.before_forward(self.buffers_to_share):
+            self.require_forward_param_sync = False
 
     @torch_private.eager
     def _use_default_hook(self) -> None:

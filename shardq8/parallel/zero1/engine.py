@@ -19,15 +19,16 @@ from shardq8.optim.engine import Engine
 from shardq8.optim.options import MIN_8BIT_SIZE
 from shardq8.optim.placement import dtensor, matrices
 from shardq8.optim.placement.base import Owners, Placement
-from shardq8.optim.placement.lanes import Lanes, OneLane, fill_buckets
+from shardq8.optim.placement.lanes import EqualShards, Lanes, OneLane, fill_buckets
 from shardq8.optim.shard_set import ShardSet
 from shardq8.optim.state import live_state
 from shardq8.optim.state.param_state import codec_of, is_unstarted, others_in, stored_in
 from shardq8.optim.state.saved import Saved
 from shardq8.optim.update.updater import Updater
 from shardq8.parallel import meta_init
-from shardq8.parallel.buckets import Bucket, default_bytes
+from shardq8.parallel.buckets import Bucket, default_bytes, travels_in_place
 from shardq8.parallel.engine import ModelEngine, engine_of
+from shardq8.parallel.overlap.overlap import Overlap
 from shardq8.parallel.replicas import HybridAllReduce
 from shardq8.parallel.scheduler import Operation, Scheduler
 from shardq8.parallel.wires.compressed import Compression
@@ -98,6 +99,9 @@ class Zero1Engine(ModelEngine):
         """If this is set, the buckets travel compressed."""
         self._owners = _AllRanks(self.shard_group, self.group)
         self._guard: GradientGuard | None = None
+        self.overlap = (
+            Overlap(module, self.group) if config.overlap_step and self.ranks > 1 else None
+        )
 
     def _new_wrapper(self) -> nn.Module:
         if self.group.size == 1:
@@ -107,8 +111,12 @@ class Zero1Engine(ModelEngine):
         options["process_group"] = self.group.handle
         hook = HybridAllReduce(self.groups).hook if 1 < self.ranks < self.group.size else None
         wrapper = Stage1Model(self.module, hook, **options)
-        self._guard = GradientGuard(wrapper)
+        self._guard, wrapper.overlap = GradientGuard(wrapper), self.overlap
         return wrapper
+
+    @property
+    def description(self) -> str:
+        return super().description + ", overlapping the step" * bool(self.overlap)
 
     def register(self, shard_set: ShardSet, earlier: Engine) -> None:
         if isinstance(earlier, Zero1Engine) and earlier.ranks > 1:
@@ -126,7 +134,9 @@ class Zero1Engine(ModelEngine):
     def _inherit(self, earlier: "Zero1Engine") -> None:
         """Takes over the buckets by which an optimizer's state is already cut."""
         common = zip(self.buckets, earlier.buckets, strict=False)
-        if earlier.ranks != self.ranks or any(a.lanes is not b.lanes for a, b in common):
+        differs = earlier.ranks != self.ranks or any(a.lanes is not b.lanes for a, b in common)
+        in_place = any(isinstance(bucket.lanes, EqualShards) for bucket in earlier.buckets)
+        if differs or (in_place and self._compression):
             raise RuntimeError(
                 "This optimizer is already sharded in another way. Save it with shardq8.save, "
                 "and load that into a new one."
@@ -166,6 +176,11 @@ class Zero1Engine(ModelEngine):
     def accumulating(self) -> AbstractContextManager[None]:
         return self.wrapper.no_sync()
 
+    def require_ready(self) -> None:
+        super().require_ready()
+        if self.overlap:
+            self.overlap.require_ready()
+
     def require_reduced(self, params: Iterable[Tensor]) -> None:
         """Each rank would step its shards with its own gradients, and the gather would hide it."""
         unreduced = self._guard.unreduced if self._guard else set()
@@ -184,6 +199,11 @@ class Zero1Engine(ModelEngine):
         if self.ranks == 1:
             super().step(updater)
             return
+        if self.overlap and self.wrapper is not None:
+            with self.overlap.sending(self.wrapper.buffers_to_share(), self.name):
+                for bucket in self._in_order_of_need(updater.plan.live_buckets()):
+                    self.step_bucket(bucket, [updater])
+            return
         try:
             for bucket in updater.plan.live_buckets():
                 self.step_bucket(bucket, [updater])  # while the buckets before are on their way
@@ -197,18 +217,34 @@ class Zero1Engine(ModelEngine):
             self.scheduler.forget()
             raise
 
+    def _in_order_of_need(self, buckets: Iterable[int]) -> list[int]:
+        """Sorts buckets as the forward pass will use them, and in the same way on every rank."""
+        places = {id(param): place for place, param in enumerate(self._names)}
+
+        def first_place(bucket: int) -> int:
+            members = self.buckets[bucket].members.values()
+            return min((places.get(id(param), len(places)) for param in members), default=0)
+
+        return sorted(buckets, key=first_place)
+
     def before_update(self, bucket: int) -> None:
+        if self.overlap:
+            self.overlap.wait(self.buckets[bucket])
         if self.ranks > 1:
             self.buckets[bucket].before_update()
 
     def publish(self, bucket: int) -> None:
-        if self.ranks > 1:
+        if self.overlap and self.overlap.is_sending:
+            self.overlap.send(self.buckets[bucket])
+        elif self.ranks > 1:
             its = self.buckets[bucket]
             for gather in its.gathers():
                 operation = Operation("gather", its.most_in_flight, gather, its.members.values())
                 self.scheduler.follow_with(operation)
 
     def release(self) -> None:
+        if self.overlap:
+            self.overlap.wait()
         if self._guard:
             self._guard.stop()
         if isinstance(self.wrapper, Stage1Model):
@@ -240,9 +276,11 @@ class Zero1Engine(ModelEngine):
         for param in new:
             wide = codecs[param] == FP32
             block = FP32.block if wide and param.numel() < MIN_8BIT_SIZE else _BLOCK
-            kinds[param.dtype, param.device, param.requires_grad, wide, block].append(param)
-        for (*_, block), params in kinds.items():
-            self._fill(params, functools.partial(Lanes, block=block, ranks=self.ranks))
+            in_place = not self._compression and travels_in_place(param, self.shard_group, block)
+            lanes = EqualShards if in_place else Lanes
+            kinds[param.dtype, param.device, param.requires_grad, wide, block, lanes].append(param)
+        for (*_, block, lanes), params in kinds.items():
+            self._fill(params, functools.partial(lanes, block=block, ranks=self.ranks))
 
     def _fill(
         self,

@@ -78,6 +78,7 @@ class Zero2Engine(Zero1Engine):
         step_count = functools.partial(_step_count, self.shard_sets)
         self._compression, between_replicas = compressed.set_up(module, config, groups, step_count)
         self.reducer = Reducer(groups, self.scheduler, self.stepper, between_replicas)
+        self.reducer.before_pass = self.overlap.wait if self.overlap else None
         self.reducer.home.move_to_current(device_of(module))
         self._replicated: set[Tensor] = set()
         """The parameters whose whole gradient every rank gets."""
@@ -140,6 +141,12 @@ class Zero2Engine(Zero1Engine):
             self.leave_whole(optimizer)
         for shard_set in list(self.shard_sets):
             shard_set.admit()
+        self.reducer.has_master_weights = {
+            id(param)
+            for shard_set in self.shard_sets
+            for group in shard_set.groups()
+            for param in (group["params"] if group["master_weights"] else ())
+        } - set(map(id, self._replicated))
         # Those that no optimizer steps are reduced too, or norms would differ from rank to rank.
         if spare := [p for p in self._names if p.requires_grad and not self.reducer.watches(p)]:
             self._replicate(set(sparse_parameters(self.module)).intersection(spare))
@@ -153,6 +160,11 @@ class Zero2Engine(Zero1Engine):
     def require_ready(self) -> None:
         require_outside_backward()
         self.reducer.require_idle()
+        super().require_ready()
+
+    def _in_order_of_need(self, buckets: Iterable[int]) -> list[int]:
+        """What gets its gradients last is used first, in whatever order the model lists it."""
+        return sorted(buckets, key=lambda bucket: -self.reducer.turn_of(self.buckets[bucket]))
 
     def require_unstepped_gradients(self) -> None:
         if self.stepper:
@@ -208,20 +220,27 @@ class Stage2Model(WithoutDdp):
         super().__init__(
             engine.module, engine.group, engine.inputs_to, config.shares_buffers_each_pass
         )
-        self._engine, self._is_last_pass = engine, True
+        self._engine, self._overlap, self._is_last_pass = engine, engine.overlap, True
         self._broadcast(self.module.named_parameters())
         self._broadcast(self.module.named_buffers() if config.shares_buffers else iter(()))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (watcher := self._before_forward()) is None:
-            return super().forward(*args, **kwargs)
-        with watcher:
-            return super().forward(*args, **kwargs)
+            outputs = super().forward(*args, **kwargs)
+        else:
+            with watcher:
+                outputs = super().forward(*args, **kwargs)
+        if self._overlap is not None:
+            self._overlap.after_forward()
+        return outputs
 
     @torch_private.eager
     def _before_forward(self) -> AbstractContextManager[object] | None:
+        if self._overlap and self._overlap.before_forward(self.buffers_to_share):
+            self._buffers_may_differ = False
         self._share_buffers(self._engine.reducer.enabled)
-        return self._engine.before_forward()
+        with torch_private.without_overrides():  # it needs no weight's values
+            return self._engine.before_forward()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ on only if that pass was irregular.
 import functools
 import weakref
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -27,7 +27,8 @@ from shardq8.parallel.buckets import Bucket
 from shardq8.parallel.hooks import HomeStream, move_last, on_each_gradient
 from shardq8.parallel.scheduler import Collectives, Operation, Scheduler
 from shardq8.parallel.wires import compressed
-from shardq8.parallel.wires.base import Reduced, copy_each
+from shardq8.parallel.wires.base import Reduced
+from shardq8.parallel.zero2 import landing
 from shardq8.parallel.zero2.in_backward import BackwardStepper, SteppingPass
 from shardq8.parallel.zero2.pass_facts import PassFacts, sum_over_ranks
 from shardq8.parallel.zero2.sharded_grad import GradShard, Norm, ShardedGrad, nothing
@@ -76,6 +77,8 @@ class _Backward:
     shards: dict[_Watched, GradShard] = field(default_factory=dict)
     blank: set[_Watched] = field(default_factory=set)
     """The parameters whose shard is new, and is overwritten rather than added to."""
+    widened: set[_Watched] = field(default_factory=set)
+    """The parameters whose shard must be in fp32 before anything is added to it."""
     used: set[_Watched] = field(default_factory=set)
     on_their_way: Counter[Bucket] = field(default_factory=Counter)
     """How many of each bucket's transfers have yet to land."""
@@ -103,6 +106,9 @@ class Reducer:
         """Buckets leave in this order: at first the model's, reversed, and then the observed."""
         self._unobserved: set[Bucket] = set()
         self._is_irregular = False
+        self.before_pass: Callable[[], None] | None = None
+        self.has_master_weights: set[int] = set()
+        """The ids of the parameters whose gradients are summed in fp32 over several passes."""
 
     def watch(self, bucket: Bucket, names: Mapping[Tensor, str]) -> None:
         """Hooks the bucket's parameters that have no hook yet. `names` is in model order."""
@@ -123,6 +129,10 @@ class Reducer:
 
     def watches(self, param: Tensor) -> bool:
         return id(param) in self._watched or param in self._sparse
+
+    def turn_of(self, bucket: Bucket) -> float:
+        """Returns a number that is the higher, the later in a pass the bucket leaves."""
+        return self._turn[bucket]
 
     @property
     def has_unobserved(self) -> bool:
@@ -202,6 +212,8 @@ class Reducer:
                     scheduler.send(backward.clock)
 
     def _begin(self, first: Tensor) -> _Backward:
+        if self.before_pass:
+            self.before_pass()
         for watched in self._watched.values():  # the user's hooks must see the local gradient
             for hook in watched.hooks:
                 move_last(hook)
@@ -227,7 +239,7 @@ class Reducer:
         members = self._members[bucket]
         grads: dict[int, Tensor | None] = dict.fromkeys(bucket.members)
         grads |= {member: self._take(backward, watched) for member, watched in members.items()}
-        dtypes = {backward.shards[w].values.dtype for w in members.values() if w in backward.shards}
+        dtypes = {backward.shards[w].dtype for w in members.values() if w in backward.shards}
         dtype = functools.reduce(torch.promote_types, dtypes)
         if backward.stepping:
             unused = {
@@ -278,11 +290,13 @@ class Reducer:
                 backward.used.add(watched)
             backward.blank.discard(watched)
             shard = grad.shard
-            grad, shard.unreduced, shard.norm = shard.unreduced, None, None
+            if id(param) in self.has_master_weights and not shard.is_zeroed:
+                backward.widened.add(watched)
+            grad, shard.unreduced, shard.norm, shard.is_zeroed = shard.unreduced, None, None, False
         else:
             start, stop = watched.span
             empty = nothing(param.grad_dtype or param.dtype, param.device)
-            shard = GradShard(self._shard_group, start, stop - start, empty)
+            shard = GradShard(self._shard_group, start, stop - start, empty.dtype, empty)
             backward.blank.add(watched)
             param.grad = ShardedGrad.standing_for(param, shard)
         if grad is not None:
@@ -295,24 +309,16 @@ class Reducer:
 
     def _land(self, backward: _Backward, bucket: Bucket, reduced: Reduced) -> None:
         """Stores this rank's shards of the mean gradients, or adds them to those it has."""
-        copies: list[tuple[Tensor, Tensor]] = []
-        sums: list[tuple[Tensor, Tensor]] = []
-        for member, start, mean in reduced:
-            watched = self._members[bucket].get(member)
-            if watched is None or (shard := backward.shards.get(watched)) is None:
-                continue
-            is_blank = watched in backward.blank
-            if is_blank and mean.numel() == shard.count:
-                shard.values = mean.to(shard.values.dtype)
-                continue
-            if shard.values.numel() != shard.count:
-                shard.values = shard.values.new_empty(shard.count)
-            target = shard.values.narrow(0, start - shard.start, mean.numel())
-            (copies if is_blank else sums).append((target, mean))
-        copy_each(copies)
-        if sums:
-            targets, means = zip(*sums, strict=True)
-            torch_private.foreach_add_(targets, means)
+        landed = [
+            (watched, shard, start, mean)
+            for member, start, mean in reduced
+            if (watched := self._members[bucket].get(member))
+            and (shard := backward.shards.get(watched))
+        ]
+        if backward.widened:
+            landing.widen([shard for watched, shard, *_ in landed if watched in backward.widened])
+        landing.store([each[1:] for each in landed if each[0] in backward.blank])
+        landing.add([each[1:] for each in landed if each[0] not in backward.blank])
         backward.on_their_way[bucket] -= 1
         if backward.stepping and not backward.on_their_way[bucket]:
             backward.stepping.on_reduced(bucket)

@@ -30,6 +30,8 @@ class GradShard:
     group: Group
     start: int
     count: int
+    dtype: torch.dtype
+    """That of the gradient, as users see it and as it travels. `values` may be in fp32."""
     values: Tensor
     """This rank's shard of the reduced gradient. It is empty until the reduction lands."""
     norm: Norm | None = None
@@ -38,6 +40,8 @@ class GradShard:
     """A whole local gradient that arrived since the last reduction."""
     spent: Spent | None = None
     """Set once the backward pass has stepped with it, and freed its values."""
+    is_zeroed: bool = False
+    """Whether nothing has been added since `zero_grad(set_to_none=False)`."""
 
     @property
     def is_unwritten_zero(self) -> bool:
@@ -49,7 +53,7 @@ class GradShard:
         return self.values if self.spent is None else self.spent.own_norm
 
     def spend(self, own_norm: Tensor | None, clip_value: float | None) -> None:
-        self.values = nothing(self.values.dtype, self.values.device)
+        self.values = nothing(self.dtype, self.values.device)
         empty = nothing(torch.float32, self.values.device)
         self.spent = Spent(empty if own_norm is None else own_norm.view(1), clip_value)
 
@@ -76,7 +80,7 @@ class ShardedGrad(Tensor):
     @classmethod
     def standing_for(cls, like: Tensor, shard: GradShard) -> "ShardedGrad":
         torch_private.allow_foreach(cls)
-        grad = torch_private.tensor_without_storage(cls, like, shard.values.dtype)
+        grad = torch_private.tensor_without_storage(cls, like, shard.dtype)
         grad.shard = shard
         return grad
 
@@ -93,7 +97,7 @@ class ShardedGrad(Tensor):
         """A copy of the whole gradient. Call it on every rank."""
         shard = _reduced(self)
         shard.group.meet("p.grad.full_tensor")
-        whole = shard.values.new_zeros(self.numel())
+        whole = shard.values.new_zeros(self.numel(), dtype=shard.dtype)
         whole[shard.start : shard.start + shard.values.numel()] = shard.values
         shard.group.all_reduce(whole)
         return whole.view(self.shape)
@@ -153,6 +157,7 @@ def _zero(grad: ShardedGrad, _: str) -> None:
     if shard.spent is not None:  # real zeros would take the memory back
         shard.values, shard.spent = shard.values.new_zeros(1).expand(shard.count), None
     shard.values.zero_()
+    shard.is_zeroed = True
     shard.norm, shard.unreduced = Norm(shard.values.new_zeros(1, dtype=torch.float32), 0), None
 
 

@@ -328,7 +328,8 @@ def _freed_as_they_go():
         param.register_post_accumulate_grad_hook(watch)
     model, _ = shardq8.shard(module, optimizer, 2, bucket_cap_mb=2 * 64 * 64 * 4 / 2**20)
     model(torch.randn(4, 64).to(device())).sum().backward()
-    assert 2 <= most_alive <= 4, "one bucket fills while another travels"
+    travelling = 2 if device().type == "cuda" else 1  # NCCL has no buffers, and reads them in place
+    assert 2 <= most_alive <= 2 * (1 + travelling), "one bucket fills while others travel"
     assert sum(param.grad.shard.values.numel() for param in module.parameters()) == 6 * 64 * 64
 
 
