@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardq8
 from benchmarks import measure
-from benchmarks.sharding import OURS, fully_sharded, stack, torch_in_backward
+from benchmarks.sharding import stack, torch_in_backward
+from benchmarks.trainers import OURS, fully_sharded
 from shardq8._text import format_table
 from shardq8.cli.estimate import FORMULAS, STATE_BYTES
 from tests import ranks

@@ -67,7 +67,7 @@ def _logged(name: str, workload: Workload, node: int) -> tuple[list[log.Entry], 
     )
     inputs = torch.empty((), device="cuda")
     options = workload.passes, workload.bucket_mb, workload.clips
-    with hollow_host.untouched():
+    with hollow_host.untouched(), pretend_gpu.following_workers():
         step = trainers.stepper(name, module, inputs, *options)
         for _ in range(WARM_UP):
             step()

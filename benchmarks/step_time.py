@@ -6,6 +6,7 @@ gpu        times real layers on this machine's GPUs
 """
 
 import argparse
+import gc
 import itertools
 import math
 import statistics
@@ -13,7 +14,6 @@ import time
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from benchmarks import measure, namespaces, prediction, shapes, stand_in, trainers
@@ -170,6 +170,7 @@ def _print_measured(args: argparse.Namespace) -> None:
 
 
 def on_gpus(names: Sequence[str], layers: int, width: int, tokens: int, steps: int) -> list[float]:
+    """Returns the seconds of each contender's step. Call it on every rank."""
     torch.cuda.set_device(device := ranks.device())
     like = {"dtype": torch.bfloat16, "device": device}
     found = []
@@ -179,7 +180,9 @@ def on_gpus(names: Sequence[str], layers: int, width: int, tokens: int, steps: i
         for _ in range(prediction.WARM_UP):
             step()
         found.append(steady_seconds(step, steps, device))
-        dist.barrier()
+        torch.cuda.synchronize()
+        del module, step
+        gc.collect()
     return found
 
 

@@ -84,16 +84,18 @@ def phases(scratch, is_rehearsal):
         "offload's time",
         "offload",
         "time",
-        *sized(["--seconds=20"], ["--width=128", "--seconds=0"]),
+        *sized(["--seconds=10"], ["--width=128", "--seconds=0"]),
     )
+    tiny = ("--layers=2", "--width=128", "--tokens=8", "--steps=1")
+    whole_steps = benchmark("whole steps beside DDP", "step_time", "gpu", *sized((), tiny))
     steps_per_epoch = f"--steps-per-epoch={sized(50, 1)}"
     demo = Step("demo", (sys.executable, "examples/demo.py", "--runs", scratch, steps_per_epoch))
     on_ranks = [_tests(name, *where, "-m", "nccl") for name, where in ON_RANKS.items()]
     return [
         Phase(60, [compiling]),
         Phase(80, [bandwidth, speed]),
-        Phase(70, [offload]),
+        Phase(80, [whole_steps, offload]),
         Phase(100, _kernels(is_rehearsal), most_jobs=12),
         # NCCL's kernels spin while they wait, so ranks that share a GPU slow each other down.
-        Phase(190, [memory, demo, *on_ranks], most_jobs=6),
+        Phase(180, [memory, demo, *on_ranks], most_jobs=6),
     ]

@@ -142,6 +142,11 @@ def compute(name, seconds, reads=(), writes=()):
     _log.compute(name, seconds, reads, writes)
 
 
+def following_workers():
+    """Within this block, the log gives each ThreadPoolExecutor one thread with its own clock."""
+    return _log.following_workers()
+
+
 def pinned_bytes():
     """Those in use now. `torch.cuda.memory_allocated` gives a device's."""
     return _take_memory()[-1]

@@ -1,5 +1,7 @@
 """The pretend GPU's clocks and counts of bytes agree with cases that were worked by hand."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -95,6 +97,17 @@ def _an_upload_beside_a_collective():
     pending.wait()
 
 
+def _work_on_another_thread():
+    with pretend_gpu.following_workers(), ThreadPoolExecutor(1) as worker:
+        _pinned_megabyte().zero_()
+        first, second = (worker.submit(_pinned_megabyte().zero_) for _ in range(2))
+        pretend_gpu.compute("at once", 1)
+        first.exception()
+        pretend_gpu.compute("after the first", 1)
+        second.result()
+        pretend_gpu.compute("after the second", 1)
+
+
 def _coalesced():
     with dist._coalescing_manager():
         for _ in range(2):
@@ -115,6 +128,7 @@ _PROGRAMS = (
     _an_event_in_the_middle,
     _a_round_trip_through_the_host,
     _an_upload_beside_a_collective,
+    _work_on_another_thread,
     _coalesced,
     _across_nodes,
 )
@@ -152,6 +166,7 @@ def test_each_operator_moves_the_bytes_that_it_reads_and_writes(watched):
         (_overlapped_collective, {"launch": 2}, [(2, 3), (4, 18), (6, 10), (18, 19)]),
         (_two_streams_of_one_communicator, {"latency": 1}, [(0, 8), (8, 16)]),
         (_coalesced, {"latency": 1}, [(0, 15)]),
+        (_work_on_another_thread, {}, [(0, 2), (2, 4), (4, 6), (2, 3), (4, 5), (6, 7)]),
         (_an_event_in_the_middle, {}, [(0, 2), (2, 7), (2, 3)]),
         (_a_round_trip_through_the_host, {}, [(0, 4), (4, 6), (6, 10)]),
         (_an_upload_beside_a_collective, {}, [(0, 1), (0, 4)]),
