@@ -18,6 +18,7 @@ from torch import Tensor
 
 from shardq8._compat import peers_private
 from shardq8.checkpoint.format import sealed
+from shardq8.checkpoint.peers import old_enums
 from shardq8.checkpoint.peers.on_disk import TRAINERS_KEY, TensorOnDisk, load_file
 from shardq8.checkpoint.store.location import Location
 from shardq8.comm.group import Group
@@ -58,6 +59,8 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local"):  # where it was saved, which nothing reads
             return pathlib.PurePosixPath
+        if f"{module}.{name}" == old_enums.GETATTR:
+            return old_enums.member
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or name in peers_private.DCP_METADATA_NAMES.get(module, "").split():
             return super().find_class(module, name)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from shardq8._compat import peers_private
 from shardq8._text import printable
+from shardq8.checkpoint.peers import old_enums
 from shardq8.checkpoint.peers.on_disk import TRAINERS_KEY, TensorOnDisk, load_file
 from shardq8.checkpoint.store.location import Location
 from shardq8.comm.group import Group
@@ -50,7 +51,7 @@ def read(location: Location, group: Group, weights_only: bool | None) -> tuple[d
     names = _files_by_rank(folder)
     already_safe = torch.serialization.get_safe_globals()
     plain = [cls for cls in peers_private.deepspeeds_plain_classes() if cls not in already_safe]
-    with torch.serialization.safe_globals([*plain]):
+    with torch.serialization.safe_globals([*plain, (old_enums.member, old_enums.GETATTR)]):
         files = {  # the ranks divide the checksums among them, or each would read everything
             name: load_file(folder / name, weights_only, verify=at % group.size == group.rank)
             for at, name in enumerate(names)
