@@ -8,6 +8,7 @@ import torch
 
 from tests import ranks
 from tests.kept_ranks import KeptRanks
+from tests.kernels import precompiled
 
 
 def pytest_collection_finish():
@@ -18,6 +19,12 @@ def pytest_collection_finish():
 def _checked_kernels(tmp_path_factory):
     """Where the ranks of `ranks.run` note the kernels that have passed their self-check."""
     with mock.patch.dict(os.environ, CHECKED_KERNELS=str(tmp_path_factory.mktemp("checked"))):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _precompiled_headers():
+    with precompiled.for_cpu_kernels():
         yield
 
 

@@ -23,6 +23,7 @@ from shardq8.comm import side_group
 from shardq8.kernels import selfcheck
 from shardq8.parallel import buckets
 from tests import pretend_gpu, programs
+from tests.kernels import precompiled
 from tests.pretend_gpu import races
 from tests.strict_collectives import strict_collectives
 
@@ -172,7 +173,10 @@ def _main(rank, size, folder, transport, pretend, environment, function, args):
             world_size=size,
             timeout=timedelta(seconds=90),
         )
-        with strict_collectives() if transport == "strict" else contextlib.nullcontext():
+        with (
+            precompiled.for_cpu_kernels(),
+            strict_collectives() if transport == "strict" else contextlib.nullcontext(),
+        ):
             result = function(*args)
         torch.save(result, f"{folder}/{rank}.result")
     except BaseException:

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 from shardq8.kernels import cache
+from tests.kernels import precompiled
 
 HERE = Path(__file__).parent
 
@@ -14,10 +15,11 @@ class BuildError(Exception):
     pass
 
 
-def build(command, *inputs, folder=HERE):
+def build(command, *inputs, folder=HERE, precompiles=False):
     """Compiles and links files of `folder`, and returns the result's path.
 
     Inputs that are options, such as libraries, keep their place at the end of the command.
+    `precompiles` pays where many builds have the same flags.
     """
     own_sources = [path.read_bytes() for path in sorted(folder.rglob("*")) if _is_source(path)]
     version = _version(command[0])
@@ -25,7 +27,8 @@ def build(command, *inputs, folder=HERE):
     def compile_in(scratch):
         cache.write_sources(scratch)
         paths = [folder / name if (folder / name).exists() else name for name in inputs]
-        line = [*command, "-I.", *paths, "-o", "built"]
+        headers = precompiled.options_for(command) if precompiles else []
+        line = [*command, *headers, "-I.", *paths, "-o", "built"]
         result = subprocess.run(line, cwd=scratch, capture_output=True, text=True, check=False)
         if result.returncode:
             raise BuildError(result.stderr[:2000])

@@ -141,13 +141,13 @@ def load_driver_double():
     return double
 
 
-def _build_image(defines, target, source):
+def build_image(defines, target=None, source=None):
     command = [*_compiler(), *FLAGS, *_LIBRARY, "-Wl,-Bsymbolic", *defines]
-    return os.fsencode(native.build(command, "emulator/module.cpp"))
+    return os.fsencode(native.build(command, "emulator/module.cpp", precompiles=True))
 
 
 def _compiler():
     return compiler.find_compiler().command
 
 
-_AS_NVRTC = {"build": _build_image, "architectures": lambda: [90], "version": lambda: "emulated"}
+_AS_NVRTC = {"build": build_image, "architectures": lambda: [90], "version": lambda: "emulated"}
