@@ -1,5 +1,6 @@
 """What the server that ranks are forked from has imported."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -19,8 +20,15 @@ def _import_the_slow_ones():
         "lightning.pytorch.cli",
         "pytorch_lightning",
         "shardq8.callbacks",
+        "shardq8.parallel.fsdp.engine",
+        "torch.utils.serialization",
     ):
         importlib.import_module(name)
+
+    # Not transformers' models: they import torchao, and tests show that we do so when we must.
+    for name in ("hydra", "hypothesis.strategies", "psutil", "s3fs", "torch.distributed._tensor"):
+        with contextlib.suppress(ImportError):  # `make gpu-check` runs without the dev extra
+            importlib.import_module(name)
 
     # Each Trainer would read every package's metadata again.
     for name in ("lightning.fabric", "lightning_fabric"):
