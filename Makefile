@@ -33,8 +33,10 @@ lint: .venv/.installed-dev
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu_check
 
-.venv/.installed: pyproject.toml $(CONSTRAINTS)
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	$(INSTALL) torch
 	$(INSTALL) --editable .
 	touch $@
