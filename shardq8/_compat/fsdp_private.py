@@ -6,7 +6,7 @@ unit's rows and is never called, so none of its hooks run, and the user's module
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
@@ -110,6 +110,11 @@ def store_grad(tensor: Tensor, grad: Tensor | None) -> None:
         GRAD.__set__(tensor, grad)
 
 
+def allow_any_gradient_dtype(param: Tensor) -> None:
+    with without_overrides():
+        param.grad_dtype = None
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
@@ -136,7 +141,11 @@ def dtensor_like(cls: Any, rows: Tensor, like: Any) -> Any:
     spec = like._spec
     if rows.dtype == spec.tensor_meta.dtype:
         return cls(rows, spec, requires_grad=False)
-    return new_dtensor(cls, rows, spec.tensor_meta.shape, spec.mesh, spec.placements)
+    casts = vars(spec).setdefault("_shardq8_casts", {})  # making a spec is slow
+    if rows.dtype not in casts:
+        cast = new_dtensor(cls, rows, spec.tensor_meta.shape, spec.mesh, spec.placements)
+        casts[rows.dtype] = cast._spec
+    return cls(rows, casts[rows.dtype], requires_grad=False)
 
 
 def dtensor_elsewhere(cls: Any, rows: Tensor, spec: Any, device: torch.device) -> Any:
@@ -161,6 +170,12 @@ def replace_rows(dtensor: Any, rows: Tensor, cls: Any = None) -> None:
             Tensor.data.__set__(dtensor, other)  # type: ignore[attr-defined]
         dtensor._spec = other._spec
     dtensor._local_tensor = rows
+
+
+def widen_rows(grad: Any, wide: Tensor) -> None:
+    """Gives a gradient its rows in a wider dtype. Its version rises, as after any other change."""
+    torch.autograd.graph.increment_version([wide] * (rows_in(grad)._version + 1))
+    replace_rows(grad, wide)
 
 
 class Streams:
@@ -248,6 +263,7 @@ class Carrier:
         for index, (name, param) in enumerate(zip(names, params, strict=True)):
             rows, record = rows_in(param), self._records[index]
             record.sharded_param = nn.Parameter(dtensor_like(DTensor, rows, param), False)
+            allow_any_gradient_dtype(record.sharded_param)
             holder.register_parameter(name, record.sharded_param)
             self.point_at(index, rows)
         self._group.lazy_init()
@@ -318,15 +334,22 @@ class Carrier:
             )
         return wholes
 
-    def reduce(self, wholes: dict[int, Tensor], earlier: Sequence[Any]) -> list[Any]:
+    def reduce(
+        self, wholes: dict[int, Tensor], earlier: Sequence[Any], widening: Collection[int] = ()
+    ) -> list[Any]:
         """Empties `wholes`, which have one dtype. Returns DTensors with their means over ranks.
 
-        Each mean is added to its entry in `earlier`, unless that is None.
+        Each mean is added to its entry in `earlier`, unless that is None. Those of the weights in
+        `widening` become fp32 first.
         """
         group, records = self._group, [self._records[index] for index in wholes]
+        if widening and group in self._streams.reducing:  # it was reduced earlier in this pass
+            self._streams.wait_for_reductions()
         group._orig_dtype = records[0].orig_dtype
         for record, index, grad in zip(records, list(wholes), earlier, strict=True):
             record._unsharded_param.grad = wholes.pop(index)
+            if index in widening:
+                widen_rows(grad, rows_in(grad).float())
             if grad is not None:
                 record.sharded_param.grad = grad
         self._streams.reducing.append(group)

@@ -37,6 +37,8 @@ class _Plan:
     def start(self, grads: Sequence[Tensor], hypers: Sequence[Hyper], controls: Controls) -> Update:
         if not controls.measuring and _skips(controls):
             return lambda first, stop: None
+        # Read now, as by the fused kernels: a scheduler may change a tensor before the update.
+        hypers = [hyper._replace(lr=float(hyper.lr)) for hyper in hypers]
         return functools.partial(self._update, grads, hypers, controls)
 
     @torch.no_grad()

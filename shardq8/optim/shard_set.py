@@ -6,6 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -20,7 +21,7 @@ from shardq8.codecs import FP32, Codec, codec_named, require_suited
 from shardq8.kernels.cuda import runtime
 from shardq8.kernels.interface import NATIVE_DTYPES, Hyper
 from shardq8.nn import stable_parameters
-from shardq8.optim import checks
+from shardq8.optim import background, checks
 from shardq8.optim.engine import Engine
 from shardq8.optim.family import Family
 from shardq8.optim.options import OPTION_NAMES, check_options
@@ -41,10 +42,7 @@ _unfinished: "weakref.WeakKeyDictionary[ShardSet, Unfinished]" = weakref.WeakKey
 class Unfinished(enum.Enum):
     """Why a step has begun and not ended. Its weights may then not be saved."""
 
-    FAILED_STEP = (
-        "The last optimizer step failed half way, so some weights are stepped and others are not. "
-        "They can be neither saved nor stepped again. Resume from the last checkpoint."
-    )
+    FAILED_STEP = background.FAILED
     FAILED_BACKWARD = (
         "The last backward pass failed half way, and step_in_backward=True had stepped some of the "
         "weights by then. They can be neither saved nor stepped again. Resume from the last "
@@ -72,7 +70,7 @@ def shard_set_of(optimizer: Any) -> "ShardSet":
 def require_finished_steps(models: Iterable[nn.Module]) -> None:
     """Raises if a step of these models is half done. A save of weights alone needs this too."""
     held = {id(p) for model in models for p in model.parameters()} if _unfinished else set()
-    for shard_set in _unfinished:
+    for shard_set in list(_unfinished):
         if not held.isdisjoint(map(id, shard_set.planned_params())):
             shard_set.require_finished_step()
 
@@ -99,6 +97,8 @@ class ShardSet:
         """Whether the state exists only because torch's `get_state_dict` asked for some."""
         self._settings_in_backward: object = None
         self._stepped_in_backward: list[Tensor] = []
+        self._in_background: list[Future[None]] = []
+        """The updates that the last step left to the host's worker thread."""
         _unfinished.pop(self, None)
 
     def guard_state(self) -> None:
@@ -168,6 +168,11 @@ class ShardSet:
             )
 
     def require_finished_step(self) -> None:
+        if self._in_background:
+            background.wait(self._in_background)
+            if not any(update.exception() for update in self._in_background):
+                _unfinished.pop(self, None)
+            self._in_background = []
         if why := _unfinished.get(self):
             raise RuntimeError(why.value)
 
@@ -281,7 +286,9 @@ class ShardSet:
             self.engine.step(updater)
             # Autograd cannot see a write through a pointer.
             torch.autograd.graph.increment_version(bound.params)
-            del _unfinished[self]
+            self._in_background = updater.in_background
+            if not self._in_background:
+                del _unfinished[self]
         if follows_backward and _comparable(hypers) != self._settings_in_backward:
             warnings.warn(
                 "A hyperparameter changed between backward and step(). With step_in_backward=True "

@@ -1,11 +1,14 @@
 """What `offload="all"` needs of the host: enough memory, and this rank's share of the cores."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from shardq8._text import format_bytes
 from shardq8.codecs import CORRECTION, codec_named
@@ -29,29 +32,50 @@ def local_ranks(world_size: int) -> int:
     )
 
 
-def bytes_for(module: nn.Module, config: Config, ranks: int) -> tuple[int, int]:
-    """Returns one rank's bytes of weights and gradients, and of state if the rule is Adam's."""
-    options, pinned, state = config.optimizer_options, 0, 0
-    fields = codec_named(options.get("codec", "lattice")).fields(Adam())
+class Bytes(NamedTuple):
+    """What one rank needs of the host's memory."""
+
+    weights_and_gradients: int
+    state: int
+    """The optimizer's, if its rule is Adam's."""
+    for_fp32_sums: int
+    """What gradients take in addition once they accumulate under `master_weights`."""
+
+
+def bytes_for(
+    module: nn.Module, config: Config, ranks: int, optimizers: Iterable[Optimizer] = ()
+) -> Bytes:
+    """Counts one rank's bytes. Options that the job leaves open come from the optimizers given."""
+    groups = (group for each in optimizers for group in each.param_groups)
+    group_of = {id(param): group for group in groups for param in group["params"]}
+    pinned = state = for_fp32_sums = 0
     for param in module.parameters():
         count = param.numel() // len(param) * -(-len(param) // ranks) if param.numel() > 1 else 0
         pinned += count * param.itemsize * (1 + param.requires_grad)
-        extra = [CORRECTION] * (param.itemsize == 2 and options.get("master_weights", False))
-        state += param.requires_grad * sum(
-            f.length(count) * f.dtype.itemsize for f in (*fields, *extra)
-        )
-    return pinned, state
+        if param.requires_grad:
+            options = {**group_of.get(id(param), {}), **config.optimizer_options}
+            is_corrected = param.itemsize == 2 and bool(options.get("master_weights"))
+            fields = codec_named(options.get("codec") or "lattice").fields(Adam())
+            fields = [*fields, *[CORRECTION] * is_corrected]
+            state += sum(field.length(count) * field.dtype.itemsize for field in fields)
+            for_fp32_sums += 2 * count * is_corrected
+    return Bytes(pinned, state, for_fp32_sums)
 
 
-def require_memory(rank_bytes: int, world_size: int) -> None:
+def require_memory(own: Bytes, world_size: int, accumulates: bool = False) -> None:
     ranks = local_ranks(world_size)
-    if (needed := ranks * rank_bytes) > (available := memory_bytes()):
-        raise MemoryError(
-            f'offload="all" needs {format_bytes(needed)} of host memory for the weights, gradients '
-            f"and optimizer state of this machine's {ranks} rank{'s' * (ranks > 1)}, and it has "
-            f'{format_bytes(available)}. Train in bfloat16, pass codec="lattice4", freeze some '
-            "weights or use more machines. `shardq8 plan` compares these."
-        )
+    needed = ranks * (own.weights_and_gradients + own.state + own.for_fp32_sums * accumulates)
+    if needed <= (available := memory_bytes()):
+        return
+    first = "Train in bfloat16"
+    if accumulates:
+        first = "With master_weights, accumulated gradients are fp32. Step after each batch"
+    raise MemoryError(
+        f'offload="all" needs {format_bytes(needed)} of host memory for the weights, gradients '
+        f"and optimizer state of this machine's {ranks} rank{'s' * (ranks > 1)}, and it has "
+        f'{format_bytes(available)}. {first}, pass codec="lattice4", freeze some '
+        "weights or use more machines. `shardq8 plan` compares these."
+    )
 
 
 def use_share_of_cores(world_size: int) -> None:

@@ -149,3 +149,6 @@ class _OneModelsUpdater:
 
     def update(self, bucket: int) -> None:
         self._updater.update(bucket * self._models + self._number)
+
+    def update_in_background(self, buckets: Sequence[int]) -> None:
+        self._updater.update_in_background([each * self._models + self._number for each in buckets])

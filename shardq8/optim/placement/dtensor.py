@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardq8._compat import torch_private
 from shardq8.comm.group import Group
+from shardq8.optim import background
 from shardq8.optim.placement.base import Owners, Placement
 from shardq8.optim.placement.grid import Box
 
@@ -48,7 +49,11 @@ def row_cuts(rows: Any) -> list[int]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    return torch_private.local_shard(tensor) if is_dtensor(tensor) else tensor
+    """Returns this rank's shard of a DTensor, once no step on the host is using it any more."""
+    if not is_dtensor(tensor):
+        return tensor
+    background.wait_for([shard := torch_private.local_shard(tensor)])
+    return shard
 
 
 def box(param: Tensor) -> Box:
@@ -147,7 +152,8 @@ class LocalShard(Placement):
         return cls(0, local(param).numel(), spread := Spread.of(param), spread)
 
     def local(self, param: Tensor) -> Tensor:
-        return torch_private.local_shard(param)
+        background.wait_for([shard := torch_private.local_shard(param)])
+        return shard
 
     def origin(self, param: Tensor) -> int:
         return box(param).origin(param.shape)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardq8.codecs import CORRECTION, FP32, Codec, codecs_for, lattice4
-from shardq8.optim import noise, pinned
+from shardq8.optim import background, noise, pinned
 from shardq8.optim.shard import Shard
 from shardq8.optim.state import guards
 from shardq8.rules import Rule
@@ -67,7 +67,12 @@ class ParamState(dict[str, Any]):
         key, value = guards.unguarded(key), guards.unguarded(value)
         if self._is_fp32_moment(key, value) and value.shape == self._shape:
             value = value.view(-1) if value.is_contiguous() else value
-        super().__setitem__(key, self._placed(key, value))
+        value = self._placed(key, value)
+        if self._is_stepped_on_the_host(key, value):
+            held: Any = super().get(key)
+            is_held = type(held) is Tensor and held.dtype == value.dtype and held.is_set_to(value)
+            value = held if is_held else value.detach()  # as `_shown` does, and for its reason
+        super().__setitem__(key, value)
 
     def __delitem__(self, key: str) -> None:
         self._require_stored(key)
@@ -113,13 +118,25 @@ class ParamState(dict[str, Any]):
             return value.cpu()  # the host reads it
         if not (self._slabs or self._steps_on_the_host) or type(value) is not Tensor:
             return value
-        if not (key in ("step", CORRECTION.name) or self._is_field(key)):
+        if not self._is_for_kernels(key):
             return value
         if self._slabs is None:
             return value.cpu()
         # The scales are few bytes, but would be a third of the requests over the bus.
         stays = key == "step" or key.endswith("_scales")
         return value.to(self._slabs.gpu) if stays else self._slabs.holding(value)
+
+    def _is_for_kernels(self, key: str) -> bool:
+        return key in ("step", CORRECTION.name) or self._is_field(key)
+
+    def _is_stepped_on_the_host(self, key: str, value: object) -> bool:
+        return self._steps_on_the_host and type(value) is Tensor and self._is_for_kernels(key)
+
+    def wait_for_kernels(self) -> None:
+        """Waits for any kernel that writes host memory of this state while the program goes on."""
+        pinned.wait_for(self.offloaded_from)
+        if self._steps_on_the_host:
+            background.wait()
 
     def _is_field(self, key: str) -> bool:
         return any(key == field.name for field in self.codec.fields(self.rule))
@@ -140,7 +157,9 @@ class ParamState(dict[str, Any]):
 
     def _shown(self, key: str, value: Any) -> Any:
         if isinstance(value, Tensor) and value.is_cpu:
-            pinned.wait_for(self.offloaded_from)
+            self.wait_for_kernels()
+        if self._is_stepped_on_the_host(key, value):
+            value = value.detach()  # a step sees that an alias is kept, and does not overlap
         if self._is_fp32_moment(key, value) and value.dim() == 1:
             if self._shape is None:
                 return value.as_subclass(guards.OwnPart)
@@ -155,7 +174,7 @@ class ParamState(dict[str, Any]):
 def stored_in(state: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the stored tensors in a plain dict, without guards and safe to read on the host."""
     if isinstance(state, ParamState):
-        pinned.wait_for(state.offloaded_from)
+        state.wait_for_kernels()
     return for_kernels(state)
 
 

@@ -109,10 +109,11 @@ def _entry(shard: Shard, held: Mapping[str, Any], as_shards: bool, blank: bool) 
 
     entry: dict[str, Any] = {"name": shard.name, "shape": list(param.shape)}
     entry["codec"] = schema.BLANK * blank + codec.name
-    entry["step"] = state["step"].clone() if as_dtensors else state["step"]
+    # Aliases, since a step can see that those are kept, and then does not overlap.
+    entry["step"] = state["step"].clone() if as_dtensors else state["step"].detach()
     extra_scales = {}
     for field in fields:
-        values = state[field.name].cpu() if shard.slabs else state[field.name]
+        values = state[field.name].cpu() if shard.slabs else state[field.name].detach()
         values = values.view(carrier(field)) if has_record else values
         start, total = _first_value(shard, field, grid), field.length(param.numel())
         if grid is not None and as_dtensors:

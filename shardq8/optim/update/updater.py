@@ -1,7 +1,10 @@
 """One step of one optimizer, a bucket at a time. Nothing here makes the host wait for a device."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +14,10 @@ from torch import Tensor
 from shardq8._compat import torch_private
 from shardq8.kernels import census
 from shardq8.kernels.interface import PLAIN, Controls, Hyper
+from shardq8.optim import background
 from shardq8.optim.placement.base import Owners
 from shardq8.optim.shard import Shard
+from shardq8.optim.state.param_state import for_kernels
 from shardq8.optim.update.plan import Batch, BoundPlan, States, StepPlan
 
 
@@ -44,6 +49,7 @@ class Updater(ABC):
 
     def __post_init__(self) -> None:
         self._controls = dict.fromkeys((batch.device for batch in self.bound.batches), PLAIN)
+        self.in_background: list[Future[None]] = []
 
     def scale_gradients(
         self, clip: Tensor | None, loss_scale: Tensor | None, found_inf: Tensor | None
@@ -89,6 +95,11 @@ class Updater(ABC):
     def update(self, bucket: int) -> None:
         """Leaves the new weights in this rank's shards of the bucket."""
 
+    def update_in_background(self, buckets: Sequence[int]) -> None:
+        """Updates buckets that are on the host, in this order. It may return before they end."""
+        for bucket in buckets:
+            self.update(bucket)
+
     @property
     def _census_hypers(self) -> Sequence[Hyper]:
         return self.hypers
@@ -110,6 +121,26 @@ class ElementwiseUpdater(Updater):
         for update_rows, batch in self._started:
             if bucket in batch.rows:
                 update_rows(*batch.rows[bucket])
+
+    def update_in_background(self, buckets: Sequence[int]) -> None:
+        memory = self._memory_by_bucket()
+        used = [bucket for bucket in buckets if memory[bucket]]
+        # A plain tensor that a user has kept, as from `state_dict()`, could not be made to wait.
+        exposed = {each for each in used if any(map(torch_private.shares_memory, memory[each]))}
+        super().update_in_background([each for each in buckets if each in exposed])
+        for bucket in (each for each in used if each not in exposed):
+            update = functools.partial(self.update, bucket)
+            self.in_background.append(background.submit(update, memory[bucket]))
+
+    def _memory_by_bucket(self) -> dict[int, list[Tensor]]:
+        """Returns the weights, gradients and state that the kernels read and write."""
+        memory: dict[int, list[Tensor]] = defaultdict(list)
+        for shard, grad in zip(self.bound.shards, self.bound.grads, strict=True):
+            state = for_kernels(self.states[shard.param])
+            tensors = [shard.placement.local(shard.param), grad, state["step"]]
+            tensors += [state[field.name] for field in shard.variant(grad.dtype).fields()]
+            memory[shard.placement.bucket] += filter(Tensor.numel, tensors)
+        return memory
 
 
 def _scalar(value: Tensor | float | None, device: torch.device) -> Tensor | None:

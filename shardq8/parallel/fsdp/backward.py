@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from shardq8._compat import fsdp_private, torch_private
+from shardq8.optim import background
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
 from shardq8.parallel.fsdp.rows import RowSplit
-from shardq8.parallel.fsdp.tensors import UNREDUCED
+from shardq8.parallel.fsdp.sums import Fp32Sums
+from shardq8.parallel.fsdp.tensors import IS_ZEROED, UNREDUCED
 from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.hooks import HomeStream
 
@@ -23,7 +25,7 @@ class Backward:
     def __init__(self, gatherer: Gatherer) -> None:
         split = gatherer.split
         self._split, self._streams, self._gatherer = split, split.streams, gatherer
-        self._usage = Usage(split)
+        self._usage, self.fp32_sums = Usage(split), Fp32Sums(split)
         self._home = HomeStream()
         """The stream of the parameters' autograd nodes, on which all reductions start."""
         self._home.move_to_current(None if split.device.type == "cpu" else split.device)
@@ -134,8 +136,11 @@ class Backward:
         with fsdp_private.bookkeeping():
             if weight.stored_grad is None:
                 weight.stored_grad = weight.param.with_rows(torch.zeros_like(weight.rows))
+                vars(fsdp_private.rows_in(weight.stored_grad))[IS_ZEROED] = True
             held = vars(fsdp_private.rows_in(weight.stored_grad))
-            held[UNREDUCED] = held[UNREDUCED] + grad if UNREDUCED in held else grad.detach()
+            if (earlier := held.get(UNREDUCED)) is not None and self.fp32_sums.covers(weight):
+                earlier = earlier.float()
+            held[UNREDUCED] = grad.detach() if earlier is None else earlier + grad
         self._with_unreduced.add(weight.unit)
 
     def has_unreduced(self) -> bool:
@@ -156,8 +161,9 @@ class Backward:
             for weights in by_dtype.values():
                 earlier = [fsdp_private.GRAD.__get__(weight.param) for weight in weights]
                 pairs = list(zip(weights, earlier, strict=True))
+                widening = {w.index for w, s in pairs if self.fp32_sums.prepare_to_add(w, s)}
                 wholes = {w.index: self._take_whole_gradient(w, stored) for w, stored in pairs}
-                means = unit.carrier.reduce(wholes, earlier)
+                means = unit.carrier.reduce(wholes, earlier, widening)
                 for (weight, stored), mean in zip(pairs, means, strict=True):
                     if stored is None:
                         fsdp_private.GRAD.__set__(weight.param, mean)
@@ -173,7 +179,7 @@ class Backward:
                 fsdp_private.shape_of(weight.param), device=self._split.device
             )
         self._used.add(weight)
-        return grad
+        return grad if grad.dtype == weight.rows.dtype else grad.to(weight.rows.dtype)
 
     def _end(self) -> None:
         if not self.is_running:
@@ -252,6 +258,7 @@ class Backward:
         self.is_running, self._has_gradients = False, False
         self._passes, self._waiting = set(), set()
         self._gatherer.hold_for_backward(())
+        self.fp32_sums.after_backward()
         if self.root is not None and self.root.call is None:
             self.root.wholes = None
         self._streams.wait_for_reductions()
@@ -326,6 +333,7 @@ class MaxNorm:
             split.world.all_reduce(self._looked_up)
             if bound is not None:
                 split.wait_for_copies()
+                background.wait_for([rows])
                 norms = torch.linalg.vector_norm(rows, self._module.norm_type, 1)
                 shrinks = (split.own_rows(self._looked_up).to(rows.device) > 0) & (norms > bound)
                 rows.mul_(torch.where(shrinks, bound / (norms + 1e-7), 1)[:, None])

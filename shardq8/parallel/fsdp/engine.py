@@ -6,10 +6,13 @@ sharding.py   cuts the parameters into rows, and groups them into units that are
 forward.py    hooks the modules, to gather each unit when it is called
 calls.py      gives a unit's modules whole weights for one call, and again in backward
 backward.py   reduces each unit's gradients as soon as it has them all
+sums.py       decides which gradients add up in fp32
+offload.py    carries rows and gradients between the host and the GPU, under offload="all"
 itinerary.py  makes sure before each collective that every rank is about to issue it
 operations.py makes a sharded tensor act as the whole one, everywhere else
 """
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -24,23 +27,25 @@ from shardq8.comm import connections
 from shardq8.comm.group import Group
 from shardq8.comm.hybrid import Groups
 from shardq8.config import Config
+from shardq8.optim import background
 from shardq8.optim.convert import check_codec, select_all
 from shardq8.optim.engine import Engine
 from shardq8.optim.optimizer import Optimizer8bit
 from shardq8.optim.placement import dtensor
+from shardq8.optim.placement.base import Placement
 from shardq8.optim.shard_set import ShardSet, shard_set_of
 from shardq8.optim.update.updater import Updater
 from shardq8.optim.wrapping import with_inner
 from shardq8.parallel import host, meta_init, unconverted
 from shardq8.parallel.blocks import checked_blocks, warn_if_mostly_outside
 from shardq8.parallel.engine import ModelEngine, engine_of, engines_with, require_optimizer
-from shardq8.parallel.fsdp import optimizers, sharding
+from shardq8.parallel.fsdp import offload, optimizers, sharding
 from shardq8.parallel.fsdp.backward import Backward
 from shardq8.parallel.fsdp.forward import Forward
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import Sharded, owner_of
-from shardq8.parallel.fsdp.units import Weight
+from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.fsdp.wrapper import Stage3Model
 from shardq8.parallel.zero1.engine import SHARDED_WITHOUT_AN_ENGINE, Zero1Engine
 
@@ -95,8 +100,8 @@ class FsdpEngine(ModelEngine):
             warn_if_mostly_outside(module, blocks)
         meta_init.FirstValues(module)
         if config.offloads_all:
-            size = sum(host.bytes_for(module, config, config.shard_size or group.size))
-            host.require_memory(size, group.size)
+            needed = host.bytes_for(module, config, config.shard_size or group.size, given)
+            host.require_memory(needed, group.size)
 
     @classmethod
     def create(cls, module: nn.Module, config: Config, groups: Groups) -> ModelEngine:
@@ -117,7 +122,7 @@ class FsdpEngine(ModelEngine):
         self.device = self.device_for(module, config, groups.world)
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)  # FSDP2 uses the current one
-        pinned, _ = host.bytes_for(module, config, groups.shard_group.size)
+        pinned = host.bytes_for(module, config, groups.shard_group.size).weights_and_gradients
         self.split = RowSplit(groups, self.device, pinned * config.streams_through(self.device))
         self._gatherer = Gatherer(self.split)
         self.backward = Backward(self._gatherer)
@@ -153,6 +158,10 @@ class FsdpEngine(ModelEngine):
 
     def register(self, shard_set: ShardSet, earlier: Engine) -> None:
         super().register(shard_set, earlier)
+        sums, converted = self.backward.fp32_sums, (each.optimizer for each in self.shard_sets)
+        sums.follow(shard_set)
+        if self.split.bus is not None:
+            sums.host_bytes = host.bytes_for(self.module, self.config, self.ranks, converted)
         if shard_set.needs_matrices:  # Muon's matrices go by all-to-all
             connections.open_pairs(self.shard_group)
 
@@ -161,6 +170,8 @@ class FsdpEngine(ModelEngine):
 
     def leave_whole(self, optimizer: Optimizer) -> None:
         """Hooks the step of an optimizer that runs its own code on the sharded tensors."""
+        if not any(isinstance(each, Optimizer8bit) for each in with_inner(optimizer)):
+            self.backward.fp32_sums.follow(optimizer)
         for each in with_inner(optimizer):
             if isinstance(each, Optimizer8bit):  # inside a wrapper, such as Lookahead
                 if all(map(self.synchronised().__contains__, unconverted.params_of(each))):
@@ -182,6 +193,13 @@ class FsdpEngine(ModelEngine):
     def require_members(self, params: Iterable[Tensor]) -> None:
         """A layer that has left the model may stay in the optimizer, and gets no gradient."""
         super().require_members(param for param in params if not self.has_replaced(param))
+
+    def placement(self, param: Tensor, undivided: bool) -> Placement:
+        """Gives each unit on the host a bucket of its own. All that a GPU steps is in bucket 0."""
+        placement = super().placement(param, undivided)
+        if self.split.bus is None or not self.has_replaced(param):
+            return placement
+        return dataclasses.replace(placement, bucket=_bucket_of(owner_of(param).unit))
 
     def copies_of(self, param: Tensor) -> tuple[int, int]:
         world = self.split.world
@@ -218,6 +236,8 @@ class FsdpEngine(ModelEngine):
 
     def require_ready(self) -> None:
         super().require_ready()
+        if self.split.bus is not None:
+            offload.refuse_capture()
         if self._forward.loans:
             raise RuntimeError(
                 "optimizer.step() was called inside shardq8.gathered, whose whole weights are "
@@ -239,7 +259,19 @@ class FsdpEngine(ModelEngine):
         self._gatherer.after_backward()
         self.split.wait_for_copies()
         super().step(updater)
+        if self.split.bus is not None:
+            self._step_on_the_host(updater)
         self._after_step()
+
+    def _step_on_the_host(self, updater: Updater) -> None:
+        """Steps the units in the order in which the next forward pass will probably need them."""
+        units = dict.fromkeys([*self._gatherer.forward_order, *self._sharding.units])
+        buckets = list(map(_bucket_of, units))
+        if self.config.overlap_step:
+            updater.update_in_background(buckets)
+        else:
+            for bucket in buckets:
+                self.step_bucket(bucket, [updater])
 
     def _before_unconverted_step(self, _: Optimizer, args: Any, kwargs: Any) -> None:
         """Checks as for a step of ours, unless a closure has yet to make the gradients."""
@@ -262,8 +294,13 @@ class FsdpEngine(ModelEngine):
         self._forward.reshard()
         self.split.itinerary.expect_nothing()
         super().release()
+        background.wait()  # so that a job does not end well if its last step fails
 
     # 6. Between passes, `shardq8.gathered` may lend the user whole parameters (lending.py).
 
     def without_hooks(self, module: nn.Module) -> AbstractContextManager[None]:
         return self._forward.without_hooks(module)
+
+
+def _bucket_of(unit: Unit) -> int:
+    return 1 + unit.number

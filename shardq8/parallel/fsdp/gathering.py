@@ -20,6 +20,9 @@ class Gatherer:
         self._latest_in_backward: Unit | None = None
         self._next_in_backward: dict[Unit, Unit] = {}
         self._held_for_backward: set[Unit] = set()
+        self.forward_order: dict[Unit, None] = {}
+        """The units in the order in which the latest step's forward passes first needed them."""
+        self._steps_before_that_order = 0
 
     def wholes(self, unit: Unit, autocast: torch.dtype | None) -> list[Tensor]:
         """Returns the unit's whole weights, and gathers them unless it holds current ones."""
@@ -58,7 +61,13 @@ class Gatherer:
                 self._fetch_ahead_of(unit)
             else:
                 self._latest_in_backward = None
+                self._note_in_forward(unit)
         return wholes
+
+    def _note_in_forward(self, unit: Unit) -> None:
+        if self._steps_before_that_order != self.split.steps:
+            self.forward_order, self._steps_before_that_order = {}, self.split.steps
+        self.forward_order[unit] = None
 
     def _start(self, unit: Unit, form: str, in_backward: bool) -> None:
         carrier = unit.carrier

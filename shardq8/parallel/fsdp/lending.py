@@ -19,8 +19,11 @@ class _Lent:
 
     def __init__(self, param: Sharded, slots: Slots) -> None:
         self.param, self.weight = param, owner_of(param)
+        self._has_fp32_sum = param.grad is not None and param.grad.dtype != param.dtype
         with torch.inference_mode(False), torch.no_grad():
             self.whole = nn.Parameter(param.full_tensor(), param.requires_grad)
+            if self._has_fp32_sum:
+                fsdp_private.allow_any_gradient_dtype(self.whole)
             if param.grad is not None:
                 self.whole.grad = wholes.plain(param.grad.detach().full_tensor())
         self._is_rank_local = param.grad is not None and wholes.is_rank_local(param.grad)
@@ -80,10 +83,13 @@ class _Lent:
             param.data = param.to(values.dtype)
         param.copy_(values)
         param.requires_grad_(values.requires_grad)
-        if grad is not None and self._is_rank_local and self.weight:
-            self.weight.backward.add_unreduced(self.weight, grad.to(param))
-        elif grad is not None:
-            param.grad = grad.to(param)
+        if grad is None:
+            return
+        grad = grad.to(param.device, grad.dtype if self._has_fp32_sum else param.dtype)
+        if self._is_rank_local and self.weight:
+            self.weight.backward.add_unreduced(self.weight, grad)
+        else:
+            param.grad = grad
 
 
 class Loan:

@@ -5,14 +5,15 @@ by itself, waits for the GPU at each gradient that it accumulates, and on one ra
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardq8._compat import fsdp_private
-from shardq8.optim import pinned
+from shardq8.kernels.cuda import runtime
+from shardq8.optim import background, pinned
 
 
 class Bus:
@@ -31,14 +32,16 @@ class Bus:
 
     def upload(self, rows: Sequence[Tensor]) -> list[Tensor]:
         """Returns copies on the GPU, which belong to the `inbound` stream."""
+        refuse_capture()
+        background.wait_for(rows)
         self._busy.add(self.inbound)
         with torch.cuda.stream(self.inbound):
             return [each.to(self.gpu, non_blocking=True) for each in rows]
 
     def download(
-        self, means: list[Tensor], targets: Sequence[Tensor], adds: Sequence[bool]
+        self, means: list[Tensor], targets: Sequence[Tensor], earlier: Sequence[Tensor | None]
     ) -> None:
-        """Copies gradients to the host. One that accumulates is added on the GPU, with no wait."""
+        """Copies gradients to the host. Each is added to its `earlier` sum on the GPU first."""
         makers = [torch.cuda.current_stream(self.gpu), *self._reducing]
         for stream in makers:
             self._outbound.wait_stream(stream)
@@ -46,8 +49,10 @@ class Bus:
                 stream.wait_event(self._leaving[0])
         self._busy.add(self._outbound)
         with torch.cuda.stream(self._outbound):
-            for mean, target, add in zip(means, targets, adds, strict=True):
-                total = target.to(self.gpu, non_blocking=True).add_(mean) if add else mean
+            for mean, target, before in zip(means, targets, earlier, strict=True):
+                total = mean
+                if before is not None:
+                    total = before.to(self.gpu, non_blocking=True).to(target.dtype).add_(mean)
                 target.copy_(total, non_blocking=True)
         self._leaving = self._outbound.record_event(), means
 
@@ -66,8 +71,8 @@ class HostCarrier:
         self._bus, self._inner, self._params = bus, inner, params
         self._uploaded: list[Tensor] = []
         self._dtypes: Sequence[torch.dtype | None] = ()
-        self._gradients: dict[int, tuple[Tensor, weakref.ref[Tensor]]] = {}
-        """Each weight's pinned memory for its gradient, and the alias that was last given out."""
+        self._gradients: dict[int, tuple[pinned.Span, weakref.ref[Tensor]]] = {}
+        """Each weight's pinned memory for its gradient, and the rows that were last put there."""
 
     def point_at(self, index: int, rows: Tensor) -> None:
         """Does nothing, since each gather looks the rows up."""
@@ -92,7 +97,10 @@ class HostCarrier:
         self._bus.inbound.wait_stream(current)
         return wholes
 
-    def reduce(self, wholes: dict[int, Tensor], earlier: Sequence[Any]) -> list[Any]:
+    def reduce(
+        self, wholes: dict[int, Tensor], earlier: Sequence[Any], widening: Collection[int] = ()
+    ) -> list[Any]:
+        background.wait()  # a step holds all of its gradients until it ends
         indices = list(wholes)
         if self._inner is None:
             means = [wholes.pop(index) for index in indices]
@@ -100,20 +108,43 @@ class HostCarrier:
             means = list(
                 map(fsdp_private.rows_in, self._inner.reduce(wholes, [None] * len(wholes)))
             )
-        pairs = zip(indices, earlier, strict=True)
-        grads = [self._new_gradient(index) if grad is None else grad for index, grad in pairs]
-        targets = list(map(fsdp_private.rows_in, grads))
-        self._bus.download(means, targets, [grad is not None for grad in earlier])
+        grads, sums = [], []
+        for index, grad in zip(indices, earlier, strict=True):
+            sums.append(None if grad is None else fsdp_private.rows_in(grad).detach())
+            if grad is None:
+                param = self._params[index]
+                grad = param.with_rows(self._rows_for_gradient(index, param.dtype))
+            elif index in widening:
+                # Now only a user's alias can still hold the old rows, and stop their reuse.
+                fsdp_private.replace_rows(grad, fsdp_private.rows_in(grad).detach())
+                fsdp_private.widen_rows(grad, self._rows_for_gradient(index, torch.float32))
+            grads.append(grad)
+        self._bus.download(means, list(map(fsdp_private.rows_in, grads)), sums)
         return grads
 
-    def _new_gradient(self, index: int) -> Any:
-        """Reuses the last one's memory, unless the user has kept that gradient."""
-        param, last = self._params[index], self._gradients.get(index)
-        is_free = last is not None and last[1]() is None
-        memory = last[0] if last and is_free else empty_rows(self._bus, fsdp_private.rows_in(param))
-        rows = memory.data
-        self._gradients[index] = memory, weakref.ref(rows)
-        return param.with_rows(rows)
+    def _rows_for_gradient(self, index: int, dtype: torch.dtype) -> Tensor:
+        """Reuses the memory of the weight's last gradient, unless the user has kept that.
+
+        One stream reads and writes all of this memory in order, so an fp32 sum may overwrite the
+        16-bit gradients that came before it.
+        """
+        shape, last = fsdp_private.rows_in(self._params[index]).shape, self._gradients.get(index)
+        if not (size := shape.numel() * dtype.itemsize):
+            return self._bus.slabs.empty(shape, dtype)
+        span = last[0] if last and last[1]() is None else None
+        if span is None or len(span) < size:
+            span = self._bus.slabs.cut(size, instead_of=span)
+        rows = span.tensor(shape, dtype)
+        self._gradients[index] = span, weakref.ref(rows)
+        return rows
+
+
+def refuse_capture() -> None:
+    if runtime.is_capturing():
+        raise RuntimeError(
+            'A CUDA graph cannot capture a pass or a step under offload="all", since a replay '
+            "would neither run the host's step nor wait for it. Train without the graph."
+        )
 
 
 def empty_rows(bus: Bus, like: Tensor, most_rows: int = 0) -> Tensor:

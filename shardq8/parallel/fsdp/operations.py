@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private, torch_private
+from shardq8.optim import background
 from shardq8.parallel import functions
 from shardq8.parallel.fsdp import attributes, wholes
 from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import (
+    IS_ZEROED,
     UNREDUCED,
     Offloaded,
     Sharded,
@@ -33,12 +35,17 @@ Arguments = tuple[Any, ...]
 Options = dict[str, Any]
 _NOT_POSSIBLE: Any = object()
 _READ_NO_ROWS = ("detach", "alias", "get data")
+_NEED_NO_WAIT = (*_READ_NO_ROWS, "requires_grad_", "set requires_grad")
+_ZEROING = ("zero_", "_foreach_zero_")
 
 
 @torch_private.eager
 def run(function: Any, args: Arguments, kwargs: Options) -> Any:
     name, tensors = functions.name_of(function), list(tensors_in((args, kwargs)))
-    if name not in _READ_NO_ROWS:
+    if name in _ZEROING and _zero_after_the_step(name, tensors):
+        return args[0]
+    if name not in _NEED_NO_WAIT:
+        background.wait_for(fsdp_private.rows_in(t) for t in tensors if isinstance(t, Sharded))
         for split in {RowSplit.of(each) for each in tensors if isinstance(each, Offloaded)}:
             split.wait_for_copies()
     handler = attributes.HANDLERS.get(name) if args and isinstance(args[0], Sharded) else None
@@ -62,10 +69,11 @@ def run(function: Any, args: Arguments, kwargs: Options) -> Any:
             return function(*args, **kwargs)
     if name == torch_private.UNSCALE_OP:
         return _unscale(function, *args)
-    if name in ("zero_", "_foreach_zero_"):
+    if name in _ZEROING:
         for tensor in tensors:
             if isinstance(tensor, Sharded):
                 vars(fsdp_private.rows_in(tensor)).pop(UNREDUCED, None)
+                vars(fsdp_private.rows_in(tensor))[IS_ZEROED] = True
     needs = functions.needs(function)
     shortcut = _foreach_norm if name == "_foreach_norm" else _SHORTCUTS.get(needs)
     stays = not kwargs.get("requires_grad") and _can_stay_sharded(name, tensors)
@@ -74,6 +82,25 @@ def run(function: Any, args: Arguments, kwargs: Options) -> Any:
     if name.startswith("_foreach_") and len(args[0]) > 1:
         return _one_at_a_time(function, args, kwargs)
     return wholes.run(function, args, kwargs, tensors)
+
+
+def _zero_after_the_step(name: str, tensors: Sequence[Tensor]) -> bool:
+    """Zeroes the tensors if the host's step is using any, and returns whether it did.
+
+    The worker thread zeroes those in use, so that `zero_grad(set_to_none=False)` need not wait.
+    """
+    all_rows = {id(t): fsdp_private.rows_in(t) for t in tensors if isinstance(t, Offloaded)}
+    in_use = {key: rows for key, rows in all_rows.items() if background.is_in_use(rows)}
+    if not (in_use and _can_stay_sharded(name, tensors)):
+        return False
+    for tensor in tensors:
+        if (rows := in_use.get(id(tensor))) is None:
+            tensor.zero_()
+            continue
+        vars(rows)[IS_ZEROED] = True
+        torch.autograd.graph.increment_version(rows)
+        background.submit(rows.zero_, [rows])
+    return True
 
 
 def _substitute(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardq8._compat import fsdp_private, torch_private
+from shardq8.optim import background
 from shardq8.optim.placement import dtensor
 from shardq8.parallel import functions
 from shardq8.parallel.fsdp.rows import RowSplit
@@ -21,6 +22,8 @@ IS_WEIGHT = "_shardq8_is_weight"
 """The attribute that marks rows as a parameter's own, and not a copy's or a gradient's."""
 UNREDUCED = "_shardq8_unreduced"
 """The attribute of a gradient's rows that holds what this rank added under `no_sync()`."""
+IS_ZEROED = "_shardq8_is_zeroed"
+"""The attribute that marks a gradient's rows from when they are zeroed until the next reduction."""
 USE_GATHERED = (
     "Enter `with shardq8.gathered(model):` on every rank, and do this inside, where the weights "
     "are whole. To save without gathering, call shardq8.save on every rank."
@@ -86,6 +89,18 @@ class Sharded(DTensor):
         """Returns a plain tensor with the rows of all ranks. Call it on every rank."""
         return Sharded.run(full_tensor, (self,), {})
 
+    def to_local(self, **options: Any) -> Tensor:
+        """Returns a view of this rank's rows. No step overlaps for as long as it is kept."""
+        rows, local = dtensor.local(self), super().to_local(**options)
+        return rows.view_as(rows) if local is rows else local
+
+    def redistribute(self, *args: Any, **options: Any) -> DTensor:
+        """As for `to_local`, a result that keeps this rank's rows holds a view of them."""
+        rows, result = dtensor.local(self), super().redistribute(*args, **options)
+        if fsdp_private.rows_in(result) is rows and result is not self:
+            fsdp_private.replace_rows(result, rows.view_as(rows))
+        return result
+
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"<a tensor of shape {list(self.shape)} and {self.dtype}, sharded by stage 3. "
@@ -105,7 +120,7 @@ class Sharded(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if RowSplit.of(self).world.size == 1:  # the rows are the whole tensor
-            rows = fsdp_private.rows_in(self).detach()
+            rows = dtensor.local(self).detach()
             is_parameter = isinstance(self, nn.Parameter)
             whole = nn.Parameter(rows, self.requires_grad) if is_parameter else rows
             return whole.__reduce_ex__(protocol)
@@ -146,7 +161,8 @@ def full_tensor(whole: Tensor) -> Tensor:
 
 
 def contents_of(sharded: Sharded) -> tuple[RowSplit, torch.Size, Tensor]:
-    """Returns how the tensor is divided, its whole shape, and this rank's rows."""
+    """Returns how the tensor is divided, its whole shape, and this rank's rows, ready for use."""
+    background.wait_for([fsdp_private.rows_in(sharded)])
     return RowSplit.of(sharded), fsdp_private.shape_of(sharded), fsdp_private.rows_in(sharded)
 
 

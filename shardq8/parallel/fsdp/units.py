@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
 from shardq8._compat import fsdp_private, torch_private
+from shardq8.optim import background
 from shardq8.parallel.fsdp.itinerary import Event, Kind
 from shardq8.parallel.fsdp.offload import HostCarrier
 from shardq8.parallel.fsdp.rows import RowSplit
@@ -158,6 +159,7 @@ class Weight:
         return self.fetch()
 
     def fetch(self) -> Tensor:
+        background.wait_for([self.rows])
         with fsdp_private.bookkeeping():
             return self.split.whole(
                 self.rows.to(self.param.device), fsdp_private.shape_of(self.param)

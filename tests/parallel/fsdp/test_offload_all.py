@@ -20,13 +20,15 @@ from tests.integrations.lightning import common as lightning
 from tests.models import assert_identical
 from tests.parallel.fsdp import harness
 from tests.parallel.fsdp.habits import HABITS
+from tests.parallel.fsdp.late_steps import steps_only_when_awaited
 
 ALL = {"stage": 3, "offload": "all"}
 
 
 def _compare(habit, tolerance):
     expected = harness.snapshot(habit(harness.Job(0)))
-    found = harness.snapshot(habit(harness.Job(3, offload="all")))
+    with steps_only_when_awaited():
+        found = harness.snapshot(habit(harness.Job(3, offload="all", overlap_step=True)))
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 
@@ -40,7 +42,7 @@ def _habits():
 
 
 @pytest.mark.nccl
-def test_every_habit_gives_ddps_result():
+def test_every_habit_gives_ddps_result_also_while_a_step_is_running():
     harness.require_none(ranks.run(_habits, 2, transport="nccl", timeout=400))
 
 

@@ -128,5 +128,5 @@ def test_inputs_follow_a_model_that_has_left_the_card(run_ranks):
 def test_the_benchmark_for_real_cards_runs(capsys):
     offload.print_times(argparse.Namespace(width=128, seconds=0))
     _, *rows = capsys.readouterr().out.splitlines()
-    assert [row.split()[0] for row in rows] == ["True", "all"]
+    assert [row.split("  ")[0] for row in rows] == ["True", "all", "all, overlap_step"]
     assert all("32,768" in row for row in rows)
