@@ -6,10 +6,12 @@ python -m benchmarks.compression loss    # at the end of training, against uncom
 
 import argparse
 import itertools
+import os
 import statistics
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -39,12 +41,20 @@ class Case(NamedTuple):
     ranks: int
     seed: int
     steps: int
+    node_size: int
 
 
 class Recording(NamedTuple):
     task: str
     steps: int
     entrants: list[tuple[str, int]]
+    node_size: int
+
+
+def _in_nodes(node_size: int, function: Callable[..., Any], *args: object) -> Any:
+    """Calls the function as if torchrun had started this rank in a node of so many."""
+    os.environ["GROUP_RANK"] = str(dist.get_rank() // node_size)
+    return function(*args)
 
 
 def _preload(task: str) -> None:
@@ -63,15 +73,19 @@ def update_errors(case: Recording) -> list[list[float]]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "gradients.pt")
         update_error.record(case.task, case.steps, PLANS[case.task].stride, path)
+        errors = case.node_size, update_error.errors
         return [
-            ranks.run(update_error.errors, size, name, path, timeout=900)[0]
+            ranks.run(_in_nodes, size, *errors, name, path, timeout=900)[0]
             for name, size in case.entrants
         ]
 
 
 def _error(args: argparse.Namespace) -> str:
     entrants = _entrants(args, "bf16_compress_hook")
-    cases = [Recording(n, args.steps or PLANS[n].recorded_steps, entrants) for n in args.tasks]
+    cases = [
+        Recording(task, args.steps or PLANS[task].recorded_steps, entrants, args.node_size)
+        for task in args.tasks
+    ]
     rows = [["task", "contender", "ranks", "steps", "overall", "rare rows", "late", "late, rare"]]
     for case, found in zip(cases, sweep.run(update_errors, cases, args), strict=True):
         for (name, size), errors in zip(entrants, found, strict=True):
@@ -97,7 +111,10 @@ def _train(case: Case) -> float:
 
 def final_loss(case: Case) -> float:
     _preload(case.task)
-    return statistics.fmean(ranks.run(_train, case.ranks, case, timeout=600 + 10 * case.steps))
+    timeout = 600 + 10 * case.steps
+    return statistics.fmean(
+        ranks.run(_in_nodes, case.ranks, case.node_size, _train, case, timeout=timeout)
+    )
 
 
 def _loss(args: argparse.Namespace) -> str:
@@ -106,7 +123,7 @@ def _loss(args: argparse.Namespace) -> str:
     if not args.contenders:
         entrants["PowerSGD", 2] = None  # it is linear, so more ranks would give the same result
     cases = [
-        Case(task, name, size, seed, args.steps or PLANS[task].steps)
+        Case(task, name, size, seed, args.steps or PLANS[task].steps, args.node_size)
         for task in sorted(args.tasks)  # distilgpt2 first: only the first run can preload
         for seed in range(args.seeds or PLANS[task].seeds)
         for name, size in entrants
@@ -117,7 +134,7 @@ def _loss(args: argparse.Namespace) -> str:
         return torch.tensor([found[c] for c in found if c[:3] == key], dtype=torch.float64)
 
     rows = [["task", "contender", "ranks", "steps", "seeds", "loss", "difference", "largest"]]
-    for task, name, size, _, steps in (case for case in cases if case.seed == 0):
+    for task, name, size, _, steps, _ in (case for case in cases if case.seed == 0):
         final = losses(task, name, size)
         gaps = final - losses(task, BASELINE, 2)
         error = f" ± {gaps.std() / len(gaps) ** 0.5:.5f}" if len(gaps) > 1 else ""
@@ -138,6 +155,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--tasks", nargs="+", choices=PLANS, default=list(PLANS))
     parser.add_argument("--ranks", type=int, nargs="+", choices=(2, 4), default=[2, 4])
+    parser.add_argument("--node-size", type=positive, default=4, help="the ranks in each node")
     parser.add_argument("--contenders", nargs="+", choices=contenders.NAMES)
     parser.add_argument("--steps", type=positive, help="in place of each task's own number")
     parser.add_argument("--seeds", type=positive, help="likewise, for loss")

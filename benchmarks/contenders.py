@@ -20,6 +20,8 @@ SHARDED: dict[str, dict[str, Any]] = {
     "stage 1, shard_size=2": {"stage": 1, "shard_size": 2},
     "stage 2, shard_size=2": {"stage": 2, "shard_size": 2},
     "compress, shard_size=2": {"stage": 2, "compress": True, "shard_size": 2},
+    "compress, shard_size=1": {"stage": 2, "compress": True, "shard_size": 1},
+    "compress, shard_size=4": {"stage": 2, "compress": True, "shard_size": 4},
 }
 NAMES = ("DDP", "bf16_compress_hook", "PowerSGD", *SHARDED)
 

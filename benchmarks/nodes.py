@@ -1,4 +1,4 @@
-"""Counts the bytes that cross between two torchrun agents of two ranks each, in one step."""
+"""Counts the bytes that cross between torchrun agents on this machine, in one step."""
 
 import argparse
 import contextlib
@@ -19,9 +19,9 @@ CONTENDERS = ("stage 1", "stage 2", "compress", *(n for n in contenders.NAMES if
 
 def table(names: Sequence[str], dtype: str, layers: int, width: int) -> str:
     """Call it on every rank."""
-    nodes = [rank // 2 for rank in range(dist.get_world_size())]  # as torchrun numbers them
-    counts = {}
-    for name in dict.fromkeys(("DDP", *names)):
+    nodes, counts = [0] * dist.get_world_size(), {}
+    dist.all_gather_object(nodes, int(os.environ["GROUP_RANK"]))
+    for name in dict.fromkeys(("DDP", *(n for n in names if contenders.runs_on(n, len(nodes))))):
         sent = sockets.bytes_sent(traffic.warm_stepper(name, dtype, layers, width))
         between = sockets.crossing(sent, nodes)
         counts[name] = between, int(sent.sum()) - between
@@ -33,13 +33,14 @@ def table(names: Sequence[str], dtype: str, layers: int, width: int) -> str:
     return f"Bytes per {dtype} parameter that all ranks send in a step\n{format_table(rows)}"
 
 
-def _launch(options: Sequence[str]) -> str:
+def _launch(sizes: Sequence[int], options: Sequence[str]) -> str:
     master = ("--master-addr=127.0.0.1", f"--master-port={programs.free_port()}")
-    torchrun = (*programs.TORCHRUN, "--nnodes=2", "--nproc-per-node=2", *master)
+    torchrun = (*programs.TORCHRUN, f"--nnodes={len(sizes)}", *master)
     with contextlib.ExitStack() as stack:
         agents = []
-        for node in range(2):
-            command = (*torchrun, f"--node-rank={node}", "-m", "benchmarks.nodes", *options)
+        for node, size in enumerate(sizes):
+            own = (f"--node-rank={node}", f"--nproc-per-node={size}")
+            command = (*torchrun, *own, "-m", "benchmarks.nodes", *options)
             agent = stack.enter_context(programs.started(*command, GLOO_SOCKET_IFNAME="lo"))
             # Its ranks would outlive a kill, so the agent is first asked to stop them.
             stack.callback(agent.wait, 60)
@@ -51,12 +52,17 @@ def _launch(options: Sequence[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenders", nargs="+", choices=contenders.NAMES, default=CONTENDERS)
+    parser.add_argument(
+        "--agents", type=positive, nargs="+", default=[2, 2], help="how many ranks each one has"
+    )
     parser.add_argument("--dtypes", nargs="+", choices=traffic.DTYPES, default=list(traffic.DTYPES))
     parser.add_argument("--layers", type=positive, default=8)
     parser.add_argument("--width", type=positive, default=sharding.WIDTH)
     args = parser.parse_args()
+    if len(args.agents) < 2:
+        parser.error("--agents needs two numbers or more, as in --agents 4 4")
     if "TORCHELASTIC_RUN_ID" not in os.environ:
-        print(_launch(sys.argv[1:]), end="")
+        print(_launch(args.agents, sys.argv[1:]), end="")
         return
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     tables = [table(args.contenders, dtype, args.layers, args.width) for dtype in args.dtypes]

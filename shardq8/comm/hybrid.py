@@ -1,6 +1,7 @@
 """Ranks as a grid: state is sharded within a group of neighbours, and copied across the groups."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -8,7 +9,10 @@ import torch.distributed as dist
 from shardq8._compat import c10d_private
 from shardq8.comm.group import Group
 
-_made: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
+Partition = Sequence[Sequence[int]]
+"""Groups that hold each of a job's ranks once between them."""
+
+_made: weakref.WeakKeyDictionary[Any, dict[Partition, Any]] = weakref.WeakKeyDictionary()
 
 
 class Groups(NamedTuple):
@@ -32,24 +36,40 @@ def split(world: Group, shard_size: int | None) -> Groups:
         return Groups(world, world, alone)
     if size == 1:
         return Groups(world, alone, world)
-    main = world.handle or dist.group.WORLD
-    assert main is not None
+    return Groups(world, *(own_group(world, each) for each in grid(world.size, size)))
+
+
+def grid(world_size: int, shard_size: int) -> tuple[Partition, Partition]:
+    """Returns the ranks of every shard group, and those of every group of replicas."""
+    ranks = range(world_size)
+    rows = [ranks[first : first + shard_size] for first in ranks[::shard_size]]
+    return rows, [ranks[at::shard_size] for at in range(shard_size)]
+
+
+def own_group(world: Group, partition: Partition) -> Group:
+    """Returns this rank's group in the partition, which is made once. Call it on every rank."""
+    main, ranks = world.handle or dist.group.WORLD, global_ranks(world)
     made = _made.setdefault(main, {})
-    if size not in made:
-        ranks = dist.get_process_group_ranks(main)
-        rows = [ranks[first : first + size] for first in range(0, len(ranks), size)]
-        made[size] = _own_of(rows, main), _own_of([ranks[at::size] for at in range(size)], main)
-    return Groups(world, *map(world.over, made[size]))
+    groups = tuple(tuple(ranks[rank] for rank in each) for each in partition)
+    if groups not in made:
+        made[groups] = _new_groups(groups, main)
+    return world.over(made[groups])
 
 
-def _own_of(partition: list[list[int]], main: Any) -> Any:
+def global_ranks(group: Group) -> list[int]:
+    """Returns the number that torch's default group has for each rank of this one."""
+    return dist.get_process_group_ranks(group.handle or dist.group.WORLD)
+
+
+def _new_groups(partition: Partition, main: Any) -> Any:
     # A new group would otherwise get torch's default time-out, and not the job's.
     like_main: dict[str, Any] = {
         "backend": dist.get_backend(main),
         "timeout": c10d_private.timeout(main),
     }
     if main.size() == dist.get_world_size():
-        return dist.new_subgroups_by_enumeration(partition, **like_main)[0]
+        return dist.new_subgroups_by_enumeration(list(map(list, partition)), **like_main)[0]
     own = next(ranks for ranks in partition if dist.get_rank() in ranks)
-    # The ranks outside `main` are not here to take part.
-    return dist.new_group(own, use_local_synchronization=True, **like_main)
+    # The ranks outside `main` are not here to take part. A rank that is alone makes its group too,
+    # since torch names later ones by how many a rank has.
+    return dist.new_group(list(own), use_local_synchronization=True, **like_main)

@@ -59,7 +59,7 @@ def test_between_two_torchrun_agents_shard_size_sends_only_a_part_of_the_gradien
     # Two of a ring's four links cross, and each carries 2 * 3/4 of a gradient of 4 bytes. In a
     # group, each of four ranks sends its half of the gradient across, and no weights.
     expected = {"DDP": 12, "stage 1, shard_size=2": 8, "stage 2, shard_size=2": 8}
-    expected["compress, shard_size=2"] = 4 * 1.0625 / 2
+    expected["compress"] = expected["compress, shard_size=2"] = 4 * 1.0625 / 2
     options = ("--dtypes=fp32", "--layers=2", "--width=512", "--contenders", *expected)
     table = benchmark("nodes", *options)
     found = {name: float(_row(table, name)[0]) for name in expected}
@@ -96,7 +96,7 @@ def test_computed_times_match_a_sum_by_hand(benchmark):
     # 14 GB cross a link of 3.125 GB/s twice, less the 64th that a GPU keeps.
     assert _row(benchmark("traffic", "computed"), "25 Gbit Ethernet")[:2] == ["64", "8,820"]
     times = cluster.seconds(512, cluster.NETWORKS["25 Gbit Ethernet"])
-    assert times["both"] < times["shard_size=8"] < times["DDP, stage 2"] < times["compress"]
+    assert times["compress"] < times["both"] < times["shard_size=8"] < times["DDP, stage 2"]
 
 
 def test_an_exact_wire_has_no_error_and_a_rounding_one_has(benchmark):

@@ -1,21 +1,21 @@
 """`compress`: gradients go to their owners in 8 bits, and the changes of the weights come back."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from shardq8 import _rowmajor, kernels
-from shardq8.comm import connections
+from shardq8 import _rowmajor
+from shardq8.comm import connections, hybrid, nodes
 from shardq8.comm.group import Group
-from shardq8.comm.hybrid import Groups
 from shardq8.config import Config
 from shardq8.kernels import packets
 from shardq8.kernels.packets import Call, Pass, Segment
 from shardq8.parallel.scheduler import Collectives
 from shardq8.parallel.wires.base import Grads, Reduced, Wire, copy_each
+from shardq8.parallel.wires.routes import Route, RouteThroughNodes, launch, mean_of
 
 StepCount = Callable[[Tensor], Tensor | None]
 """Returns a parameter's step count, on its device. The dither follows it, so resumes are exact."""
@@ -27,21 +27,37 @@ _SECOND_PHASE = 0x9B05688C  # for what is encoded after the gradients, in the sa
 class Compression:
     """What the ranks of one group need to send each other packets."""
 
-    group: Group
+    route: Route
     step_count: StepCount
+    overlaps_step: bool
+    """Whether a gather may outlast `step`, which on a GPU it does on another stream."""
 
 
 def set_up(
-    module: nn.Module, config: Config, groups: Groups, step_count: StepCount
+    module: nn.Module, config: Config, groups: hybrid.Groups, step_count: StepCount
 ) -> tuple[Compression | None, Compression | None]:
     """Returns the shard group's compression and the replicas', or None. Call it on every rank."""
+    world, shard_group, replicas = groups
     if not config.compress:
         return None, None
-    if groups.replicas.size > 1:
-        connections.open_pairs(groups.replicas)
-        return None, Compression(groups.replicas, step_count)
-    connections.open_pairs(groups.shard_group)
-    return Compression(groups.shard_group, step_count), None
+    numbers = nodes.numbers_of(world)
+    shard_groups, replica_groups = hybrid.grid(world.size, shard_group.size)
+
+    def over(group: Group, partition: hybrid.Partition, overlaps_step: bool) -> Compression:
+        connections.open_pairs(group)
+        if (relays := nodes.relays_for(group, world, partition, numbers)) is None:
+            return Compression(Route(group), step_count, overlaps_step)
+        connections.open_for(module, [relays.node])
+        return Compression(RouteThroughNodes(relays, overlaps_step), step_count, overlaps_step)
+
+    # Each coding adds error, so groups that stay within their nodes leave it to the replicas.
+    # All groups choose alike, or their weights would differ.
+    within = between = None
+    if replicas.size == 1 or nodes.spans_nodes(shard_groups, numbers):
+        within = over(shard_group, shard_groups, config.overlap_step)
+    if replicas.size > 1:
+        between = over(replicas, replica_groups, overlaps_step=False)
+    return within, between
 
 
 @dataclass(eq=False)
@@ -49,16 +65,14 @@ class CompressedWire(Wire):
     compression: Compression
     _before: Tensor | None = None
     """This rank's columns as they were before the update."""
+    _steps: dict[int, Tensor] | None = None
+    """Copies of the step counts, if the state may be loaded or cleared before `gather` has run."""
 
     def reduce(self, grads: Grads, dtype: torch.dtype) -> Collectives[Reduced]:
-        group, columns = self.group, self.transfer.columns
-        sent = packets.empty(group.size * columns, self._device)
-        segments = self._all_segments(_dense(grads, dtype))
-        _launch(dtype, Call(Pass.ENCODE, segments, sent, _phase_of(group)))
-        pending = group.all_to_all(sent, duplex=True)
-        del grads, segments
-        yield
-        lane = _mean_of(pending.wait(), group.size, dtype)
+        route = self.compression.route
+        segments = self._all_segments(_dense(grads, dtype), self._steps_of(self.members))
+        del grads
+        lane = yield from route.mean(segments, self.transfer.columns, dtype, self._device)
         return [(m, start, lane[at : at + count]) for m, start, at, count in self.own_shards]
 
     def before_update(self) -> None:
@@ -70,25 +84,32 @@ class CompressedWire(Wire):
                 self._before[column : column + count], self.members[member].data, start
             )
         )
+        if self.compression.overlaps_step and not self._before.is_cpu:
+            steps = self._steps_of(m for m, *_ in self.own_shards)
+            copies = torch.stack(list(steps.values())) if steps else ()
+            self._steps = dict(zip(steps, copies, strict=True))
 
     def gather(self) -> Collectives[None]:
         """The owner takes its update back, and then adds the coded one as every rank does."""
-        before, self._before = self._before, None
-        changes = packets.empty(self.group.size * self.transfer.columns, self._device)
-        own = changes.view(self.group.size, -1)[self.group.rank]
+        before, steps, self._before, self._steps = self._before, self._steps, None, None
+        assert before is not None
+        if steps is None:
+            steps = self._steps_of(m for m, *_ in self.own_shards)
+        else:
+            _keep_for_this_stream(before, *steps.values())
+        changes = self.compression.route.empty_lanes(self.transfer.columns, self._device)
+        own = changes[self.group.rank]
         weights = _dense({m: self.members[m] for m, *_ in self.own_shards}, self._dtype)
         segments = [
-            Segment(weights[m], start, count, column, self.compression.step_count(self.members[m]))
+            Segment(weights[m], start, count, column, steps.get(m))
             for m, start, column, count in self.own_shards
         ]
-        _launch(self._dtype, Call(Pass.ENCODE_CHANGE, segments, own, _SECOND_PHASE, before=before))
+        launch(self._dtype, Call(Pass.ENCODE_CHANGE, segments, own, _SECOND_PHASE, before=before))
         self._put_back(weights)
-        pending = self.group.all_gather_into(changes, own, duplex=True)
-        del before, weights, segments
-        yield
-        pending.wait()
+        del before, steps, weights, segments
+        changes = yield from self.compression.route.share(changes)
         weights = _dense(self.members, self._dtype)
-        _launch(self._dtype, Call(Pass.ADD, self._all_segments(weights), changes))
+        launch(self._dtype, Call(Pass.ADD, self._all_segments(weights, {}), changes))
         self._put_back(weights)
 
     @property
@@ -101,7 +122,7 @@ class CompressedWire(Wire):
 
     @functools.cached_property
     def _places(self) -> list[tuple[int, int, int, int]]:
-        """A member, an element of it, how many from there on, and their place in the buffer."""
+        """Each entry is a member, a first element, a count, and their place in the packets."""
         lanes, columns = self.lanes, self.transfer.columns
         if columns == lanes.width:
             return [(m, 0, lanes.sizes[m], lanes.offsets[m]) for m in self.members]
@@ -111,12 +132,14 @@ class CompressedWire(Wire):
             for row in range(rows if member in self.members else 0)
         ]
 
-    def _all_segments(self, tensors: Grads) -> list[Segment]:
-        steps = {
-            member: self.compression.step_count(param) for member, param in self.members.items()
-        }
+    def _steps_of(self, members: Iterable[int]) -> dict[int, Tensor]:
+        counts = ((m, self.compression.step_count(self.members[m])) for m in members)
+        return {member: count for member, count in counts if count is not None}
+
+    def _all_segments(self, tensors: Grads, steps: Mapping[int, Tensor]) -> list[Segment]:
         return [
-            Segment(tensors[m], start, count, at, steps[m]) for m, start, count, at in self._places
+            Segment(tensors[m], start, count, at, steps.get(m))
+            for m, start, count, at in self._places
         ]
 
     def _put_back(self, weights: Grads) -> None:
@@ -127,51 +150,35 @@ class CompressedWire(Wire):
 def mean_of_replicas(
     compression: Compression, grads: list[Tensor], origins: Sequence[tuple[Tensor, int]]
 ) -> Collectives[list[Tensor]]:
-    """Does what its namesake in `replicas` does, in 8 bits.
+    """Returns the replicas' mean of each gradient, sent in 8 bits. It empties `grads`.
 
     `origins` has each gradient's parameter and first index. Every replica decodes the same bytes
     at the end, so their states stay identical.
     """
+    route = compression.route
     if not grads:
-        yield from (None, None)
+        yield from route.keep_in_step()
         return []
-    replicas, steps = compression.group, [compression.step_count(param) for param, _ in origins]
-    dtype, size, segments, end = grads[0].dtype, replicas.size, [], 0
-    for grad, (_, origin), step in zip(grads, origins, steps, strict=True):
-        segments.append(Segment(grad, 0, len(grad), end, step, origin))
+    dtype, device, segments, end = grads[0].dtype, grads[0].device, [], 0
+    for grad, (param, origin) in zip(grads, origins, strict=True):
+        segments.append(Segment(grad, 0, len(grad), end, compression.step_count(param), origin))
         end += len(grad) + -len(grad) % packets.VALUES
-    sent = packets.empty(end + -end % (size * packets.VALUES), grads[0].device)
-    _launch(dtype, Call(Pass.ENCODE, segments, sent, _phase_of(replicas)))
     places = [slice(segment.place, segment.place + segment.count) for segment in segments]
+    rank, step = route.group.rank, segments[0].step
+    columns = -(-end // (route.group.size * packets.VALUES)) * packets.VALUES
     del grad
     grads.clear()
-    segments.clear()
-    pending = replicas.all_to_all(sent, duplex=True)
-    yield
-    mean, own = _mean_of(pending.wait(), size, dtype), sent.view(size, -1)[replicas.rank]
-    segment = Segment(mean, 0, len(mean), 0, steps[0], replicas.rank * len(mean))
-    _launch(dtype, Call(Pass.ENCODE, [segment], own, _SECOND_PHASE))
+    mean = yield from route.mean(segments, columns, dtype, device)
+    lanes = route.empty_lanes(columns, device)
+    segment = Segment(mean, 0, columns, 0, step, rank * columns)
+    launch(dtype, Call(Pass.ENCODE, [segment], lanes[rank], _SECOND_PHASE))
     del mean, segment
-    pending = replicas.all_gather_into(sent, own, duplex=True)
-    yield
-    return list(map(_mean_of(pending.wait(), 1, dtype).__getitem__, places))
-
-
-def _phase_of(group: Group) -> int:
-    """Spread evenly, so that the errors of ranks with like gradients cancel."""
-    return (group.rank << 32) // group.size
-
-
-def _mean_of(received: Tensor, sources: int, dtype: torch.dtype) -> Tensor:
-    mean = received.new_empty(
-        len(received) // sources // packets.BYTES * packets.VALUES, dtype=dtype
-    )
-    _launch(dtype, Call(Pass.MEAN, [Segment(mean, 0, len(mean), 0)], received, sources=sources))
-    return mean
+    means = mean_of((yield from route.share(lanes)), 1, dtype)
+    return [means[place] for place in places]
 
 
 def _dense(tensors: Mapping[int, Tensor | None], dtype: torch.dtype) -> Grads:
-    """Each as it is, or a copy if a kernel cannot take it so."""
+    """Returns the tensors, with a dense copy of each that a kernel cannot take as it is."""
     copies = {
         member: torch.empty(each.shape, dtype=dtype, device=each.device)
         for member, each in tensors.items()
@@ -181,5 +188,8 @@ def _dense(tensors: Mapping[int, Tensor | None], dtype: torch.dtype) -> Grads:
     return {**tensors, **copies}
 
 
-def _launch(dtype: torch.dtype, task: Call) -> None:
-    kernels.kernel_for("auto", packets.Coder(dtype), task.packets.device)(task)
+def _keep_for_this_stream(*tensors: Tensor) -> None:
+    """Stops the stream that made these tensors from reusing them while the current one reads."""
+    stream = torch.accelerator.current_stream(tensors[0].device)
+    for tensor in tensors:
+        tensor.record_stream(stream)
