@@ -116,7 +116,7 @@ def steady_seconds(step: Callable[[], None], steps: int, device: torch.device) -
 
 
 def slow_link_workload(size: int, layers: int = 16, width: int = 1024) -> Workload:
-    """Its passes take as long as DDP's traffic. A model has about ten buckets, at any size."""
+    """Its passes take as long as DDP's traffic. A model has eight buckets, of at least 1 MiB."""
     model_bytes = 4 * layers * width**2
     seconds = 2 * model_bytes * (size - 1) / size / (GIGABITS * 1e9 / 8)
     bucket_mb = max(model_bytes // 2**23, 1)
