@@ -1,7 +1,6 @@
 """Predicts a step's time, by running the real code on a hollow pretend GPU that has clocks."""
 
 import collections
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 
 from benchmarks import stand_in, trainers
 from benchmarks.shapes import Shapes
+from shardq8.comm import nodes
 from tests import pretend_gpu, ranks
 from tests.pretend_gpu import hollow_host, log, timeline
 from tests.pretend_gpu.timeline import Hardware
@@ -61,7 +61,7 @@ def predict(name: str, workload: Workload, machines: Sequence[Hardware]) -> list
 
 
 def _logged(name: str, workload: Workload, node: int) -> tuple[list[log.Entry], list[list[int]]]:
-    os.environ.update(LOCAL_WORLD_SIZE=str(min(node, workload.ranks)), GROUP_RANK="0")
+    nodes.numbers_of = lambda world: [rank // node for rank in range(world.size)]
     module = stand_in.model(
         workload.blocks, workload.dtype, "cuda", workload.seconds, workload.embeds
     )
