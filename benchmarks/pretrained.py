@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,11 @@ from tests import ranks
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 NOTES = """\
-The files are bf16, and in the page cache. "build and load" goes from nothing to a sharded model,
-and with shardq8.shard also sets up AdamW. `from_pretrained alone` shards nothing, and in bf16 only
-maps the files. "load alone" fills a model that is sharded already. Memory is the most private
-memory that any rank added, in bytes per parameter, sampled every 2 ms. Unlike the other two
-writers, transformers' does not wait for the disk."""
+The files are bf16, and in the page cache. "build and load" goes from nothing to a sharded model
+with an AdamW that has no state yet. `from_pretrained alone` shards nothing and has no optimizer,
+and in bf16 only maps the files. "load alone" fills a model that is sharded already. Memory is the
+most private memory that any rank added, in bytes per parameter, sampled every 2 ms. Unlike the
+other two writers, transformers' does not wait for the disk."""
 
 
 def _blank(folder: Path, dtype: torch.dtype) -> Any:
@@ -59,6 +59,7 @@ def by_torchs_reader(folder: Path, dtype: torch.dtype) -> Any:
         fully_shard(module, mesh=mesh)
     model.to_empty(device="cpu")
     from_torchs_reader(folder, model)
+    torch.optim.AdamW(model.parameters())
     return model
 
 
@@ -134,13 +135,19 @@ def _write_llama(folder: Path, millions: float) -> int:
     return model.num_parameters()
 
 
-def _compare(parent: Path, millions: float, repeats: int) -> dict[tuple[Any, ...], list[Any]]:
+def _compare(
+    parent: Path, millions: float, repeats: int, contenders: Collection[str] = (*LOADS, *EXPORTS)
+) -> dict[tuple[Any, ...], list[Any]]:
+    loads, exports = ({k: v for k, v in t.items() if k in contenders} for t in (LOADS, EXPORTS))
     folder, output = parent / "in", parent / "out"
     count, figures = _write_llama(folder, millions), {}
     expected = by_from_pretrained(folder, torch.bfloat16).lm_head.weight[-1].clone()
     for _ in range(repeats):
         for label, dtype in DTYPES.items():
-            for name, (build, load) in LOADS.items():
+            for name, (build, load) in loads.items():
+                # A virtual machine is slow to get back memory that it has left unused. Without
+                # this, whoever comes first would pay for that alone.
+                torch.ones(count // dist.get_world_size(), dtype=dtype)
                 model, found = _measured(build, folder, dtype)
                 figures.setdefault((count, f"build and load as {label}", name), []).append(found)
                 if load:
@@ -151,7 +158,7 @@ def _compare(parent: Path, millions: float, repeats: int) -> dict[tuple[Any, ...
                 head = head.full_tensor() if hasattr(head, "full_tensor") else head
                 assert head[-1].equal(expected.to(dtype)), name
                 del model, head
-        for name, (load, export) in EXPORTS.items():
+        for name, (load, export) in exports.items():
             found = _measured(export, output, load(folder, torch.bfloat16))[1]
             figures.setdefault((count, "export as bf16", name), []).append(found)
             if dist.get_rank() == 0:
@@ -163,12 +170,15 @@ def _compare(parent: Path, millions: float, repeats: int) -> dict[tuple[Any, ...
     return figures
 
 
-def on_each_rank(parent: Path, sizes: list[float], repeats: int) -> dict[tuple[Any, ...], Any]:
+def on_each_rank(
+    parent: Path, sizes: list[float], repeats: int, contenders: list[str]
+) -> dict[tuple[Any, ...], Any]:
     measure.return_freed_memory()
     transformers.logging.disable_progress_bar()
     if max(sizes) >= 10:
-        _compare(parent, 1, 1)  # so that no contender pays for imports
-    return {key: each for size in sizes for key, each in _compare(parent, size, repeats).items()}
+        _compare(parent, 1, 1, contenders)  # so that no contender pays for imports
+    found = (_compare(parent, size, repeats, contenders) for size in sizes)
+    return {key: each for figures in found for key, each in figures.items()}
 
 
 def main() -> None:
@@ -176,12 +186,14 @@ def main() -> None:
     parser.add_argument("--millions", type=float, nargs="+", default=[100, 1000])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=1, help="show the medians of so many turns")
+    names = [*LOADS, *EXPORTS]
+    parser.add_argument("--contenders", nargs="+", choices=names, default=names)
     parser.add_argument("--dir", help="a folder on the file system to measure")
     args = parser.parse_args()
     if args.ranks < 2 or args.repeats < 1 or min(args.millions) <= 0:
         parser.error("--ranks must be at least 2, --repeats at least 1, and --millions above 0")
     with tempfile.TemporaryDirectory(dir=args.dir) as parent:
-        details = Path(parent), args.millions, args.repeats
+        details = Path(parent), args.millions, args.repeats, args.contenders
         results = ranks.run(on_each_rank, args.ranks, *details, timeout=3600)
     rows = [["params", "what", "contender", "seconds", "memory"]]
     for key in sorted(results[0], key=lambda key: key[:2]):

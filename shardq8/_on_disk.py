@@ -1,6 +1,9 @@
-"""Saved tensors that are still in their files, and the way to copy ranges of them."""
+"""Stands for saved tensors that are still in their files, and copies ranges of them."""
 
+import ctypes
 import math
+import mmap
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -15,6 +18,10 @@ from shardq8 import _rowmajor
 
 REQUESTS_AT_ONCE = 8
 """An object store is fast only when several requests are under way."""
+_CACHED_BYTES = 1 << 19
+"""This much of a file stays in the processor's cache between being read and being cast."""
+_MADV_POPULATE_WRITE = 23
+_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
 class OnDisk(ABC):
@@ -48,6 +55,8 @@ class OpenFile(Protocol):
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None: ...
 
+    def read_if_cached(self, offset: int, buffer: memoryview) -> bool: ...
+
     def require_unchanged(self) -> None: ...
 
 
@@ -62,7 +71,7 @@ class InFile(OnDisk):
 
     def read(self, start: int, stop: int) -> Tensor:
         values = torch.empty(stop - start, dtype=self.dtype, device="cpu")
-        copy_all([Copy(values, self, start)])
+        copy_all([Copy(values, self, start)], targets_are_new=True)
         return values
 
 
@@ -75,20 +84,60 @@ class Copy(NamedTuple):
 
 
 @torch.no_grad()
-def copy_all(copies: Iterable[Copy]) -> None:
-    """Copies and casts. From files it holds no more than a few requests' worth in between."""
+def copy_all(copies: Iterable[Copy], targets_are_new: bool = False) -> None:
+    """Copies and casts saved values, and holds no more than a few requests' worth in between.
+
+    `targets_are_new` is a hint that nothing has written to the targets' memory yet.
+    """
     files: set[OpenFile] = set()
+    page_cache = _PageCache(targets_are_new)
     with ThreadPoolExecutor(REQUESTS_AT_ONCE, "shardq8-read") as threads:
         requests = _Requests(threads)
         for target, saved, start in (each for each in copies if each.target.numel()):
             if isinstance(saved, InFile):
                 files.add(saved.file)
-                requests.start(target.detach(), saved, start)
+                copied = page_cache.copy(target := target.detach(), saved, start)
+                requests.start(target, saved, start, copied)
             else:
                 target.copy_(read(saved, start, start + target.numel()).view(target.shape))
         requests.finish(leaving=0)
     for file in files:
         file.require_unchanged()
+
+
+class _PageCache:
+    """Reads what the system has in memory on the caller's thread, since threads only slow that."""
+
+    def __init__(self, targets_are_new: bool) -> None:
+        self._targets_are_new = targets_are_new
+        self._buffer = torch.empty(_CACHED_BYTES, dtype=torch.uint8, device="cpu")
+
+    def copy(self, target: Tensor, saved: InFile, first: int) -> int:
+        """Fills a target on the host until it would have to wait, and counts the elements done."""
+        if not (target.is_cpu and target.is_contiguous()):
+            return 0
+        flat, size, is_direct = target.view(-1), saved.dtype.itemsize, target.dtype == saved.dtype
+        landing = flat if is_direct else self._buffer.view(saved.dtype)
+        memory = landing.view(torch.uint8).numpy().data
+        for start, stop in _rowmajor.spans(0, len(flat), _CACHED_BYTES // size):
+            if self._targets_are_new:
+                _map_pages(flat.data_ptr() + start * flat.itemsize, (stop - start) * flat.itemsize)
+            into = (
+                memory[start * size : stop * size] if is_direct else memory[: (stop - start) * size]
+            )
+            if not saved.file.read_if_cached(saved.offset + (first + start) * size, into):
+                return start
+            if not is_direct:
+                flat[start:stop].copy_(landing[: stop - start])
+        return len(flat)
+
+
+def _map_pages(address: int, size: int) -> None:
+    """Asks Linux for new pages in one call, which is faster than a fault at each of them."""
+    if _madvise and size > mmap.PAGESIZE:
+        before = address % mmap.PAGESIZE
+        span = ctypes.c_void_p(address - before), ctypes.c_size_t(size + before)
+        _madvise(*span, _MADV_POPULATE_WRITE)
 
 
 class _Requests:
@@ -99,10 +148,11 @@ class _Requests:
         self._under_way: deque[tuple[Future[None], Tensor, int, Tensor | None]] = deque()
         self._buffers = deque([torch.empty(0, dtype=torch.uint8, device="cpu")] * REQUESTS_AT_ONCE)
 
-    def start(self, target: Tensor, saved: InFile, first: int) -> None:
-        size = saved.dtype.itemsize
+    def start(self, target: Tensor, saved: InFile, first: int, copied: int) -> None:
+        """Requests all of the target's elements but the `copied` ones at its start."""
+        size, most = saved.dtype.itemsize, saved.file.request_bytes // saved.dtype.itemsize
         is_direct = target.is_cpu and target.dtype == saved.dtype and target.is_contiguous()
-        for start, stop in _rowmajor.spans(0, target.numel(), saved.file.request_bytes // size):
+        for start, stop in _rowmajor.spans(copied, target.numel(), most):
             self.finish(leaving=REQUESTS_AT_ONCE - 1)
             buffer = None if is_direct else self._buffer((stop - start) * size).view(saved.dtype)
             into = (target.view(-1)[start:stop] if buffer is None else buffer).view(torch.uint8)

@@ -1,6 +1,8 @@
-"""`shardq8.load`, which takes checkpoints (reading.py, restoring.py) and pretrained weights."""
+"""`shardq8.load` takes checkpoints (reading.py, restoring.py) and pretrained weights."""
 
 import contextlib
+import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +24,8 @@ from shardq8.optim.placement import dtensor
 from shardq8.parallel.wrappers import unwrapped
 
 _CALL, _FAILED = "shardq8.load", "failed: "
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".json")
 
 
 def load(
@@ -55,14 +59,22 @@ def load(
         group.meet(_CALL)
     elif found := _agree_on_pretrained(path, group, weights_only):
         return _load_pretrained(_origin(path), found, model, group, strict)
-    collectives.require_initialized_if_launched()
     if isinstance(path, Mapping):
         raise TypeError("A state dict holds only a model's weights. Leave the optimizer out.")
+    try:
+        collectives.require_initialized_if_launched()
+    except RuntimeError:
+        _refuse_a_hub_name(path)  # pretrained weights would not have needed the ranks
+        raise
     is_whole = not any(map(dtensor.is_stage_3, model.parameters()))
     try:
         content, location, *_ = reading.read(path, group, weights_only, whole_weights=is_whole)
     except CheckpointError as error:
         _explain(error, Location.of(path), bool(optimizers))
+        raise
+    except FileNotFoundError:
+        if not optimizers:
+            _refuse_a_hub_name(path)
         raise
     if not optimizers and pretrained_files.is_state_dict(content):  # which only rank 0 could read
         return _load_pretrained(location, Weights(content), model, group, strict)
@@ -126,6 +138,16 @@ def _load_pretrained(
     warnings = pretrained.restore(origin, group, unwrapped(model), weights, strict)
     for warning in warnings if is_first else ():
         log.warning("%s", warning)
+
+
+def _refuse_a_hub_name(path: PathLike) -> None:
+    """Raises if nothing is at the path, and it is spelled like a model's name on the Hub."""
+    name = os.fsdecode(path)
+    if _HUB_NAME.fullmatch(name) and not (name.endswith(_FILE_SUFFIXES) or os.path.lexists(name)):
+        raise FileNotFoundError(
+            f"Checkpoint file not found: {Location.of(path)}. If {name!r} is a model on the Hub, "
+            f"pass the folder that huggingface_hub.snapshot_download({name!r}) returns."
+        ) from None
 
 
 def _explain(error: CheckpointError, location: Location, has_optimizers: bool) -> None:

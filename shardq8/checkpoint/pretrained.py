@@ -165,7 +165,15 @@ class _PretrainedLoad(WeightsLoad):
         )
 
     def _route(self) -> None:
-        missing, unexpected = self._load_state_dict(strict=False) or ([], [])
+        try:
+            missing, unexpected = self._load_state_dict(strict=False) or ([], [])
+        except CheckpointError as error:
+            if not self._has_other_shapes:
+                raise
+            raise CheckpointError(
+                f"{error} Shapes must match, also with strict=False. Build the model with the "
+                "saved shapes, load it, and then replace or resize the layers that are to differ"
+            ) from None
         excused = set(self._filled)  # so one name is enough for tied weights
         for layer in self.module.modules():
             for adapter in hugging_face.adapter_modules(layer):
@@ -178,10 +186,11 @@ class _PretrainedLoad(WeightsLoad):
         lacks = f"It has nothing for {_listed(missing)}. " if missing else ""
         spares = f"The model has no place for its {_listed(unexpected)}. " if unexpected else ""
         is_partial = missing or (unexpected and not is_lenient)
-        if (is_partial and self._strict) or len(unexpected) == len(self._weights):
+        if (none_fits := len(unexpected) == len(self._weights)) or (is_partial and self._strict):
+            or_some = "" if none_fits else ", or strict=False to load those that do fit"
             raise CheckpointError(
                 f"its weights do not fit this {type(self.module).__name__}. {lacks}{spares}Pass "
-                "the module that they belong to, or strict=False to load those that do fit"
+                f"the module that they belong to{or_some}"
             )
         if missing or unexpected:
             self.warnings.append(f"{lacks}{spares}".strip())

@@ -5,6 +5,7 @@ names. A hook of ours comes last in each module, and takes over the copying.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeGuard
 
@@ -46,6 +47,9 @@ class WeightsLoad:
         )
         """If so, `read` finds whatever does not fit. Otherwise `commit` may fail halfway."""
         self._copies: dict[int, Copy] = {}
+        self._withheld: set[str] = set()
+        """These name the weights that we copy and hide from torch, which so finds them missing."""
+        self._has_other_shapes = False
 
     def _live_weights(self) -> Mapping[str, Any]:
         if any(param.is_meta for param in self.module.parameters()):  # torch would only warn
@@ -88,6 +92,8 @@ class WeightsLoad:
             for module in filter(module_private.saved_tensors, self.module.modules()):
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                     hooks.enter_context(module.register_load_state_dict_pre_hook(self._take_own))
+            if self.can_be_tried and not isinstance(self.module, torch.jit.ScriptModule):
+                hooks.enter_context(self.module.register_load_state_dict_post_hook(self._excuse))
             try:
                 return self.module.load_state_dict(self._weights, strict=strict)
             except RuntimeError as error:
@@ -101,9 +107,18 @@ class WeightsLoad:
                 continue
             if live.shape == saved.shape or (live.shape, saved.shape) == ((), (1,)):  # as in torch
                 self._take(module, prefix + name, live, unread.saved_behind(saved) or saved)
-                weights[prefix + name] = live  # which torch copies onto itself
+                if self.can_be_tried:
+                    del weights[prefix + name]
+                    self._withheld.add(prefix + name)
+                else:
+                    weights[prefix + name] = live  # which torch copies onto itself
+            else:
+                self._has_other_shapes = True
         if not self.can_be_tried:  # the module's own code may go on to use the values
             self._copy()
+
+    def _excuse(self, _: nn.Module, keys: Any) -> None:
+        keys.missing_keys[:] = [name for name in keys.missing_keys if name not in self._withheld]
 
     def _take(self, module: nn.Module, name: str, live: Tensor, saved: Tensor | OnDisk) -> None:
         self._copies[id(live)] = Copy(dtensor.local(live), saved, own_elements(live, saved).start)
@@ -130,9 +145,9 @@ def own_elements(live: Any, saved: Tensor | OnDisk) -> slice:
     """Returns the elements of a saved weight that this rank holds of the live one."""
     if not dtensor.is_stage_3(live) or live.shape != saved.shape:
         return slice(0, saved.numel())
-    count = dtensor.local(live).numel()
-    start = dtensor.box(live).origin(live.shape) if count else 0
-    return slice(start, start + count)
+    rows = getattr(live.device_mesh, dtensor.ROW_SPLIT).own_range(saved.shape)
+    row = math.prod(saved.shape[1:])
+    return slice(rows.start * row, rows.stop * row)
 
 
 def _is_dense(tensor: Any) -> bool:

@@ -28,6 +28,17 @@ _CASTS = {"to", "cpu", "double", "float", "half", "bfloat16"}
 class Unread(Tensor):
     """Acts as the saved tensor would on the CPU."""
 
+    # Set-up asks for these many times, and `__torch_function__` takes ten times as long.
+    device, layout = torch.device("cpu"), torch.strided
+    is_cpu, is_meta, is_nested = True, False, False
+    shape = property(lambda self: vars(self)[_SAVED].shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
     @classmethod
     def of(cls, saved: OnDisk, dtype: torch.dtype) -> Any:
         with torch.inference_mode(False):
@@ -77,7 +88,7 @@ def read_all(tensors: Any) -> None:
     elif isinstance(tensors, Unread):
         with torch.inference_mode(False):
             values = torch.empty(tensors.shape, dtype=tensors.dtype, device="cpu")
-            copy_all([Copy(values, vars(tensors)[_SAVED])])
+            copy_all([Copy(values, vars(tensors)[_SAVED])], targets_are_new=True)
             forget_file(tensors)
             tensors.data = values
 

@@ -171,6 +171,9 @@ class _File:
         with sealed.blaming(self.location):
             self._reader.read_into(offset, buffers)
 
+    def read_if_cached(self, offset: int, buffer: memoryview) -> bool:
+        return self._reader.read_if_cached(offset, buffer)
+
     def require_unchanged(self) -> None:
         if self._reader.version() != self._version:
             raise CheckpointError(

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,15 @@ class RangeReader:
             size = sum(map(len, buffers[start:stop]))
             _require_all(os.preadv(self._file.fileno(), buffers[start:stop], offset), size)
             offset += size
+
+    def read_if_cached(self, offset: int, buffer: memoryview) -> bool:
+        """Fills the buffer only if that takes no wait for a disk, and says whether it has."""
+        if self._file is None or sys.platform != "linux":
+            return False
+        try:
+            return os.preadv(self._file.fileno(), [buffer], offset, os.RWF_NOWAIT) == len(buffer)
+        except OSError:  # it would wait, or the file system cannot tell. `read_into` names a fault.
+            return False
 
 
 def _require_all(found: int, expected: int) -> None:

@@ -4,9 +4,7 @@ Nothing is written to the whole weights. `from_pretrained` maps them from their 
 would turn those shared pages into a private copy on each rank.
 """
 
-import ctypes
-import mmap
-import sys
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -23,8 +21,6 @@ from shardq8.parallel import unread
 from shardq8.parallel.broadcast import BROADCAST_BYTES
 from shardq8.parallel.fsdp.rows import RowSplit
 
-_HUGE_PAGE = 1 << 21
-
 
 class _Rows(NamedTuple):
     values: Tensor
@@ -32,42 +28,43 @@ class _Rows(NamedTuple):
     """This is the index of their first element in the whole weight."""
 
 
-@torch.no_grad()
-def own_rows(wholes: Sequence[Tensor], split: RowSplit) -> dict[Tensor, Tensor]:
-    """Returns this rank's rows of rank 0's values, padded and on the device."""
-    rows = {whole: _allocate(whole, split) for whole in wholes}
-    if in_files := _in_the_same_files(wholes, split.world):
-        with split.world.together():
-            copy_all(Copy(rows[w].values, saved, rows[w].first) for w, saved in in_files.items())
-    by_dtype: dict[torch.dtype, dict[Tensor, _Rows]] = defaultdict(dict)
-    for whole in wholes:
-        if whole not in in_files:
-            by_dtype[whole.dtype][whole] = rows[whole]
-    for dtype, alike in by_dtype.items():
-        _receive(alike, dtype, split)
-    for whole in wholes:
-        if isinstance(whole, unread.Unread):
-            unread.forget_file(whole)
-    return {whole: own.values for whole, own in rows.items()}
+class FirstRows:
+    """Gives this rank its rows of rank 0's weights, in the memory where they will stay."""
+
+    @torch.no_grad()
+    def __init__(self, wholes: Sequence[Tensor], split: RowSplit) -> None:
+        """Reads the weights that are still in their files. If that fails, the model is unchanged.
+
+        They are read all at once, so that the ranks do not wait for each other after each block.
+        """
+        self._split = split
+        in_files = _in_the_same_files(wholes, split.world)
+        self._read = {whole: _allocate(whole, split) for whole in in_files}
+        if in_files:
+            copies = [Copy(own.values, in_files[w], own.first) for w, own in self._read.items()]
+            with split.world.together():
+                copy_all(copies, targets_are_new=split.bus is None)  # pinned pages exist already
+
+    @torch.no_grad()
+    def take(self, wholes: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        """Returns the rows of weights that the caller is about to replace."""
+        rows = {whole: self._read.pop(whole) for whole in wholes if whole in self._read}
+        by_dtype: dict[torch.dtype, dict[Tensor, _Rows]] = defaultdict(dict)
+        for whole in wholes:
+            if whole not in rows:
+                rows[whole] = by_dtype[whole.dtype][whole] = _allocate(whole, self._split)
+        for dtype, alike in by_dtype.items():
+            _receive(alike, dtype, self._split)
+        for whole in wholes:
+            if isinstance(whole, unread.Unread):
+                unread.forget_file(whole)
+        return {whole: own.values for whole, own in rows.items()}
 
 
 def _allocate(whole: Tensor, split: RowSplit) -> _Rows:
-    own = split.own_rows(torch.empty(whole.shape, device="meta"))
-    most_rows = -(-len(whole) // split.shard_group.size)
-    padded = torch.empty(most_rows, *whole.shape[1:], dtype=whole.dtype, device=split.device)
-    if padded.is_cpu:
-        _ask_for_huge_pages(padded)
-    padded[len(own) :] = 0
-    return _Rows(padded[: len(own)].detach(), int(own.storage_offset()))
-
-
-def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """Most of a load's time on the CPU is otherwise spent in touching new pages."""
-    skipped = -tensor.data_ptr() % _HUGE_PAGE
-    size = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-    if size > 0 and sys.platform == "linux":
-        span = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size)
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+    shape = whole.shape
+    first = split.own_range(shape).start * math.prod(shape[1:])
+    return _Rows(split.new_rows(shape, whole.dtype), first)
 
 
 def _in_the_same_files(wholes: Sequence[Tensor], world: Group) -> dict[Tensor, OnDisk]:

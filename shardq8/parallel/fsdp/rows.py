@@ -1,4 +1,4 @@
-"""How stage 3 divides a tensor among the ranks: each holds some consecutive rows."""
+"""Stage 3 divides a tensor among the ranks so that each holds some consecutive rows."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ from shardq8.parallel.fsdp.offload import Bus, empty_rows
 
 
 class RowSplit:
-    """The ranks over which one model is sharded. Its tensors find this through their mesh."""
+    """Describes the ranks over which one model is sharded. Its tensors find it on their mesh."""
 
     def __init__(self, groups: Groups, device: torch.device, offloaded_bytes: int) -> None:
         self.world, self.shard_group, self.device = groups.world, groups.shard_group, device
@@ -29,14 +29,14 @@ class RowSplit:
         streams = fsdp_private.Streams(self.mesh) if groups.world.size > 1 else None
         self.streams: Any = streams or fsdp_private.NoStreams()
         self.bus = Bus(device, streams, offloaded_bytes) if offloaded_bytes else None
-        """With `offload="all"`, what carries the rows, which then live on the host."""
+        """With `offload="all"` the rows live on the host, and this copies them to the GPU."""
         self.placements = (Replicate(), Shard(0))[-self.mesh.ndim :]
         self.ranks_may_differ = False
-        """Whether the ranks may run different layers in training, and so must meet every time."""
+        """If the ranks may run different layers, they must meet before every collective."""
         self.steps = 0
-        """How often an optimizer has stepped. Its kernels change rows without counting that."""
+        """This counts the optimizers' steps, whose kernels change rows without telling torch."""
         self.may_be_written = True
-        """Whether any rows may have changed since the stream that gathers them last waited."""
+        """It is true if rows may have changed since the stream that gathers them last waited."""
 
     @staticmethod
     def of(sharded: Any) -> "RowSplit":
@@ -79,9 +79,26 @@ class RowSplit:
         """Returns how many ranks have any rows. They are the first ones."""
         return -(-shape[0] // self._most_rows(shape))
 
+    def own_range(self, shape: torch.Size) -> range:
+        """Returns the numbers of the rows that this rank holds of a tensor with this shape."""
+        count, rank = self._most_rows(shape), self.shard_group.rank
+        return range(shape[0])[rank * count : (rank + 1) * count]
+
     def own_rows(self, whole: Tensor) -> Tensor:
-        count = self._most_rows(whole.shape)
-        return whole[self.shard_group.rank * count : (self.shard_group.rank + 1) * count]
+        own = self.own_range(whole.shape)
+        return whole[own.start : own.stop]
+
+    def new_rows(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """Returns memory for this rank's rows of a weight, with the padding that `padded` gives."""
+        count, most = len(self.own_range(shape)), self._most_rows(shape)
+        if self.bus is not None:
+            outline = torch.empty(count, *shape[1:], dtype=dtype, device="meta")
+            return empty_rows(self.bus, outline, most)
+        memory = torch.empty(most, *shape[1:], dtype=dtype, device=self.device)
+        if count == most:
+            return memory
+        memory[count:] = 0
+        return memory[:count].detach()
 
     def padded(self, rows: Tensor, shape: torch.Size, device: torch.device, copy: bool) -> Tensor:
         """Returns the rows at the start of memory that is as long as the largest rank's."""

@@ -18,7 +18,7 @@ from shardq8.parallel.blocks import inner_first, rounded_by_autocast
 from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
 from shardq8.parallel.fsdp import attributes, operations  # noqa: F401  (it completes Sharded)
 from shardq8.parallel.fsdp.backward import Backward
-from shardq8.parallel.fsdp.first_rows import own_rows
+from shardq8.parallel.fsdp.first_rows import FirstRows
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
 from shardq8.parallel.fsdp.tensors import ORIGINAL, Offloaded, Replaced, Sharded, owner_of
@@ -51,7 +51,7 @@ def _default_device(group: Group, config: Config) -> torch.device:
 
 
 class Sharding:
-    """The units of one model. It tells `Backward` which is the root, and what stays whole."""
+    """Holds one model's units, and tells `Backward` which is the root and what stays whole."""
 
     def __init__(self, model: nn.Module, gatherer: Gatherer, backward: Backward) -> None:
         self._model, self._split = model, gatherer.split
@@ -61,8 +61,9 @@ class Sharding:
         self._servers: list[_Server] = []
         self._watched: set[Tensor] = set()
         self._containers: list[dict[str, Any]] = []
-        """The dicts in which the model's modules hold their parameters and their children."""
+        """These are the dicts in which the model's modules hold their parameters and children."""
         self._members: list[object] = []
+        self._examples: dict[tuple[torch.Size, torch.dtype], Sharded] = {}
 
     def shard(self, blocks: Sequence[nn.Module], shares_buffers: bool) -> None:
         """Shards one block at a time, so that a model from the meta device is never whole."""
@@ -70,13 +71,14 @@ class Sharding:
         attributes.guard_plain_tensors()
         _guard_ddp()
         first_values = meta_init.FirstValues(model)
+        first_rows = FirstRows(list(filter(_needs_rows, model.parameters())), split)
         # In the order in which a forward pass will probably need them.
         numbers = {m: split.itinerary.new_number() for m in model.modules() if m in chosen}
         names = {each: name for name, each in torch_private.uncompiled(model).named_modules()}
         for module in (*blocks, model):
             first_values.fill(inner_first(module), split.device)
             prefix = names.get(module, "")
-            if not (weights := self._shard_parameters(module, prefix)):
+            if not (weights := self._shard_parameters(module, prefix, first_rows)):
                 continue
             if module is model:
                 self._backward.root = self._add_unit("the model", weights, numbers[module])
@@ -94,11 +96,13 @@ class Sharding:
         if any(each.device != device for each in (*model.parameters(), *model.buffers())):
             model.to(device)
 
-    def _shard_parameters(self, module: nn.Module, prefix: str) -> list[Weight]:
-        """Shards those that no inner block has taken, apart from scalars and empty ones."""
+    def _shard_parameters(
+        self, module: nn.Module, prefix: str, first_rows: FirstRows
+    ) -> list[Weight]:
+        """Shards the parameters that no inner block has taken, but no scalar or empty one."""
         named = torch_private.uncompiled(module).named_parameters(prefix)
-        own = {p: name for name, p in named if p.dim() and p.numel() and not owner_of(p)}
-        rows = own_rows([p for p in own if not isinstance(p, Sharded)], self._split)
+        own = {p: name for name, p in named if not owner_of(p) and p.dim() and p.numel()}
+        rows = first_rows.take(list(filter(_needs_rows, own)))
         slots = slots_in(module)
         narrow = rounded_by_autocast(module) if module is not self._model else set()
         weights = [self._new_weight(name, p, rows.get(p), slots[p]) for p, name in own.items()]
@@ -118,8 +122,7 @@ class Sharding:
                     own = split.padded(own, old.shape, split.device, copy=False)
                 fsdp_private.replace_rows(old, own)
             else:
-                rows = split.pinned(rows, old.shape) if split.bus else rows
-                param = (Offloaded if split.bus else Sharded).cut(rows, old.shape, split)
+                param = self._sharded(rows, old.shape)
                 param.requires_grad, param.__dict__ = old.requires_grad, vars(old)
                 vars(param).update({ORIGINAL: old, "_is_param": True})
         weight = Weight(name, param, slots, split, self._backward)
@@ -130,6 +133,13 @@ class Sharding:
             old.grad, old.data = None, torch.empty(0, dtype=old.dtype, device=old.device)
             old.__class__ = Replaced
         return weight
+
+    def _sharded(self, rows: Tensor, shape: torch.Size) -> Sharded:
+        """Weights of one shape and dtype share DTensor's description, which is slow to make."""
+        if (example := self._examples.get((shape, rows.dtype))) is None:
+            example = Sharded.cut(torch.empty_like(rows, device="meta"), shape, self._split)
+            self._examples[shape, rows.dtype] = example
+        return fsdp_private.dtensor_like(Offloaded if self._split.bus else Sharded, rows, example)
 
     def _add_unit(self, name: str, weights: Sequence[Weight], number: int) -> Unit:
         self.units.append(unit := Unit(name, number, weights))
@@ -169,6 +179,12 @@ class Sharding:
         kinds = fsdp_private.parameters_in, fsdp_private.children_in
         self._containers = [kind(module) for module in self._model.modules() for kind in kinds]
         self._members = self._current_members()
+
+
+def _needs_rows(param: Tensor) -> bool:
+    """Says whether a parameter is whole and is to be sharded. Scalars and empty ones stay whole."""
+    is_whole = not isinstance(param, Sharded) and not owner_of(param)
+    return is_whole and param.dim() > 0 and param.numel() > 0
 
 
 @functools.cache
