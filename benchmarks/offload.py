@@ -156,10 +156,10 @@ class _SleepingJob:
         self.module = nn.Sequential(OrderedDict(ends=ends, blocks=blocks))
         self.optimizer = torch.optim.AdamW(self.module.parameters())
         self.inputs = torch.empty((), device="cuda", requires_grad=True)
-        self.forward_seconds = 0.0
+        self._forward_seconds = 0.0
         for block in blocks:
             block.register_forward_pre_hook(self._sleep)
-        self.shard(overlap_step=False)
+        self._shard(overlap_step=False)
         self.model(self.inputs).backward(self.inputs.detach())
         with torch.no_grad():  # a hollow GPU copies nothing, so these values stay
             for param in self.module.parameters():
@@ -167,14 +167,20 @@ class _SleepingJob:
                     tensor.to_local().uniform_(-0.02, 0.02)  # type: ignore[union-attr]
 
     def _sleep(self, *_: object) -> None:
-        time.sleep(self.forward_seconds / self.BLOCKS)
+        time.sleep(self._forward_seconds / self.BLOCKS)
 
-    def shard(self, overlap_step: bool) -> None:
+    def _shard(self, overlap_step: bool) -> None:
         options: dict[str, Any] = {"offload": "all", "overlap_step": overlap_step}
         self.model, _ = shardq8.shard(self.module, self.optimizer, 3, blocks="blocks.*", **options)
 
-    def seconds(self) -> tuple[float, float]:
+    def seconds(self, forward_seconds: float, overlap_step: bool) -> tuple[float, float]:
         """Returns the time in `step()`, and the time from there to the end of the forward pass."""
+        self._shard(overlap_step)
+        self._step_and_pass(0)  # the first step after `shard` makes the plan
+        return self._step_and_pass(forward_seconds)
+
+    def _step_and_pass(self, forward_seconds: float) -> tuple[float, float]:
+        self._forward_seconds = forward_seconds
         start = time.perf_counter()
         self.optimizer.step()
         stepped = time.perf_counter()
@@ -189,15 +195,15 @@ def overlaps(width: int, rounds: int) -> list[list[object]]:
     """Returns a row of the table for each length of the forward pass. The settings take turns."""
     logging.getLogger("shardq8").setLevel(logging.WARNING)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
+    # As in a user's job. Ranks of tests have a policy under which a thread that wakes must queue.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     job, rows = _SleepingJob(width), []
-    usual_step = min(job.seconds()[0] for _ in range(3))
+    usual_step = min(job.seconds(0, overlap_step=False)[0] for _ in range(3))
     for ratio in (0.5, 1, 2):
-        job.forward_seconds, found = ratio * usual_step, []
+        found = []
         for _ in range(rounds):
-            job.shard(overlap_step=False)
-            step, forward = job.seconds()
-            job.shard(overlap_step=True)
-            found.append((step, forward, sum(job.seconds())))
+            step, forward = job.seconds(ratio * usual_step, overlap_step=False)
+            found.append((step, forward, sum(job.seconds(ratio * usual_step, overlap_step=True))))
         step, forward, together = map(statistics.median, zip(*found, strict=True))
         hidden = (step + forward - together) / min(step, forward)
         rows.append([*(f"{1e3 * each:.0f}" for each in (step, forward, together)), f"{hidden:.0%}"])
@@ -206,7 +212,7 @@ def overlaps(width: int, rounds: int) -> list[list[object]]:
 
 def print_overlaps(args: argparse.Namespace) -> None:
     rows = [["step, ms", "forward, ms", "both with overlap_step, ms", "hidden of the shorter"]]
-    rows += ranks.run_hollow(overlaps, 1, args.width or 3072, args.rounds, timed=True)
+    rows += ranks.run_hollow(overlaps, 1, args.width or 2048, args.rounds, timed=True)
     threads = len(os.sched_getaffinity(0))
     print(f"{measure.machine()}, {threads} threads\n{format_table(rows, text_columns=0)}")
 
@@ -268,7 +274,7 @@ def main() -> None:
     )
     parser.add_argument("part", choices=parts)
     parser.add_argument("--ranks", type=positive, nargs="+", help="for peaks and resident")
-    parser.add_argument("--width", type=positive, help="for time (8192) and overlap (3072)")
+    parser.add_argument("--width", type=positive, help="for time (8192) and overlap (2048)")
     parser.add_argument("--rounds", type=positive, default=5, help="for overlap")
     parser.add_argument("--micro-batches", type=positive, default=1, help="for peaks")
     parser.add_argument("--master-weights", action="store_true", help="for peaks")

@@ -66,7 +66,7 @@ def errors_over_64_micro_batches(settings):
     harness.quieten()
     exact, errors = _in_float64(64), {}
     for name, (options, syncs) in settings.items():
-        model, _ = _sharded(**options)
+        model, _ = _sharded(blocks=[], **options)
         for number in range(64):
             with contextlib.nullcontext() if syncs or number == 63 else model.no_sync():
                 _loss(model, number).backward()
@@ -77,6 +77,7 @@ def errors_over_64_micro_batches(settings):
 def test_64_micro_batches_add_up_as_in_float64(run_ranks):
     settings = {"16 bits": ({"master_weights": False}, True), "fp32": ({}, True)}
     errors = run_ranks(errors_over_64_micro_batches, 2, settings | {"no_sync": ({}, False)})[0]
+    print(errors)  # for the manual, with pytest -rP
     assert errors["16 bits"] > 0.005
     assert errors["fp32"] < 0.0005
     assert errors["no_sync"] < 0.003, "the one sum that travels is rounded to 16 bits"

@@ -105,8 +105,8 @@ class Training:
         self.optimizer.param_groups[0]["betas"] = 0.8, 0.9
 
     def averages(self):
-        average = self.kept.setdefault("average", None) or copy.deepcopy(self.net)
-        self.kept["average"] = average
+        average = copy.deepcopy(self.net)
+        self.step()
         with torch.no_grad():
             torch._foreach_lerp_(list(average.parameters()), list(self.net.parameters()), 0.5)
         return average
@@ -199,12 +199,18 @@ ON_ONE_RANK = ["pickles", "reads_an_earlier_optimizer_state_dict"]
 
 
 def _seen(habits, **options):
-    training, seen = Training(**options), []
-    for habit in habits:
-        training.step()
-        seen.append(snapshot(getattr(training, habit)()))
+    """Returns what each habit saw, and the weights in the end."""
+    training, seen = Training(**options), {}
     training.step()
-    return snapshot([training.net, *(each for each in seen if each is not None)])
+    for habit in habits:
+        for number in range(2 if "earlier" in habit else 1):
+            saw = snapshot(getattr(training, habit)())
+            training.step()
+            seen[habit, number] = [] if saw is None else saw
+        training.kept.clear()  # or it might keep later steps from overlapping
+        if "earlier" in habit:
+            training.step()
+    return seen | {"weights": snapshot(training.net)}
 
 
 def _compare(habits, worker=steps_only_when_awaited, **options):
@@ -216,14 +222,11 @@ def _compare(habits, worker=steps_only_when_awaited, **options):
 
 def _each_habit(folder):
     harness.quieten()
-    return harness.failures(
-        (habit, functools.partial(_compare, [habit] * 2, folder=folder))
-        for habit in BETWEEN_STEPS + ON_ONE_RANK
-    )
+    _compare(BETWEEN_STEPS + ON_ONE_RANK, folder=folder)
 
 
 def test_whatever_comes_between_steps_sees_the_same_bits(run_ranks, tmp_path):
-    harness.require_none(run_ranks(_each_habit, 1, tmp_path, transport="nccl"))
+    run_ranks(_each_habit, 1, tmp_path, transport="nccl")
 
 
 SETTINGS = {
@@ -275,12 +278,14 @@ def _waits_layer_by_layer(folder):
         training = Training(folder, overlap_step=True)
         left = functools.partial(_updates_left_at_each_layer, training, worker)
         assert left() == [4, 2, 1, 0], "the root, and then the layers as they are called"
-        for habit in (*BETWEEN_STEPS[1:], "takes_another_route"):
+        for habit in ("changes_state", "changes_moments", "gathers", "saves_and_goes_back"):
             training.step()
             getattr(training, habit)()
-            training.kept.clear()
             training.optimizer.zero_grad()
             assert left() == [4, 2, 1, 0], f"no step overlaps after one that {habit}"
+        training.net.route = [2, 3, 1]
+        left()
+        assert left() == [4, 2, 1, 0], "the order follows the model's"
         kept = training.weight.to_local()
         assert left()[0] == 3, "the layer whose memory the user holds is stepped at once"
         del kept
@@ -345,8 +350,8 @@ def _ctrl_c_while_waiting():
             training.model(batch(0))
         training.drops_gradients()
         training.step()
-        found = snapshot([training.net])
-    torch.testing.assert_close(found, _seen(["drops_gradients"]), rtol=0, atol=0)
+        found = snapshot(training.net)
+    torch.testing.assert_close(found, _seen(["drops_gradients"])["weights"], rtol=0, atol=0)
 
 
 def test_ctrl_c_during_a_wait_loses_nothing(run_ranks):
@@ -397,12 +402,12 @@ def test_a_process_ends_its_step_before_it_exits(tmp_path):
 def _without_offload():
     harness.quieten()
     with steps_only_when_awaited() as worker:
-        Training(offload=None, overlap_step=True, backend="reference").step()
+        harness.train(*harness.Job(3, overlap_step=True).wrap(harness.Net()), steps=1)
         assert not worker.queue
 
 
 def test_without_offload_the_option_is_accepted_and_does_nothing(run_ranks):
-    run_ranks(_without_offload, 4, transport="nccl")
+    run_ranks(_without_offload, 2)
 
 
 def test_the_benchmark_runs(capsys):

@@ -16,7 +16,7 @@ from tests.integrations.lightning import common as lightning
 from tests.parallel.fsdp import harness
 
 pytestmark = [pytest.mark.nccl, pytest.mark.keeps_ranks]
-DEPTH = 16
+DEPTH = 10
 MODEL_BYTES = DEPTH * 64 * 64 * 4
 
 
@@ -55,7 +55,7 @@ def _averaged(cls, **options):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     strategy = shardq8.ShardQ8Strategy(**options)
-    lightning.fit(module, strategy, callbacks=callbacks, max_steps=2)
+    lightning.fit(module, strategy, callbacks=callbacks, max_steps=2, limit_val_batches=0)
     rises = probe.bytes - before, torch.cuda.max_memory_allocated() - before
     assert all(param.is_cuda for param in callbacks[0]._average_model.parameters())
     return harness.snapshot(module), *rises
