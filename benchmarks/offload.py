@@ -212,7 +212,7 @@ def overlaps(width: int, rounds: int) -> list[list[object]]:
 
 def print_overlaps(args: argparse.Namespace) -> None:
     rows = [["step, ms", "forward, ms", "both with overlap_step, ms", "hidden of the shorter"]]
-    rows += ranks.run_hollow(overlaps, 1, args.width or 2048, args.rounds, timed=True)
+    rows += ranks.run_hollow(overlaps, 1, args.width or 4096, args.rounds, timed=True)
     threads = len(os.sched_getaffinity(0))
     print(f"{measure.machine()}, {threads} threads\n{format_table(rows, text_columns=0)}")
 
@@ -274,8 +274,8 @@ def main() -> None:
     )
     parser.add_argument("part", choices=parts)
     parser.add_argument("--ranks", type=positive, nargs="+", help="for peaks and resident")
-    parser.add_argument("--width", type=positive, help="for time (8192) and overlap (2048)")
-    parser.add_argument("--rounds", type=positive, default=5, help="for overlap")
+    parser.add_argument("--width", type=positive, help="for time (8192) and overlap (4096)")
+    parser.add_argument("--rounds", type=positive, default=3, help="for overlap")
     parser.add_argument("--micro-batches", type=positive, default=1, help="for peaks")
     parser.add_argument("--master-weights", action="store_true", help="for peaks")
     parser.add_argument("--seconds", type=float, default=30, help="for each setting of time")
