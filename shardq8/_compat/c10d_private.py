@@ -1,5 +1,6 @@
 """What torch keeps private about its process groups."""
 
+import functools
 import json
 from collections.abc import Sequence
 from datetime import timedelta
@@ -29,20 +30,26 @@ def timeout(process_group: Any) -> timedelta:
     return dist.default_pg_timeout
 
 
-@needed_for("sharding on GPUs")
 def all_gather_each(process_group: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
-    options = torch._C._distributed_c10d.AllgatherOptions()
-    options.asyncOp = True
-    return process_group.allgather_into_tensor_coalesced(outputs, inputs, options)
+    return process_group.allgather_into_tensor_coalesced(outputs, inputs, _asynchronous(None))
 
 
-@needed_for("sharding on GPUs")
 def reduce_scatter_each(
-    process_group: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any
+    process_group: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: str
 ) -> Any:
-    options = torch._C._distributed_c10d.ReduceScatterOptions()
-    options.reduceOp, options.asyncOp = op, True
-    return process_group.reduce_scatter_tensor_coalesced(outputs, inputs, options)
+    return process_group.reduce_scatter_tensor_coalesced(outputs, inputs, _asynchronous(op))
+
+
+@functools.cache
+@needed_for("sharding on GPUs")
+def _asynchronous(op: str | None) -> Any:
+    """Returns the options for a reduce-scatter with this reduction, or else an all-gather."""
+    c10d = torch._C._distributed_c10d
+    options: Any = c10d.ReduceScatterOptions() if op else c10d.AllgatherOptions()
+    options.asyncOp = True
+    if op:
+        options.reduceOp = getattr(dist.ReduceOp, op)
+    return options
 
 
 @_for_meetings

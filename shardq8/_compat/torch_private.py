@@ -47,9 +47,22 @@ def _module_of(cls: type) -> Any:
     return sys.modules[cls.__init__.__module__]  # type: ignore[misc]
 
 
-@needed_for("sharding")
+# The functions without `needed_for` run for every gradient, where its wrapper would cost as much as
+# they do. `require_for_buckets` checks their names once.
+
+
+def require_for_buckets() -> None:
+    names = "_AutoDispatchBelowADInplaceOrView", "_accelerator_getStream", "_current_graph_task_id"
+    _torch.require(torch._C, *names, feature="stages 1 and 2")
+    _torch.require(Tensor, "_make_wrapper_subclass", "_is_zerotensor", feature="stages 1 and 2")
+
+
 def below_autograd() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def current_stream(device_index: int) -> torch.Stream:
+    return torch._C._accelerator_getStream(device_index)
 
 
 @needed_for("overlap_step")
@@ -105,10 +118,10 @@ def allow_foreach(cls: type[Tensor]) -> None:
     torch.utils._foreach_utils._foreach_supported_types.append(cls)
 
 
-@needed_for("stage 2")
 def tensor_without_storage(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
+    # By position, since torch takes longer over keywords than over the tensor.
     return Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), dtype=dtype, device=like.device
+        cls, like.shape, like.stride(), None, None, dtype, torch.strided, like.device
     )
 
 
@@ -126,16 +139,15 @@ def is_unwritten_zero(tensor: Tensor) -> bool:
 
 def with_memory(tensor: Tensor) -> Tensor:
     """Autograd makes zeros that have no memory, and views whose memory has the opposite sign."""
-    if is_unwritten_zero(tensor):
+    if tensor._is_zerotensor():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.resolve_neg()
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 def in_backward() -> bool:
     return backward_id() != -1
 
 
-@needed_for("stage 2")
 def backward_id() -> int:
     return torch._C._current_graph_task_id()
 

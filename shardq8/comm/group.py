@@ -173,8 +173,7 @@ class Group:
         self, own: Sequence[Tensor], wholes: Sequence[Tensor], op: str
     ) -> Pending:
         """Reduces this rank's part of each tensor into `own`, in one of NCCL's launches."""
-        handle, reduction = self.handle or dist.group.WORLD, getattr(dist.ReduceOp, op)
-        work = c10d_private.reduce_scatter_each(handle, own, wholes, reduction)
+        work = c10d_private.reduce_scatter_each(self.handle or dist.group.WORLD, own, wholes, op)
         return Pending([work], input=wholes)
 
     def averages_safely(self, dtype: torch.dtype) -> bool:

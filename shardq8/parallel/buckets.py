@@ -1,5 +1,7 @@
 """Parameters that travel together, and how large such a bucket is."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
@@ -75,7 +77,7 @@ class Bucket:
         self._transfers = lanes.transfers(capacity + capacity // 4, multiple)
         self._connect()
 
-    @property
+    @functools.cached_property
     def is_replicated(self) -> bool:
         """Whether every rank gets its whole gradients, as under DDP."""
         return isinstance(self.lanes, OneLane) and self.lanes.owner is None

@@ -3,20 +3,26 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from shardq8._compat import torch_private
+
 
 def on_each_gradient(
-    params: Iterable[Tensor], method: weakref.WeakMethod[Callable[[Tensor], None]]
+    params: Iterable[Tensor], method: Callable[[Tensor], None]
 ) -> list[RemovableHandle]:
     """Hooks a method weakly, since a parameter must not keep a discarded wrapper at work."""
 
+    bound: Any = method
+    owner, function = weakref.ref(bound.__self__), bound.__func__  # quicker than a WeakMethod
+
     def hook(param: Tensor) -> None:
-        if alive := method():
-            alive(param)
+        if (alive := owner()) is not None:
+            function(alive, param)
 
     handles = []
     for param in (each for each in params if each.is_floating_point() or each.is_complex()):
@@ -52,7 +58,7 @@ class HomeStream:
     @property
     def is_current(self) -> bool:
         home = self._stream
-        return home is None or home == torch.accelerator.current_stream(home.device_index)
+        return home is None or home == torch_private.current_stream(home.device_index)
 
     def keep(self, tensor: Tensor | None) -> None:
         """Stops another stream from reusing the tensor's memory while this one still needs it."""

@@ -54,7 +54,7 @@ class Scheduler:
         """
         while waiting := self._follow_ups or self._queued:
             kind, most_in_flight = waiting[0][:2]
-            if sum(each.kind == kind for each, _ in self._in_flight) < most_in_flight:
+            if [each.kind for each, _ in self._in_flight].count(kind) < most_in_flight:
                 self._advance(waiting.popleft(), tick)
             elif tick is not None and self._in_flight[0][1] == tick and most_in_flight > 1:
                 return

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardq8._compat import old_pickles, torch_private
-from shardq8.comm.group import Group
+from shardq8.comm.group import Group, device_of
 from shardq8.parallel.broadcast import BROADCAST_BYTES, broadcast_tensors
 
 
@@ -40,7 +40,7 @@ class LocalModel(EvenInputs, nn.DataParallel[nn.Module]):
         super().__setstate__(old_pickles.completed("LocalModel", state))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._inputs_to is not None:
+        if self._inputs_to is not None and device_of(self.module):  # which `cpu()` ends
             args, kwargs = torch_private.moved_as_by_ddp((args, kwargs), self._inputs_to)
         return self.module(*args, **kwargs)
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -173,7 +172,7 @@ class Sharding:
         if new := [param for param in replicated if param not in self._watched]:
             self._split.announce(f"a model with {len(new)} new parameters")
             broadcast_tensors(new, self._split.world, BROADCAST_BYTES)
-            on_each_gradient(new, weakref.WeakMethod(self._backward.note_replicated))
+            on_each_gradient(new, self._backward.note_replicated)
             self._watched.update(new)
         self._backward.replicated = replicated
         kinds = fsdp_private.parameters_in, fsdp_private.children_in

@@ -58,8 +58,8 @@ def copy_each(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     strided: list[tuple[Tensor, Tensor]] = []
     for pair in pairs:
         (dense if pair[0].is_contiguous() and pair[1].is_contiguous() else strided).append(pair)
-    with torch_private.below_autograd():
-        # One launch for all that are dense, which a single other pair would spoil.
-        for alike in filter(None, (dense, strided)):
-            targets, sources = zip(*alike, strict=True)
+    # One launch for all that are dense, which a single other pair would spoil.
+    for alike in filter(None, (dense, strided)):
+        targets, sources = zip(*alike, strict=True)
+        with torch_private.below_autograd():
             torch_private.foreach_copy_(targets, sources)

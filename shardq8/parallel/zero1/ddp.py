@@ -1,6 +1,5 @@
 """DDP as stage 1 uses it: it follows changes of the parameters, and resumes with the same bits."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +44,7 @@ class GradientOrder:
         self._is_known = bool(self.names)
         if will_reduce and not self._is_known:
             trainable = (param for param in self._names if param.requires_grad)
-            self._handles = on_each_gradient(trainable, weakref.WeakMethod(self._note))
+            self._handles = on_each_gradient(trainable, self._note)
 
     def _note(self, param: Tensor) -> None:
         self.names.append(self._names[param])
@@ -211,7 +210,7 @@ class GradientGuard:
         """The parameters whose latest gradient came in a pass that DDP took no part in."""
         self._params, self._queued_for = list(model.parameters()), -1
         self._has_views, self._will_reduce = model.gradient_as_bucket_view, False
-        self._hooks = on_each_gradient(self._params, weakref.WeakMethod(self._on_gradient))
+        self._hooks = on_each_gradient(self._params, self._on_gradient)
         model.before_reducing = self._expect_reduction
 
     def stop(self) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardq8._compat import torch_private
 from shardq8.codecs import CODECS, FP32, Codec
 from shardq8.comm.group import Group, device_of
 from shardq8.comm.hybrid import Groups
@@ -79,6 +80,7 @@ class Zero1Engine(ModelEngine):
         if meta_init.has_parameters(module):
             raise ValueError(meta_init.NEEDS_STAGE_3)
         _input_device(module, config)
+        torch_private.require_for_buckets()
 
     def __init__(self, module: nn.Module, config: Config, groups: Groups) -> None:
         super().__init__(module, config, groups)

@@ -9,7 +9,7 @@ from shardq8._compat import torch_private
 from shardq8.parallel.wires.base import copy_each
 from shardq8.parallel.zero2.sharded_grad import GradShard
 
-Means = Sequence[tuple[GradShard, int, Tensor]]
+Means = list[tuple[GradShard, int, Tensor]]
 """Each mean with its shard, and with the index in the parameter of its first element."""
 
 
@@ -17,7 +17,7 @@ def store(means: Means) -> None:
     copies = []
     for shard, start, mean in means:
         if mean.numel() == shard.count:
-            shard.values = mean if mean.dtype == shard.dtype else mean.to(shard.dtype)
+            shard.values = mean if mean.dtype is shard.dtype else mean.to(shard.dtype)
             continue
         if shard.values.numel() != shard.count:
             shard.values = shard.values.new_empty(shard.count)
@@ -27,8 +27,6 @@ def store(means: Means) -> None:
 
 
 def add(means: Means) -> None:
-    if not means:
-        return
     targets, terms = [_range_of(*each) for each in means], [mean for *_, mean in means]
     # On a GPU, lists of different dtypes would take a launch for each tensor.
     if targets[0].dtype == torch.float32 != terms[0].dtype:

@@ -31,9 +31,12 @@ def sum_over_ranks(
 ) -> tuple[Tensor, PassFacts | None]:
     """Returns the norm of each whole gradient, and to a listener the sums of the facts."""
     zero = shards[0].new_zeros((), dtype=torch.float32)
-    filled = [values for values in shards if values.numel()]
-    found = iter(torch_private.each_norm(filled) if filled else ())
-    squares = torch.stack([next(found) if each.numel() else zero for each in shards]).double() ** 2
+    filled = list(filter(Tensor.numel, shards))
+    found = list(torch_private.each_norm(filled)) if filled else []
+    if len(found) < len(shards):
+        remaining = iter(found)
+        found = [next(remaining) if each.numel() else zero for each in shards]
+    squares = torch.stack(found).double() ** 2
 
     numbers = [*own.used, *own.late, *own.completed_at, own.irregular, own.listeners]
     facts = torch.tensor(numbers, dtype=torch.float64, device="cpu")

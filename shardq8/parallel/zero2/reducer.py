@@ -10,7 +10,6 @@ on only if that pass was irregular.
 """
 
 import functools
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -96,6 +95,7 @@ class Reducer:
         """With `compression`, what crosses between the groups is compressed."""
         self.enabled, self.stepper, self._scheduler = True, stepper, scheduler
         self.home = HomeStream()
+        torch_private.allow_foreach(ShardedGrad)
         self._group, self._shard_group, self._replicas = groups
         self._compression = compression
         self._watched: dict[int, _Watched] = {}
@@ -116,7 +116,7 @@ class Reducer:
         for member, param in bucket.members.items():
             if self.watches(param):
                 continue
-            hooks = on_each_gradient([param], weakref.WeakMethod(self._on_gradient))
+            hooks = on_each_gradient([param], self._on_gradient)
             span = bucket.lanes.shard(member, self._shard_group.rank)
             watched = _Watched(param, names.get(param), bucket, span, hooks)
             self._watched[id(param)] = self._members[bucket][member] = watched
@@ -125,7 +125,7 @@ class Reducer:
         self._unobserved.add(bucket)
 
     def watch_sparse(self, param: Tensor) -> None:
-        self._sparse[param] = on_each_gradient([param], weakref.WeakMethod(self._on_sparse))
+        self._sparse[param] = on_each_gradient([param], self._on_sparse)
 
     def watches(self, param: Tensor) -> bool:
         return id(param) in self._watched or param in self._sparse
@@ -238,8 +238,11 @@ class Reducer:
     def _queue(self, backward: _Backward, bucket: Bucket) -> None:
         members = self._members[bucket]
         grads: dict[int, Tensor | None] = dict.fromkeys(bucket.members)
-        grads |= {member: self._take(backward, watched) for member, watched in members.items()}
-        dtypes = {backward.shards[w].dtype for w in members.values() if w in backward.shards}
+        dtypes = set()
+        for member, watched in members.items():
+            grads[member] = self._take(backward, watched)
+            if shard := backward.shards.get(watched):
+                dtypes.add(shard.dtype)
         dtype = functools.reduce(torch.promote_types, dtypes)
         if backward.stepping:
             unused = {
@@ -279,24 +282,13 @@ class Reducer:
         param = watched.param
         if not param.requires_grad:
             return None
-        grad = param.grad
-        if isinstance(grad, ShardedGrad) and watched not in backward.shards:
-            if grad.shard.is_unwritten_zero:
-                backward.used.add(watched)
-            if grad.shard.is_unwritten_zero or grad.shard.spent is not None:
-                grad = grad.shard.unreduced  # there is nothing to add it to
-        if isinstance(grad, ShardedGrad):
-            if watched not in backward.shards:
-                backward.used.add(watched)
-            backward.blank.discard(watched)
-            shard = grad.shard
-            if id(param) in self.has_master_weights and not shard.is_zeroed:
-                backward.widened.add(watched)
-            grad, shard.unreduced, shard.norm, shard.is_zeroed = shard.unreduced, None, None, False
-        else:
-            start, stop = watched.span
-            empty = nothing(param.grad_dtype or param.dtype, param.device)
-            shard = GradShard(self._shard_group, start, stop - start, empty.dtype, empty)
+        grad, shard = param.grad, None
+        if type(grad) is ShardedGrad:
+            grad, shard = self._continue(backward, watched, grad.shard)
+        if shard is None:
+            (start, stop), dtype = watched.span, param.grad_dtype or param.dtype
+            empty = nothing(dtype, param.device)
+            shard = GradShard(self._shard_group, start, stop - start, dtype, empty)
             backward.blank.add(watched)
             param.grad = ShardedGrad.standing_for(param, shard)
         if grad is not None:
@@ -307,18 +299,35 @@ class Reducer:
         backward.shards[watched] = shard
         return grad
 
+    def _continue(
+        self, backward: _Backward, watched: _Watched, shard: GradShard
+    ) -> tuple[Tensor | None, GradShard | None]:
+        """Returns the local gradient, and the earlier shard if it is to be added to that."""
+        if watched not in backward.shards:
+            if shard.is_unwritten_zero or shard.spent is None:
+                backward.used.add(watched)
+            if shard.is_unwritten_zero or shard.spent is not None:
+                return shard.unreduced, None
+        backward.blank.discard(watched)
+        if id(watched.param) in self.has_master_weights and not shard.is_zeroed:
+            backward.widened.add(watched)
+        grad, shard.unreduced, shard.norm, shard.is_zeroed = shard.unreduced, None, None, False
+        return grad, shard
+
     def _land(self, backward: _Backward, bucket: Bucket, reduced: Reduced) -> None:
         """Stores this rank's shards of the mean gradients, or adds them to those it has."""
-        landed = [
-            (watched, shard, start, mean)
-            for member, start, mean in reduced
-            if (watched := self._members[bucket].get(member))
-            and (shard := backward.shards.get(watched))
-        ]
-        if backward.widened:
-            landing.widen([shard for watched, shard, *_ in landed if watched in backward.widened])
-        landing.store([each[1:] for each in landed if each[0] in backward.blank])
-        landing.add([each[1:] for each in landed if each[0] not in backward.blank])
+        members, narrow = self._members[bucket], []
+        first: landing.Means = []
+        further: landing.Means = []
+        for member, start, mean in reduced:
+            if (watched := members.get(member)) and (shard := backward.shards.get(watched)):
+                (first if watched in backward.blank else further).append((shard, start, mean))
+                if watched in backward.widened:
+                    narrow.append(shard)
+        landing.store(first)
+        if further:
+            landing.widen(narrow)
+            landing.add(further)
         backward.on_their_way[bucket] -= 1
         if backward.stepping and not backward.on_their_way[bucket]:
             backward.stepping.on_reduced(bucket)

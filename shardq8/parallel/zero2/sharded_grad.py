@@ -79,7 +79,6 @@ class ShardedGrad(Tensor):
 
     @classmethod
     def standing_for(cls, like: Tensor, shard: GradShard) -> "ShardedGrad":
-        torch_private.allow_foreach(cls)
         grad = torch_private.tensor_without_storage(cls, like, shard.dtype)
         grad.shard = shard
         return grad
