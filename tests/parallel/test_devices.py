@@ -209,3 +209,18 @@ def _gloo_fails(folder):
 
 def test_a_cluster_where_gloo_fails_shows_at_set_up(tmp_path):
     on_gpus(_gloo_fails, tmp_path)
+
+
+def _back_on_the_host(stage):
+    module = torch.nn.Linear(4, 4).to(ranks.device())
+    optimizer = torch.optim.AdamW(module.parameters())
+    model, _ = shardq8.shard(module, optimizer, stage, device_ids=[ranks.device()])
+    assert model(torch.ones(4, device="cpu")).is_cuda
+    with torch.no_grad():
+        assert model.cpu()(torch.ones(4, device="cpu")).is_cpu
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_inputs_stay_on_the_host_once_the_model_is_there(run_ranks, stage):
+    run_ranks(_back_on_the_host, 1, stage, transport="nccl")
