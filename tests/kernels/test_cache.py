@@ -53,11 +53,12 @@ def test_the_key_covers_defines_compiler_and_processor(folder, monkeypatch):
 
 # Each builder says that it has arrived, and the one that builds waits for them all.
 RACER = """
-import os, sys, time
+import os, sys, time, types
 from pathlib import Path
 import importlib.util
 
-spec = importlib.util.spec_from_file_location("cache", sys.argv[1])  # without importing torch
+sys.modules["shardq8._log"] = types.SimpleNamespace(log=None)  # its package would import torch
+spec = importlib.util.spec_from_file_location("cache", sys.argv[1])
 cache = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(cache)
 
