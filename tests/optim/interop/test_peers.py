@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardq8
+from shardq8.kernels import cache
 from tests import ranks
 from tests.optim.common import clones, next_update_error, parameters, through_a_file, train
 from tests.optim.peers import timm_optimizer
@@ -79,6 +80,10 @@ def _fused_adam(decoupled):
     cls, builder = ops.adam.FusedAdam, type(ops.op_builder.FusedAdamBuilder())
     flags = [*builder().cxx_args(), "-O0", "-g0"]
     builder.cxx_args = lambda _: flags
+    # As one file, its sources parse torch's headers once.
+    lines = [f'#include "{builder().deepspeed_src_path(name)}"\n' for name in builder().sources()]
+    joined = cache.cached(lines, ".cpp", lambda _: "".join(lines).encode())
+    builder.sources = lambda _: [str(joined)]
     options = {"lr": 0.1, "weight_decay": 0.3, "adam_w_mode": decoupled}
     converted, plain = (
         shardq8.convert(cls(parameters(), **options), codec="fp32"),
