@@ -1,10 +1,13 @@
 """Ranks that stay alive from test to test. Starting one takes longer than most tests do."""
 
 import contextlib
+import gc
 import io
 import multiprocessing.connection
 import os
 import time
+import warnings
+from unittest import mock
 
 import torch
 
@@ -17,26 +20,26 @@ class KeptRanks:
     """For functions that leave nothing behind in their process. A failure ends those ranks."""
 
     def __init__(self):
-        self._jobs = {}
+        self._serving = {}
 
     def run(self, function, size, *args, transport="gloo", timeout=120):
         """As `ranks.run`."""
         key = size, transport
-        if key not in self._jobs:
-            self._jobs[key] = _Job(size, transport)
+        if key not in self._serving:
+            self._serving[key] = _ServingRanks(size, transport)
         try:
             with races.forbidden() as variables:
-                return self._jobs[key].call(function, args, variables, timeout)
+                return self._serving[key].call(function, args, variables, timeout)
         except BaseException:
-            self._jobs.pop(key).close()
+            self._serving.pop(key).close()
             raise
 
     def close(self):
-        while self._jobs:
-            self._jobs.popitem()[1].close()
+        while self._serving:
+            self._serving.popitem()[1].close()
 
 
-class _Job:
+class _ServingRanks:
     def __init__(self, size, transport):
         self._pipes, theirs = zip(*(ranks.CONTEXT.Pipe() for _ in range(size)), strict=True)
         self._stack, is_strict = contextlib.ExitStack(), transport == "strict"
@@ -61,13 +64,24 @@ class _Job:
         return [torch.load(results[pipe], "cpu", weights_only=False) for pipe in self._pipes]
 
 
+@contextlib.contextmanager
+def _as_new(variables):
+    """Keeps one call's variables, warning filters, current GPU and garbage from the next."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with (
+        mock.patch.dict(os.environ, variables),
+        warnings.catch_warnings(),
+        torch.accelerator.device_index(None if ranks.device().index is None else 0),
+    ):
+        yield
+    gc.collect()
+
+
 def _serve(pipes, is_strict):
     pipe = pipes[int(os.environ["RANK"])]
     while True:
         function, args, variables = pipe.recv()
-        os.environ.update(variables)
-        torch.set_num_threads(1)
-        torch.manual_seed(0)
-        with strict_collectives() if is_strict else contextlib.nullcontext():
+        with _as_new(variables), strict_collectives() if is_strict else contextlib.nullcontext():
             torch.save(function(*args), result := io.BytesIO())
         pipe.send_bytes(result.getvalue())

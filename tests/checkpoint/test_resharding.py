@@ -27,6 +27,7 @@ def _hop(source, target, layout, steps, codec):
     assert shardq8.state_size(optimizer) == shardq8.state_size(fresh)
 
 
+@pytest.mark.keeps_ranks
 @both_layouts
 @pytest.mark.parametrize(("steps", "codec"), [(0, "lattice"), (1, "lattice"), (1, "dynamic")])
 def test_a_chain_of_world_sizes_ends_on_the_bits_of_an_unbroken_run(

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 
 import pytest
 import torch
@@ -43,6 +44,20 @@ def test_they_are_reused_and_seeded_until_one_fails(kept, how, message):
     with pytest.raises(AssertionError, match=message):
         kept.run(_misbehave, 2, how, timeout=1 if how == "hangs" else 120)
     assert dict(kept.run(_identity, 2)).keys().isdisjoint(dict(first))
+
+
+def _changes_its_process():
+    found = "CHANGED" in os.environ, torch.cuda.current_device(), len(warnings.filters)
+    os.environ["CHANGED"] = "1"
+    torch.cuda.set_device(1)
+    warnings.filterwarnings("ignore", "anything")
+    return found
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPUs here are real")
+def test_a_call_leaves_no_variable_filter_or_current_gpu_to_the_next(kept):
+    first, second = (kept.run(_changes_its_process, 2, transport="nccl") for _ in range(2))
+    assert first == second
 
 
 def _races(is_safe):

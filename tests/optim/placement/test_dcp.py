@@ -41,6 +41,8 @@ from tests.optim.placement.common import (
     whole,
 )
 
+pytestmark = pytest.mark.keeps_ranks
+
 
 def _moments(model, optimizer):
     """Decodes each rank's live state by itself, and joins the shards."""

@@ -26,6 +26,8 @@ from tests.optim.placement.common import (
     whole,
 )
 
+pytestmark = pytest.mark.keeps_ranks
+
 
 def _from_one_process():
     for make, shapes, codec in (

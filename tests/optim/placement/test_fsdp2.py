@@ -26,6 +26,8 @@ from tests.optim.placement.common import (
     whole,
 )
 
+pytestmark = pytest.mark.keeps_ranks
+
 
 def _every_rule(shape):
     """Without a shape, the model is not sharded."""
