@@ -37,7 +37,7 @@ MODELS = {
     "gpt2": (shapes.gpt2(768, 12), torch.float32),
     "resnet50": (shapes.resnet50(), torch.float32),
 }
-CONTENDERS = ("DDP", "FSDP2", "stage 1", "stage 2", "FSDP2, resharding", "stage 3")
+CONTENDERS = ("DDP", "FSDP2", "stage 1", "stage 2", "overlap_step", "FSDP2, resharding", "stage 3")
 PHASES = ("forward", "backward", "clip", "step")
 
 
@@ -95,6 +95,8 @@ def _phases(name: str, contender: str, **options: Any) -> dict[str, Callable[[],
     optimizer = shardq8.AdamW8bit(params := list(model.parameters()))
     if contender == "DDP":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    elif contender == "overlap_step":
+        model, _ = shardq8.shard(model, optimizer, stage=2, overlap_step=True, **options)
     elif not is_fsdp:
         model, _ = shardq8.shard(model, optimizer, stage=int(contender[-1]), **options)
     inputs, outputs = torch.empty((), device="cuda", requires_grad=True), []

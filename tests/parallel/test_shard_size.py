@@ -1,6 +1,8 @@
 """`shard_size` shards within groups of ranks, and keeps identical copies across them."""
 
 import copy
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -42,6 +44,7 @@ def _step_beside(model, optimizers, alone, expected, step, tolerance):
     assert_identical(model.module.state_dict(), alone.state_dict())
 
 
+@mock.patch.dict(os.environ, GROUP_RANK="0")  # ranks that share a real GPU pose as nodes
 def _regroup(folder, layouts):
     """Each layout resumes from the checkpoint of the one before."""
     alone = Awkward()

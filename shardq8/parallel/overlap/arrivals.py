@@ -109,6 +109,8 @@ class SideStream:
         """Call it once the bucket's update is queued on the current stream."""
         home = torch.accelerator.current_stream(self._stream.device_index)
         arrival = OnStream(bucket, home)
+        for wire in bucket.wires:
+            wire.before_side_stream()
         self._stream.wait_stream(home)
         with self._stream:
             for gather in bucket.gathers():

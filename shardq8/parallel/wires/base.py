@@ -43,6 +43,9 @@ class Wire(ABC):
     def before_update(self) -> None:  # noqa: B027
         """Keeps what `gather` needs of the old weights."""
 
+    def before_side_stream(self) -> None:  # noqa: B027
+        """After the update, copies what users could change while another stream runs `gather`."""
+
     @abstractmethod
     def gather(self) -> Collectives[None]:
         """Gives every rank the weights that their owners hold."""

@@ -29,8 +29,6 @@ class Compression:
 
     route: Route
     step_count: StepCount
-    overlaps_step: bool
-    """Whether a gather may outlast `step`, which on a GPU it does on another stream."""
 
 
 def set_up(
@@ -46,9 +44,9 @@ def set_up(
     def over(group: Group, partition: hybrid.Partition, overlaps_step: bool) -> Compression:
         connections.open_pairs(group)
         if (relays := nodes.relays_for(group, world, partition, numbers)) is None:
-            return Compression(Route(group), step_count, overlaps_step)
+            return Compression(Route(group), step_count)
         connections.open_for(module, [relays.node])
-        return Compression(RouteThroughNodes(relays, overlaps_step), step_count, overlaps_step)
+        return Compression(RouteThroughNodes(relays, overlaps_step), step_count)
 
     # Each coding adds error, so groups that stay within their nodes leave it to the replicas.
     # All groups choose alike, or their weights would differ.
@@ -84,10 +82,11 @@ class CompressedWire(Wire):
                 self._before[column : column + count], self.members[member].data, start
             )
         )
-        if self.compression.overlaps_step and not self._before.is_cpu:
-            steps = self._steps_of(m for m, *_ in self.own_shards)
-            copies = torch.stack(list(steps.values())) if steps else ()
-            self._steps = dict(zip(steps, copies, strict=True))
+
+    def before_side_stream(self) -> None:
+        steps = self._steps_of(m for m, *_ in self.own_shards)
+        copies = torch.stack(list(steps.values())) if steps else ()
+        self._steps = dict(zip(steps, copies, strict=True))
 
     def gather(self) -> Collectives[None]:
         """The owner takes its update back, and then adds the coded one as every rank does."""

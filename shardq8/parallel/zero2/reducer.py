@@ -10,6 +10,8 @@ on only if that pass was irregular.
 """
 
 import functools
+import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -105,6 +107,7 @@ class Reducer:
         self._turn: dict[Bucket, float] = {}
         """Buckets leave in this order: at first the model's, reversed, and then the observed."""
         self._unobserved: set[Bucket] = set()
+        self._unused: set[Bucket] = set()
         self._is_irregular = False
         self.before_pass: Callable[[], None] | None = None
         self.has_master_weights: set[int] = set()
@@ -131,8 +134,8 @@ class Reducer:
         return id(param) in self._watched or param in self._sparse
 
     def turn_of(self, bucket: Bucket) -> float:
-        """Returns a number that is the higher, the later in a pass the bucket leaves."""
-        return self._turn[bucket]
+        """Returns a number that is the higher, the later in a pass its gradients come."""
+        return -math.inf if bucket in self._unused else self._turn[bucket]
 
     @property
     def has_unobserved(self) -> bool:
@@ -404,6 +407,8 @@ class Reducer:
         """Adapts later passes to this one. Every rank has read these sums, so all stay in step."""
         self._turn |= dict(zip(backward.buckets, sums.completed_at, strict=True))
         self._unobserved.difference_update(backward.buckets)
+        used = itertools.compress(backward.shards, sums.used)
+        self._unused = set(backward.buckets) - {watched.bucket for watched in used}
         self._is_irregular |= bool(sums.irregular)
         for watched, count in zip(backward.shards, arrivals, strict=True):
             watched.expected = max(count, watched.expected or 0)

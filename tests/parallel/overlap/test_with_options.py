@@ -1,6 +1,7 @@
 """`overlap_step` beside the other options, torch.compile and Lightning."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import shardq8
 from shardq8._compat import compile_private
+from shardq8.parallel.engine import engine_of
 from tests import ranks
 from tests.integrations.lightning import common
 from tests.models import assert_identical
@@ -25,6 +27,7 @@ def _with_muon(module):
 OPTIONS = {
     "stage 1": {"stage": 1},
     "compress": {"compress": True},
+    "compress on the reference": {"compress": True, "backend": "reference"},
     "Muon": {"optimizers": _with_muon},
     "Muon at stage 1": {"optimizers": _with_muon, "stage": 1},
     "step_in_backward": {"step_in_backward": True},
@@ -159,3 +162,26 @@ def _fit(cls, stage):
 @pytest.mark.parametrize("transport", ["gloo", pytest.param("nccl", marks=pytest.mark.nccl)])
 def test_under_lightning(transport, cls, stage):
     ranks.run(_fit, 2, cls, stage, transport=transport)
+
+
+class Backwards(nn.ModuleDict):
+    def __init__(self):
+        names = "unused", "last", "middle", "first"
+        super().__init__({name: nn.Linear(96, 96, bias=False) for name in names})
+
+    def forward(self):
+        return self["last"](self["middle"](self["first"](torch.ones(96)))).sum()
+
+
+def _order_of_gathers():
+    job, sent = jobs.start(True, build=Backwards), []
+    engine = engine_of(job.module)
+    job.model().backward()
+    with mock.patch.object(engine.overlap, "send", sent.append):
+        job.optimizer.step()
+    return [engine.name(param) for bucket in sent for param in bucket.members.values()]
+
+
+def test_weights_leave_in_the_order_in_which_forward_uses_them(run_ranks):
+    expected = [f"{name}.weight" for name in ("first", "middle", "last", "unused")]
+    assert run_ranks(_order_of_gathers, 2) == [expected] * 2
