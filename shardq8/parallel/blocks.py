@@ -17,7 +17,7 @@ _ALTERNATIVES = re.compile(r"expert|head|task|adapter|classifier|branch", re.IGN
 
 
 def find_blocks(model: nn.Module, selectors: Iterable[Selector] | None) -> list[nn.Module]:
-    """Returns the blocks, inner ones first. A module that shares a weight with others is none."""
+    """Returns the blocks, inner ones first. A module that shares a weight is no block."""
     chosen = set(_repeated(model) if selectors is None else _selected(model, selectors))
     paths = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     references = _references(model)
@@ -69,7 +69,7 @@ def _repeated(module: nn.Module, name: str = "", is_optional: bool = False) -> I
 
 
 def _end_apart(layers: nn.ModuleList) -> bool:
-    """Whether they are linear layers of which none could take the output of the one before."""
+    """Whether a list has only linear layers, of which none fits the output of the one before."""
     return all(isinstance(layer, nn.Linear) for layer in layers) and all(
         first.out_features != second.in_features for first, second in itertools.pairwise(layers)
     )

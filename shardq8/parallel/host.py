@@ -79,7 +79,7 @@ def require_memory(own: Bytes, world_size: int, accumulates: bool = False) -> No
 
 
 def use_share_of_cores(world_size: int) -> None:
-    """torchrun leaves each rank one thread, on which the step would take many times as long."""
+    """Divides the cores among the ranks, where torchrun has left each a single thread."""
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
     # The environment that torchrun started with shows whether the user chose that number.
     if by_torchrun and torch.get_num_threads() == 1 and not _launcher_had("OMP_NUM_THREADS"):

@@ -19,7 +19,8 @@ from shardq8.parallel.wrappers import unwrapped
 
 
 class JointEngine(ModelEngine):
-    """Leaves each parameter to its model's engine. Its name starts with that model's number.
+    """Leaves each parameter to its model's engine. A parameter's name starts with a number,
+    which is its model's.
 
     The engines number their buckets from 0, so the optimizer sees those numbers interleaved.
     """
@@ -62,7 +63,7 @@ class JointEngine(ModelEngine):
             engine.require_members(p for p in params if self._numbers.get(p, 0) == number)
 
     def _fp32_parameters(self) -> set[Tensor]:
-        """A pattern is for the names within a model, and need match in only one of the models."""
+        """Returns those that `fp32_state` selects. A pattern need match in only one model."""
         chosen: set[Tensor] = set()
         for selector in self.config.fp32_state or ():
             found = [select(model, selector) for model in self.module.children()]

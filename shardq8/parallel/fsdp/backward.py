@@ -20,7 +20,10 @@ from shardq8.parallel.hooks import HomeStream
 
 
 class Backward:
-    """Autograd calls `take_or_expect` or `receive` with gradients, and `_end` after the pass."""
+    """Follows one model's backward passes, and reduces each unit's gradients once it has them.
+
+    Autograd calls `take_or_expect` or `receive` with gradients, and `_end` after the pass.
+    """
 
     def __init__(self, gatherer: Gatherer) -> None:
         split = gatherer.split
@@ -99,7 +102,7 @@ class Backward:
 
     @property
     def reduces(self) -> bool:
-        """A pass is reduced unless both its forward and its backward are inside `no_sync()`."""
+        """Whether this pass is reduced: unless its forward and backward are in `no_sync()`."""
         return self.syncs or self.forward_synced
 
     @contextmanager

@@ -51,7 +51,7 @@ from shardq8.parallel.zero1.engine import SHARDED_WITHOUT_AN_ENGINE, Zero1Engine
 
 
 class FsdpEngine(ModelEngine):
-    """A model stays sharded for good, so its engine lasts as long as the model does."""
+    """Runs a model at stage 3. Sharding cannot be undone, so the engine lasts as the model does."""
 
     stage = 3
     shards_weights = True
@@ -67,7 +67,7 @@ class FsdpEngine(ModelEngine):
     def check(
         cls, module: nn.Module, config: Config, group: Group, given: Sequence[Optimizer]
     ) -> None:
-        """The optimizers are checked this early since the model cannot be made whole again."""
+        """Refuses a model or optimizer before sharding, which could not be undone."""
         device = cls.device_for(module, config, group)
         if isinstance(earlier := engine_of(module), FsdpEngine):
             if config.streams_through(device) != bool(earlier.split.bus):
@@ -148,6 +148,8 @@ class FsdpEngine(ModelEngine):
     def description(self) -> str:
         threads = f"{(count := torch.get_num_threads())} thread{'s' * (count > 1)}"
         on_the_host = f", on the host with {threads}" * self.config.offloads_all
+        if self.config.overlap_step and self.split.bus is not None:
+            on_the_host += ", overlapping the step"
         return f"{super().description}, with {len(self._sharding.blocks)} blocks{on_the_host}"
 
     # 2. The optimizers take the sharded parameters.
@@ -191,7 +193,7 @@ class FsdpEngine(ModelEngine):
         self.require_members(codecs)
 
     def require_members(self, params: Iterable[Tensor]) -> None:
-        """A layer that has left the model may stay in the optimizer, and gets no gradient."""
+        """Refuses parameters from outside the model, but not those of a layer that has left it."""
         super().require_members(param for param in params if not self.has_replaced(param))
 
     def placement(self, param: Tensor, undivided: bool) -> Placement:
@@ -215,7 +217,7 @@ class FsdpEngine(ModelEngine):
     # 3. Forward is driven by the hooks of `Forward`, which gather each unit for its call.
 
     def uneven(self, description: str) -> AbstractContextManager[None]:
-        """Inside, the ranks may run different blocks, and more or fewer of them."""
+        """Opens a context in which the ranks may run different blocks, and more or fewer."""
         return self.split.itinerary.serving_afterwards(description)
 
     def serve_the_others(self, description: str) -> None:
@@ -274,7 +276,7 @@ class FsdpEngine(ModelEngine):
                 self.step_bucket(bucket, [updater])
 
     def _before_unconverted_step(self, _: Optimizer, args: Any, kwargs: Any) -> None:
-        """Checks as for a step of ours, unless a closure has yet to make the gradients."""
+        """Raises if no step can be taken now, unless a closure has yet to make the gradients."""
         if not any(map(callable, (*args[1:], *kwargs.values()))):
             self.require_ready()
             self._gatherer.after_backward()

@@ -90,7 +90,7 @@ class Forward:
 
     @contextmanager
     def keeping_root(self) -> Iterator[None]:
-        """Inside, the weights that are in no block are gathered only once."""
+        """Opens a context in which the weights that are in no block are gathered only once."""
         depth, was_open = len(self._open_blocks), self._opener is not None
         self._root_keepers += 1
         try:
@@ -200,7 +200,7 @@ class Forward:
 
     @contextmanager
     def without_hooks(self, module: nn.Module) -> Iterator[None]:
-        """Inside, the module is the user's own again, and can be copied and pickled."""
+        """Takes our hooks off a module for a while, so that it can be copied and pickled."""
         self.reshard()
         self.follow_model()
         hooked = [each for each in module.modules() if each in self._handles]
@@ -225,7 +225,7 @@ def _can_gather(unit: Unit) -> bool:
 
 
 class _Hook:
-    """One of the engine's methods as a module's hook. A copy of the module gets an idle one."""
+    """Calls one of our methods as a module's hook. A copy of the module gets an idle hook."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
@@ -238,7 +238,7 @@ class _Hook:
 
 
 def _idle_hook(*_: Any) -> None:
-    """A deep copy needs no hooks, since each of its weights is gathered where it is used."""
+    """Does nothing, since each weight of a deep copy is gathered where it is used."""
 
 
 class _Generate:

@@ -12,7 +12,10 @@ from shardq8.parallel.fsdp.units import Unit
 
 
 class Gatherer:
-    """All ranks fetch the same unit ahead, since only their common gathers so far decide which."""
+    """Gathers a model's units. In backward it also starts to gather the one that will come next.
+
+    It predicts that from the gathers that all ranks made together, so they all predict the same.
+    """
 
     def __init__(self, split: RowSplit) -> None:
         self.split = split
@@ -78,7 +81,10 @@ class Gatherer:
         self._in_flight = unit, form
 
     def _fetch_ahead_of(self, unit: Unit) -> None:
-        """Starts the gather that came next last time, which would queue behind this reduction."""
+        """Starts to gather the unit that followed this one in the last backward pass.
+
+        Started later, that gather would have to wait for this unit's reduction.
+        """
         if self._latest_in_backward is not None:
             self._next_in_backward[self._latest_in_backward] = unit
         self._latest_in_backward = unit

@@ -49,7 +49,7 @@ class _Lent:
         self._is_rank_local = True
 
     def give_back(self, keeps_changes: bool, slots: Slots) -> bool:
-        """Puts the sharded parameter back, unless the whole one was resized. Returns whether so.
+        """Puts the sharded parameter back, unless the whole one was resized. Returns if it was.
 
         `slots` are the places that hold the whole parameter now, as the user may have moved it.
         """

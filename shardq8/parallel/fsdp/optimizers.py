@@ -29,7 +29,7 @@ _SAME_ON_DENSE_GRADIENTS = (torch.optim.SGD, torch.optim.Adagrad)
 
 
 def use_sharded_parameters(optimizer: Optimizer) -> None:
-    """Puts them in place of the parameters from before sharding, and cuts any state to match."""
+    """Swaps an optimizer's parameters for the sharded ones, and cuts any state to match."""
     moved: dict[Tensor, Tensor] = {}
     for group in optimizer.param_groups:
         for index, param in enumerate(group["params"]):
@@ -86,7 +86,7 @@ def _plain_tensors_in(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[int]:
-    """For a sharded parameter it takes the memory that its rows were copied from."""
+    """Identifies each tensor's memory, or for a weight the memory that it was copied from."""
     found = set()
     with fsdp_private.without_overrides():
         for tensor in tensors:

@@ -19,6 +19,8 @@ from shardq8.parallel.unconverted import params_of
 
 
 class Fp32Sums:
+    """Knows from a model's optimizers which of its weights have gradients that add up in fp32."""
+
     def __init__(self, split: RowSplit) -> None:
         self._split = split
         self._optimizers: weakref.WeakKeyDictionary[ShardSet | Optimizer, None]

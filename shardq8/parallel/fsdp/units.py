@@ -56,7 +56,7 @@ class Weight:
         self.copied_from: StorageWeakRef | None = None
         """The memory of the whole tensor from which the rows were last copied."""
         self.stand_in: Tensor | None = None
-        """The gathered copy that those modules hold for now."""
+        """The gathered copy that the modules hold in place of the parameter, during a call."""
         self.is_exposed = False
         """Whether the stand-in's `data` was taken, through which a write leaves no trace."""
         self.may_be_narrow = False

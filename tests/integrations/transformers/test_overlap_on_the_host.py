@@ -1,7 +1,5 @@
 """`offload="all"` with `overlap_step` under the Trainer, and with one optimizer over two models."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
@@ -45,13 +43,12 @@ def _two_models(overlap_step):
 def _same_bits(folder):
     expected, expected_of_two = _trained(folder / "plain", False), _two_models(False)
     with steps_only_when_awaited() as worker:
-        worker.submit = mock.Mock(wraps=worker.submit)
         hf.assert_equal(_trained(folder, True), expected)
-        assert worker.submit.call_count == 4 * 2, "for each step, the block and the rest"
+        assert worker.submitted == 4 * 2, "for each step, the block and the rest"
         hf.assert_equal(_trained(folder, True, folder / "checkpoint-2"), expected)
-        assert worker.submit.call_count == 6 * 2
+        assert worker.submitted == 6 * 2
         hf.assert_equal(_two_models(True), expected_of_two)
-        assert worker.submit.call_count == 6 * 2 + 2 * (3 + 4)
+        assert worker.submitted == 6 * 2 + 2 * (3 + 4)
 
 
 @pytest.mark.nccl

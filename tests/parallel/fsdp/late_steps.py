@@ -13,9 +13,10 @@ class LateWorker:
 
     def __init__(self, thread):
         self._thread, self.queue = thread, collections.deque()
-        self.next_wait_raises = None
+        self.submitted, self.next_wait_raises = 0, None
 
     def submit(self, function):
+        self.submitted += 1
         self.queue.append((future := _LateFuture(self), function))
         return future
 

@@ -215,8 +215,9 @@ def _seen(habits, **options):
 
 def _compare(habits, worker=steps_only_when_awaited, **options):
     expected = _seen(habits, **options)
-    with worker():
+    with worker() as late:
         found = _seen(habits, overlap_step=True, **options)
+    assert late is None or late.submitted > len(habits)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
@@ -298,6 +299,22 @@ def test_each_layer_waits_only_for_its_own_update(run_ranks, tmp_path):
     run_ranks(_waits_layer_by_layer, 1, tmp_path, transport="nccl")
 
 
+def _from_the_meta_device(folder):
+    harness.quieten()
+    shardq8.save(folder / "weights", harness.Net(), layout="safetensors")
+    with torch.device("meta"):
+        net = harness.Net()
+    shardq8.load(folder / "weights", net)
+    with steps_only_when_awaited() as worker:
+        job = shardq8.shard(net, torch.optim.AdamW(net.parameters()), **ALL, overlap_step=True)
+        harness.train(*job, steps=2)
+        assert len(worker.queue) == 3
+
+
+def test_every_unit_of_a_pretrained_model_overlaps(run_ranks, tmp_path):
+    run_ranks(_from_the_meta_device, 4, tmp_path, transport="nccl")
+
+
 def _compiled():
     harness.quieten()
     found = []
@@ -327,12 +344,9 @@ def _fitted(folder, overlap_step):
 def _under_lightning(folder):
     harness.quieten()
     expected = _fitted(folder / "plain", False)
-    with (
-        steps_only_when_awaited() as worker,
-        mock.patch.object(worker, "submit", wraps=worker.submit) as submit,
-    ):
+    with steps_only_when_awaited() as worker:
         found = _fitted(folder / "overlapped", True)
-        assert submit.called
+        assert worker.submitted
         assert not worker.queue
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
