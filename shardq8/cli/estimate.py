@@ -1,4 +1,4 @@
-"""The memory that each setting takes for one model, and which setting to choose."""
+"""Computes the memory that each setting takes for one model, and chooses a setting."""
 
 import bisect
 from collections.abc import Callable, Iterable
@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 from shardq8.parallel.buckets import bytes_on_gpu
 
 HEADROOM = 0.1
-"""The fraction of the card, and of the host, that a setting must leave for everything else."""
+"""A setting must leave this fraction of the card, and of the host, for everything else."""
 MOST_RANKS = 1 << 16
-GATHERED = 1 / 8
-"""The weights and gradients that stage 3 holds whole: four blocks' worth, in a model of 32."""
 STATE_BYTES = {"lattice": 2 + 4 / 128, "lattice4": 1 + 4 / 32}
-"""The bytes of state for each parameter, by codec."""
+"""These are the bytes of state for each parameter, by codec."""
 SCALE_BYTES = {"lattice": 4 / 128, "lattice4": 4 / 32}
-"""Of those, the ones that `offload=True` leaves on the card."""
+"""These bytes of state for each parameter stay on the card under `offload=True`."""
 
 # A rank's peak under AdamW, without activations, which benchmarks/memory.py checks. It is in
 # bytes per parameter, from a weight's bytes w, our state's bytes s and the number of ranks n.
@@ -42,23 +40,50 @@ def buckets_in_flight(method: str, ranks: int) -> int:
     return 4 if method.startswith("stage 2") else 0
 
 
+class Blocks(NamedTuple):
+    """Describes a model's blocks. The defaults are a guess, for when no file is given."""
+
+    number: int = 32
+    largest: float = 1 / 32
+    """This is the fraction of the weights' bytes that is in the largest block."""
+    outside: float = 0
+    """This is the fraction that is in no block, such as embeddings."""
+
+    @property
+    def gathered(self) -> float:
+        """Returns the bytes that stage 3 holds whole, as a fraction of those of the weights.
+
+        They are the weights and gradients of two blocks, and of all that is in no block.
+        """
+        return 4 * self.largest + 2 * self.outside
+
+
 class Job(NamedTuple):
-    """A user's training job: the model, and the cards that it is to run on."""
+    """Describes a user's training job: the model, and the cards that it is to run on."""
 
     parameters: int
     weight_bytes: int
     largest_bytes: int
-    """The size of the largest parameter, whose gradient is whole for a time. 0 if unknown."""
+    """The largest parameter's gradient is whole for a time. This is its size, or 0 if unknown."""
     ranks: int
     card: int
     needs_loss_scaling: bool = False
     autocast: bool = False
-    """Whether fp32 weights are used in 16 bits, whose copy autograd keeps for backward."""
+    """Autocast makes a 16-bit copy of fp32 weights, which autograd keeps for backward."""
     clips: bool = False
-    """Whether it clips gradients by their global norm."""
+    """It is true if the job clips gradients by their global norm."""
     host: int | None = None
-    """The memory of one machine, if it is known."""
+    """This is the memory of one machine, if it is known."""
     ranks_per_host: int = 8
+    blocks: Blocks = Blocks()
+    master_weights: bool = False
+    accumulates: bool = False
+    """It is true if a step adds up the gradients of several batches."""
+
+    @property
+    def correction_bytes(self) -> int:
+        """Counts the bytes by which `master_weights` extends the 16-bit weights to 32."""
+        return (4 * self.parameters - self.weight_bytes) * self.master_weights
 
     @property
     def bucket_bytes(self) -> int:
@@ -67,7 +92,7 @@ class Job(NamedTuple):
 
 class Setting(NamedTuple):
     method: str
-    """How the job is sharded, as a key of `FORMULAS`."""
+    """This says how the job is sharded, as a key of `FORMULAS`."""
     codec: str = "lattice"
     offload: bool | str = False
 
@@ -80,32 +105,48 @@ class Setting(NamedTuple):
         offload = ", offload" * bool(self.offload) + " all" * (self.offload == "all")
         return self.method + f", {self.codec}" * self.is_lossier + offload
 
-    @property
-    def options(self) -> dict[str, Any] | None:
-        """The keywords of `shard` and of the strategies. It is None for DDP."""
+    def options(self, job: Job) -> dict[str, Any] | None:
+        """Returns the keywords of `shard` and of the strategies, or None for DDP."""
         if self.method not in _OPTIONS:
             return None
         codec = {"codec": self.codec} if self.is_lossier else {}
-        return _OPTIONS[self.method] | codec | ({"offload": self.offload} if self.offload else {})
+        offload = {"offload": self.offload} if self.offload else {}
+        masters = {"master_weights": True} if job.correction_bytes else {}
+        return _OPTIONS[self.method] | codec | offload | masters
+
+    @property
+    def steps_in_backward(self) -> bool:
+        return "step_in_backward" in _OPTIONS.get(self.method, ())
+
+    def _shards_weights(self, job: Job) -> bool:
+        return self.method == "stage 3" and (job.ranks > 1 or self.offload == "all")
+
+    def _fp32_sum_bytes(self, job: Job) -> int:
+        """Counts, for all ranks, what accumulating 16-bit gradients in fp32 adds."""
+        shards_gradients = self.method.startswith("stage 2") or self._shards_weights(job)
+        return job.correction_bytes * (job.accumulates and shards_gradients)
 
     def device_bytes(self, job: Job) -> int:
+        # Gradients that accumulate must be kept, also by a job that steps in backward.
+        method = "stage 2" if self.steps_in_backward and job.accumulates else self.method
         state = (SCALE_BYTES if self.offload else STATE_BYTES)[self.codec]
-        each = FORMULAS[self.method](job.weight_bytes / job.parameters, state, job.ranks)
+        each = FORMULAS[method](job.weight_bytes / job.parameters, state, job.ranks)
+        corrections = job.correction_bytes * (self.method in _OPTIONS and not self.offload)
+        kept = each * job.parameters + (corrections + self._fp32_sum_bytes(job)) / job.ranks
         in_flight = buckets_in_flight(self.method, job.ranks) * job.bucket_bytes
         copies = 2 * job.parameters
-        each *= self.offload != "all"
-        if self.method == "stage 3" and (job.ranks > 1 or self.offload == "all"):
-            in_flight += round(GATHERED * job.weight_bytes)
-            # Blocks are gathered in 16 bits. What is in no block is mostly one large matrix.
-            copies = job.largest_bytes // 2
+        if self._shards_weights(job):
+            in_flight += round(job.blocks.gathered * job.weight_bytes)
+            # Blocks are gathered in 16 bits. Autocast copies only what is in no block.
+            copies = max(job.largest_bytes, round(job.blocks.outside * job.weight_bytes)) // 2
         in_flight += copies * job.autocast
-        return round(each * job.parameters) + in_flight + job.largest_bytes
+        return round(kept) * (self.offload != "all") + in_flight + job.largest_bytes
 
     def host_bytes(self, job: Job) -> int:
-        """Counts one rank's."""
-        state = STATE_BYTES[self.codec] * job.parameters
+        """Counts the bytes that one rank keeps on the host."""
+        state = STATE_BYTES[self.codec] * job.parameters + job.correction_bytes
         if self.offload == "all":
-            return round((2 * job.weight_bytes + state) / job.ranks)
+            return round((2 * job.weight_bytes + self._fp32_sum_bytes(job) + state) / job.ranks)
         return round(
             (state - SCALE_BYTES[self.codec] * job.parameters) / job.ranks * bool(self.offload)
         )
@@ -115,7 +156,7 @@ class Setting(NamedTuple):
 
     def suits(self, job: Job) -> bool:
         needs_all_gradients = job.needs_loss_scaling or job.clips
-        return not (needs_all_gradients and "step_in_backward" in (self.options or ()))
+        return not (needs_all_gradients and self.steps_in_backward)
 
     def fits_the_host(self, job: Job) -> bool:
         return job.host is None or self.machine_bytes(job) <= (1 - HEADROOM) * job.host

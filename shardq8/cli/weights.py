@@ -4,7 +4,8 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import IO, Any, NamedTuple
 
@@ -29,7 +30,7 @@ _OR_COUNT = "or the number of parameters, like 7B"
 class Weight(NamedTuple):
     name: str
     dtype: str
-    """The dtype's name in safetensors."""
+    """This is the dtype's name in safetensors."""
     shape: tuple[int, ...]
 
     @property
@@ -61,6 +62,25 @@ def read(location: Location, trust: bool) -> list[Weight]:
     files = _indexed(location) if location.name.endswith(".json") else [location]
     weights = [weight for file in files for weight in _in_file(file, trust)]
     return _without_tied_head(weights, location.parent / "config.json")
+
+
+def block_sizes(sizes: Mapping[str, int], depth: int = 0) -> Iterator[int]:
+    """Takes each weight's size by name, and yields the sizes of the blocks that stage 3 will find.
+
+    A block is an outermost numbered module with a sibling of its class. A file shows no classes,
+    so siblings count as alike if their weights have the same names.
+    """
+    children: dict[str, dict[str, int]] = defaultdict(dict)
+    for name, size in sizes.items() if depth < limits.MOST_DEPTH else ():
+        child, _, inner_name = name.partition(".")
+        if inner_name:
+            children[child][inner_name] = size
+    kinds = Counter(frozenset(inner) for child, inner in children.items() if child.isdigit())
+    for child, inner in children.items():
+        if child.isdigit() and kinds[frozenset(inner)] > 1:
+            yield sum(inner.values())
+        else:
+            yield from block_sizes(inner, depth + 1)
 
 
 def _in_sharded(folder: Location, trust: bool) -> list[Weight]:
