@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import shardq8
+from shardq8.optim.state.param_state import stored_in
 from tests.models import Awkward, assert_identical, train
 
 both_layouts = pytest.mark.parametrize("layout", ["single", "sharded"])
@@ -21,7 +22,16 @@ def sharded_run(steps=0, seed=0, **options):
 
 def snapshot(model, optimizer):
     groups = [{**group, "params": None} for group in optimizer.param_groups]
-    return copy.deepcopy([model.state_dict(), list(optimizer.state.values()), groups])
+    return _copied([model.state_dict(), list(optimizer.state.values()), groups])
+
+
+def _copied(value):
+    """Does as `copy.deepcopy`, which takes longer for a few tensors than a load does."""
+    if isinstance(value, dict):
+        return {key: _copied(each) for key, each in stored_in(value).items()}
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
 def assert_refused(path, model, optimizer, message):
