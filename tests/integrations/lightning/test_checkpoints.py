@@ -75,6 +75,7 @@ def _one_more_epoch(folder, layout, epochs):
     return module.state_dict()
 
 
+@pytest.mark.keeps_ranks
 @both_layouts
 def test_last_resumes_on_any_world_size_and_stage(on_devices, layout, tmp_path):
     for epochs, size in enumerate((2, 3, 1, 4), 1):
@@ -123,6 +124,7 @@ def _policies(folder, layout, background):
         shardq8.load(folder / "weights" / names[0], loaded, fitted.optimizers)
 
 
+@pytest.mark.keeps_ranks
 @pytest.mark.parametrize(
     ("layout", "background"), [("single", False), ("sharded", False), ("sharded", True)]
 )
@@ -174,6 +176,7 @@ def _save(path, build, strategy):
     return module.state_dict()
 
 
+@pytest.mark.keeps_ranks
 def test_load_from_checkpoint_reads_the_single_layout(on_devices, tmp_path):
     weights = on_devices(_save, 2, tmp_path / "ckpt", torch.optim.AdamW, ShardQ8Strategy)[0]
     assert_identical(Plain.load_from_checkpoint(tmp_path / "ckpt").state_dict(), weights)
@@ -252,6 +255,7 @@ def _refused(path, layout):
         assert_identical(module.state_dict(), before)
 
 
+@pytest.mark.keeps_ranks
 @both_layouts
 def test_a_checkpoint_that_does_not_fit_leaves_the_model_untouched(on_devices, layout, tmp_path):
     on_devices(_refused, 2, tmp_path / "ckpt", layout)
@@ -320,5 +324,6 @@ def _through_a_plugin(folder):
         fit(Plain(), ShardQ8Strategy(checkpoint_layout="sharded"), plugins=[AsyncCheckpointIO()])
 
 
+@pytest.mark.keeps_ranks
 def test_a_checkpoint_io_plugin_gets_the_whole_checkpoint(on_devices, tmp_path):
     on_devices(_through_a_plugin, 2, tmp_path)

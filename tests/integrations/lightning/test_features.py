@@ -30,6 +30,8 @@ from tests.integrations.lightning.common import (
 )
 from tests.models import mlp
 
+pytestmark = pytest.mark.keeps_ranks
+
 
 class Observed(Plain):
     """What it notes in `seen` is compared too."""
@@ -306,8 +308,8 @@ def _compare(name):
 
 
 @pytest.mark.parametrize("name", FEATURES)
-def test_feature(name):
-    ranks.run(_compare, 2, name, transport="strict")
+def test_feature(run_ranks, name):
+    run_ranks(_compare, 2, name, transport="strict")
 
 
 def _compare_all():

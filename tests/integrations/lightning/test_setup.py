@@ -200,6 +200,7 @@ def _old_name(stage, folder):
     assert monitor.metrics["state_size/saving"] > 6
 
 
+@pytest.mark.keeps_ranks
 @both_stages
 def test_the_pytorch_lightning_import_name(on_devices, stage, tmp_path):
     on_devices(_old_name, 2, stage, tmp_path)
@@ -245,6 +246,7 @@ def _fabric(stage, layout, path):
     assert_identical(_fabric_run(strategy(), 4, path, apart=True), _fabric_run(strategy(), 4))
 
 
+@pytest.mark.keeps_ranks
 @both_stages
 @both_layouts
 def test_fabric(on_devices, stage, layout, tmp_path):
