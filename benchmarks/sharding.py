@@ -92,11 +92,18 @@ def peak_bytes(contender: str, layers: int) -> int:
 
 
 def time_and_traffic(contender: str, layers: int, steps: int) -> tuple[list[float], float]:
-    step = _stepper(contender, stack(layers))
+    start_step = _stepper(contender, module := stack(layers))
+
+    def whole_step() -> None:
+        start_step()
+        for param in module.parameters():
+            param.detach()  # under overlap_step this waits, so no step's bytes count as another's
+        dist.barrier()
+
     for _ in range(3):
-        step()
+        whole_step()
     sent = measure.bytes_written()
-    times = [measure.seconds(lambda: (step(), dist.barrier())) for _ in range(steps)]
+    times = [measure.seconds(whole_step) for _ in range(steps)]
     return times, (measure.bytes_written() - sent) / steps
 
 
