@@ -40,6 +40,7 @@ from shardq8.parallel import host, meta_init, unconverted
 from shardq8.parallel.blocks import checked_blocks, warn_if_mostly_outside
 from shardq8.parallel.engine import ModelEngine, engine_of, engines_with, require_optimizer
 from shardq8.parallel.fsdp import offload, optimizers, sharding
+from shardq8.parallel.fsdp.alone import AloneEngine
 from shardq8.parallel.fsdp.backward import Backward
 from shardq8.parallel.fsdp.forward import Forward
 from shardq8.parallel.fsdp.gathering import Gatherer
@@ -47,7 +48,7 @@ from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import Sharded, owner_of
 from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.fsdp.wrapper import Stage3Model
-from shardq8.parallel.zero1.engine import SHARDED_WITHOUT_AN_ENGINE, Zero1Engine
+from shardq8.parallel.zero1.engine import SHARDED_WITHOUT_AN_ENGINE
 
 
 class FsdpEngine(ModelEngine):
@@ -113,7 +114,7 @@ class FsdpEngine(ModelEngine):
             return earlier
         if not config.keeps_rows(groups.world.size == 1, device):
             meta_init.FirstValues(module).fill_all(device)
-            engine = Zero1Engine(module.to(device), config, groups)
+            engine = AloneEngine(module.to(device), config, groups)
             engine.inputs_to = None if device.type == "cpu" else device
             return engine
         return cls(module, config, groups)

@@ -45,6 +45,10 @@ class Arriving(nn.Parameter):
         lift_all()
         return nn.Parameter.__deepcopy__(self, memo)
 
+    def as_subclass(self, cls: Any) -> Any:
+        lift_all()  # torch asks no subclass about this method
+        return Tensor.as_subclass(self, cls)
+
     def __repr__(self) -> str:  # type: ignore[override]
         lift_all()
         return nn.Parameter.__repr__(self)

@@ -1,6 +1,8 @@
 """The course of an overlapped step: send each bucket, guard its weights, and let the pass go on."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -74,7 +76,7 @@ class Overlap:
         params = list(bucket.members.values())
         if not (params and bucket.wires):
             return
-        self._shared += filter(torch_private.shares_memory, params)  # before we take views of them
+        self._shared += filter(_is_shared, params)  # before we take views of them
         if (device := params[0].device).type == "cpu":
             self._arrivals.append(OnHost(bucket))
             return
@@ -127,3 +129,18 @@ class Overlap:
         self._guards.is_in_forward = False
         if before == self._guards.raisings:  # otherwise a step inside this pass has raised them
             self.wait()
+
+
+def _is_shared(param: Tensor) -> bool:
+    """A storage object that the user has kept shows only in Python's count of references."""
+    is_kept = _references_to_storage(param) > _references_to_a_new_storage()
+    return is_kept or torch_private.shares_memory(param)
+
+
+def _references_to_storage(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+@functools.cache
+def _references_to_a_new_storage() -> int:
+    return _references_to_storage(torch.empty(1, device="cpu"))

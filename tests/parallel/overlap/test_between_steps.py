@@ -63,6 +63,18 @@ def earlier_state_dict(job):
 
 
 @habit
+def earlier_storage(job):
+    if "storage" not in vars(job):
+        job.storage = job.params[-2].untyped_storage()
+    return torch.empty(0, device=ranks.device()).set_(job.storage).clone()
+
+
+@habit
+def plain_class(job):
+    return job.params[-2].as_subclass(torch.Tensor).detach().clone()
+
+
+@habit
 def rank_zero_reads(job):
     """The collective after it must still meet the other ranks' own."""
     norms = [param.norm().item() for param in job.params if dist.get_rank() == 0]

@@ -22,10 +22,11 @@ class Linear(nn.Module):
         return torch.cat(list(self.weights)).mul(grads).sum()
 
 
-def _sharded(master_weights, **options):
+def _sharded(master_weights, stage=2, **options):
     module = Linear()
     optimizer = shardq8.SGD8bit(module.parameters(), lr=1.0, master_weights=master_weights)
-    return module, *shardq8.shard(module, optimizer, 2, bucket_cap_mb=0.02, **options)
+    options |= {"bucket_cap_mb": 0.02} if stage == 2 else {}
+    return module, *shardq8.shard(module, optimizer, stage, **options)
 
 
 def _accumulate(model, passes):
@@ -77,3 +78,20 @@ def _bytes_held(set_to_none):
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_step_of_one_micro_batch_takes_no_more_memory(on_ranks, set_to_none):
     on_ranks(_bytes_held, 2, set_to_none)
+
+
+def _alone_at_stage_3():
+    module, model, optimizer = _sharded(True, stage=3)
+    for _ in range(2):
+        _accumulate(model, 1)
+        assert {weight.grad.dtype for weight in module.weights} == {torch.bfloat16}
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    exact = _accumulate(model, 64)
+    summed = torch.cat([weight.grad for weight in module.weights]).cpu().double()
+    optimizer.step()
+    return float((summed - exact).norm() / exact.norm())
+
+
+def test_one_device_at_stage_3_sums_in_fp32_too(on_devices):
+    assert on_devices(_alone_at_stage_3, 1)[0] < 5e-4
