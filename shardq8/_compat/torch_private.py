@@ -72,6 +72,12 @@ def without_overrides() -> AbstractContextManager[Any]:
 
 
 @needed_for("overlap_step")
+def forbid_access(tensor: Tensor, message: str) -> None:
+    """Frees the tensor's memory, and has any read of it raise. Only CUDA builds can do this."""
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+
+
+@needed_for("overlap_step")
 def shares_memory(tensor: Tensor) -> bool:
     """Whether any other tensor or process has the same storage."""
     storage = tensor.untyped_storage()

@@ -76,6 +76,9 @@ PYBIND11_MODULE(pretend_gpu, module) {
     return tuples;
   });
   module.def("is_pinned", [](uintptr_t address) { return is_pinned((void*)address); });
+  module.def("forbid_storage", [](size_t storage, std::string message) {
+    ((c10::StorageImpl*)storage)->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  });
   module.def("on_host", on_host);
   module.def("resize_storage", resize_storage);
   module.def("launches", [] { return long(launches); });

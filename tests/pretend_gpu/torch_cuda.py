@@ -85,6 +85,7 @@ def install(module, devices, take_memory, since_reset):
     torch.cuda.random.set_rng_state = torch.cuda.set_rng_state
     torch.cuda.nccl.version = _constant((2, 0, 0))
     dist.Logger.set_runtime_stats_and_log = _constant(None)  # DDP has no timer for this device
+    torch._C._set_storage_data_ptr_access_error_msg = module.forbid_storage
     _complete_storage(module)
 
 

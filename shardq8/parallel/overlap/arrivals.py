@@ -28,8 +28,11 @@ class Arrival(ABC):
         """Makes the weights safe to use from here on, on the current stream."""
 
     def finish(self) -> None:
-        """Also makes them safe on the stream that took the step."""
+        """Also makes them safe on the stream that took the step, and on those that follow it."""
         self.wait()
+
+    def also_order(self, stream: torch.Stream) -> None:  # noqa: B027
+        """Adds a stream to those for which `finish` makes them safe."""
 
     def is_over(self) -> bool:
         """After `wait`, whether they are safe on every stream."""
@@ -78,13 +81,18 @@ class OnStream(Arrival):
         super().__init__(bucket)
         self.event, self._home = torch.Event(home.device), home
         self._ordered: set[torch.Stream] = set()
+        self._at_finish = [home]
 
     def wait(self) -> None:
         self._order(torch.accelerator.current_stream(self._home.device_index))
 
     def finish(self) -> None:
         self.wait()
-        self._order(self._home)
+        while self._at_finish:
+            self._order(self._at_finish.pop())
+
+    def also_order(self, stream: torch.Stream) -> None:
+        self._at_finish.append(stream)
 
     def is_over(self) -> bool:
         return self.event.query()
@@ -94,7 +102,7 @@ class OnStream(Arrival):
 
     def _order(self, stream: torch.Stream) -> None:
         if stream not in self._ordered:
-            stream.wait_event(self.event)
+            self.event.wait(stream)
             self._ordered.add(stream)
 
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from shardq8._compat import compile_private, module_private, torch_private
 from shardq8.parallel import functions
 from shardq8.parallel.overlap.arrivals import Arrival
+from shardq8.parallel.overlap.weights import AwaitedWeight
 
 _raised: "weakref.WeakKeyDictionary[Guards, None]" = weakref.WeakKeyDictionary()
 
@@ -119,13 +120,14 @@ class Guards:
     """All that guards one model's weights."""
 
     def __init__(self) -> None:
-        self._arrivals: dict[int, tuple[Tensor, Arrival]] = {}
+        self._weights: dict[int, AwaitedWeight] = {}
+        self._forks: set[torch.Stream] = set()
         self._stand_ins: list[_WaitingTable | _WaitingCall] = []
         self.is_in_forward = self.is_in_compiled_module = False
         self.trusts_calls = True
         """False once compiled code has come upon a guarded weight in some other way."""
         self.raisings = 0
-        weakref.finalize(self, _finish_dropped, self._arrivals)
+        weakref.finalize(self, _finish_dropped, self._weights)
         _watch_the_process()
 
     def compiled_modules(self, model: nn.Module) -> set[nn.Module]:
@@ -139,11 +141,12 @@ class Guards:
     ) -> None:
         self.raisings, self.is_in_forward = self.raisings + 1, False
         self._remove_stand_ins()
+        self._forks.clear()
         _raised[self] = None
         compile_private.call_before_compiling(_before_compiling)
         for arrival in arrivals:
             for param in arrival.params:
-                self._arrivals[id(param)] = param, arrival
+                self._weights[id(param)] = AwaitedWeight(param, arrival)
                 param.__class__ = Arriving
         hidden: set[nn.Module] = set()
         for module in model.modules():
@@ -151,36 +154,41 @@ class Guards:
                 self._stand_ins.append(_WaitingCall(module, self))
                 hidden.update(module.modules())
             own = module_private.parameter_table(module).values()
-            if module not in hidden and not self._arrivals.keys().isdisjoint(map(id, own)):
+            if module not in hidden and not self._weights.keys().isdisjoint(map(id, own)):
                 self._stand_ins.append(_WaitingTable(module, self))
 
     def before_use(self, param: Tensor | None, blocks: bool = False) -> None:
         """The guard stays until the weight is safe on every stream, or the forward pass ends."""
-        if (entry := self._arrivals.get(id(param))) is None:
+        if (weight := self._weights.get(id(param))) is None:
             return
-        param, arrival = entry
-        arrival.wait()
+        weight.wait()
         if self.is_in_forward:
             return
         if blocks:
-            arrival.block()
-        if arrival.is_over():
-            self.lift([param])
+            weight.arrival.block()
+        if weight.arrival.is_over():
+            self.lift([weight.param])
+
+    def note_fork(self, stream: torch.Stream) -> None:
+        """A stream that now waits for another may take that to mean that the step is over."""
+        if stream not in self._forks:
+            self._forks.add(stream)
+            for arrival in {weight.arrival for weight in self._weights.values()}:
+                arrival.also_order(stream)
 
     def lift(self, params: Iterable[Tensor] | None = None) -> None:
         """Waits for these parameters, or for all, and makes them ordinary again."""
-        for key in list(self._arrivals) if params is None else map(id, params):
-            if entry := self._arrivals.get(key):
-                param, arrival = entry
-                arrival.finish()
-                param.__class__ = nn.Parameter
-                self._arrivals.pop(key, None)
-        if not self._arrivals:
+        for key in list(self._weights) if params is None else map(id, params):
+            if weight := self._weights.get(key):
+                weight.finish()
+                weight.param.__class__ = nn.Parameter
+                self._weights.pop(key, None)
+        if not self._weights:
             self._remove_stand_ins()
             _raised.pop(self, None)
 
     def before_compiling(self) -> None:
-        params = (param for param, _ in self._arrivals.values())
+        params = (weight.param for weight in self._weights.values())
         if not self.is_in_compiled_module and any(map(compile_private.was_traced, params)):
             self.trusts_calls = False  # or it would be compiled again in every step
         self.lift()
@@ -190,12 +198,12 @@ class Guards:
             self._stand_ins.pop().remove()
 
 
-def _finish_dropped(arrivals: dict[int, tuple[Tensor, Arrival]]) -> None:
+def _finish_dropped(weights: dict[int, AwaitedWeight]) -> None:
     """The model is gone, but a parameter may be kept, and no memory may be freed while in use."""
-    for param, arrival in arrivals.values():
+    for weight in weights.values():
         with contextlib.suppress(RuntimeError):
-            arrival.finish()
-            param.__class__ = nn.Parameter
+            weight.finish()
+            weight.param.__class__ = nn.Parameter
 
 
 def lift_all() -> None:
@@ -223,10 +231,22 @@ def _lifting_first(method: Callable[..., Any]) -> Callable[..., Any]:
     return lifting
 
 
+def _noting_forks(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def noting(stream: torch.Stream, *args: Any, **kwargs: Any) -> Any:
+        for guards in list(_raised):
+            guards.note_fork(stream)
+        return method(stream, *args, **kwargs)
+
+    return noting
+
+
 @functools.cache
 def _watch_the_process() -> None:
-    """A CUDA graph and a forked process read weights unseen, and other ranks need ours at exit."""
+    """Graphs, streams and child processes read weights unseen. Other ranks need ours at exit."""
     for name in ("capture_begin", "replay"):
         setattr(torch.cuda.CUDAGraph, name, _lifting_first(getattr(torch.cuda.CUDAGraph, name)))
+    for name in ("wait_stream", "wait_event"):
+        setattr(torch.cuda.Stream, name, _noting_forks(getattr(torch.cuda.Stream, name)))
     os.register_at_fork(before=_lift_quietly)
     atexit.register(_lift_quietly)

@@ -203,13 +203,24 @@ def test_so_do_random_habits_together_at_stage_1(on_ranks, seed, tmp_path):
     on_ranks(_with_habits, 2, names, 1, tmp_path)
 
 
+def _has_not_arrived(job, memory):
+    with races.expected() as found:
+        early = memory.clone()
+    return bool(found) if pretend_gpu.is_plugged_in() else not torch.equal(early, job.params[-2])
+
+
+def _behind_our_back(param):
+    """Returns a tensor in the weight's memory that no guard can know of."""
+    place = param.data_ptr(), param.device, param.nbytes
+    storage = torch._C._construct_storage_from_data_pointer(*place)
+    return param.detach().new_empty(0).set_(storage).view(param.shape)
+
+
 def _reads_too_early(stage):
     job = jobs.start(True, stage)
+    memory = _behind_our_back(job.params[-2])
     jobs.take_step(job)
-    with races.expected() as found:
-        early = _unseen(job.params[-2])
-    is_stale = not torch.equal(early, job.params[-2])
-    return bool(found) if pretend_gpu.is_plugged_in() else is_stale
+    return _has_not_arrived(job, memory)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU may win the race")
@@ -220,13 +231,12 @@ def test_past_the_guards_the_weights_have_not_arrived(on_devices, stage):
 
 def _layer_by_layer():
     job, first_uses = jobs.start(True), []
+    memory = _behind_our_back(job.params[-2])
     for _ in range(2):
         jobs.take_step(job)
 
     def look_ahead(*_):
-        with races.expected() as found:
-            _unseen(job.params[-2])
-        first_uses.append(bool(found))
+        first_uses.append(_has_not_arrived(job, memory))
 
     job.module.blocks[0].register_forward_hook(look_ahead)
     job.module.head.register_forward_hook(look_ahead)
@@ -240,6 +250,47 @@ def _layer_by_layer():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only a pretend GPU shows what has waited")
 def test_each_layer_waits_only_for_its_own_weights_and_the_host_for_none(run_ranks):
     assert run_ranks(_layer_by_layer, 2, transport="nccl") == [[], []]
+
+
+UNSEEN_USES = [
+    _unseen,
+    lambda param: torch.as_tensor(param, dtype=torch.float64),
+    lambda param: torch.asarray(param, copy=True, requires_grad=False),
+    torch.vmap(torch.neg),
+]
+
+
+def _unseen_uses():
+    job = jobs.start(True)
+    for use in UNSEEN_USES:
+        jobs.take_step(job)
+        with pytest.raises(RuntimeError, match="overlap_step=True .* Pass `p.detach"):
+            use(job.params[-2])
+        ranks.assert_same_on_all_ranks([use(job.params[-2].detach())])
+
+
+@pytest.mark.nccl
+def test_on_a_gpu_a_use_that_cannot_wait_is_refused(run_ranks):
+    run_ranks(_unseen_uses, 2, transport="nccl")
+
+
+def _stream_that_forked_before_forward():
+    def read_late(job):
+        side = torch.cuda.Stream(ranks.device())
+        side.wait_stream(home := torch.cuda.current_stream(ranks.device()))
+        job.model(jobs.tokens(5)).backward()
+        with side:
+            copied = job.params[-2].detach().clone()
+        home.wait_stream(side)
+        copied.record_stream(home)
+        return copied
+
+    jobs.compare(read_late)
+
+
+@pytest.mark.nccl
+def test_a_stream_that_waited_for_the_step_sees_its_weights_after_the_next_pass(run_ranks):
+    run_ranks(_stream_that_forked_before_forward, 2, transport="nccl")
 
 
 class TwoStreams(jobs.Net):
