@@ -29,6 +29,9 @@ def moments(optimizer: Optimizer, param: Tensor) -> Iterator[dict[str, Any]]:
         raise TypeError(
             f"moments takes an optimizer and a parameter, not a {type(param).__name__}."
         )
+    # A parameter that stage 3 has replaced finds its successor as a key.
+    groups = (group for each in with_inner(optimizer) for group in each.param_groups)
+    param = {each: each for group in groups for each in group["params"]}.get(param, param)
     holders = [each for each in with_inner(optimizer) if _holds(each, param)]
     if not holders:
         raise ValueError(

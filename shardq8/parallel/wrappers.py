@@ -40,7 +40,10 @@ class LocalModel(EvenInputs, nn.DataParallel[nn.Module]):
         super().__setstate__(old_pickles.completed("LocalModel", state))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._inputs_to is not None and device_of(self.module):  # which `cpu()` ends
+        # After `cpu()` they stay. torch.compile cannot trace a look at stage 3's parameters.
+        if self._inputs_to is not None and (
+            torch.compiler.is_compiling() or device_of(self.module)
+        ):
             args, kwargs = torch_private.moved_as_by_ddp((args, kwargs), self._inputs_to)
         return self.module(*args, **kwargs)
 

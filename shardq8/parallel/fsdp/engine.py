@@ -96,6 +96,8 @@ class FsdpEngine(ModelEngine):
                 optimizers.require_runnable(each, module)
         if config.shard_size == 1 and group.size > 1:
             raise ValueError("With shard_size=1 stage 3 would shard nothing. Use stage=1.")
+        if config.keeps_rows(group.size == 1, device):
+            sharding.refuse_scripted(module)
         blocks = checked_blocks(module, config.blocks)
         if config.streams_through(device) and config.blocks is None and group.rank == 0:
             warn_if_mostly_outside(module, blocks)

@@ -219,3 +219,12 @@ class _Server:
 
     def note_that_ranks_differ(self) -> None:
         self._unit.split.ranks_may_differ = True
+
+
+def refuse_scripted(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
+            raise TypeError(
+                f"Stage 3 cannot shard the weights of {name or 'the model'!r}, which TorchScript "
+                "holds. Use that module without torch.jit, or stage=2."
+            )

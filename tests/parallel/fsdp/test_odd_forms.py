@@ -1,0 +1,48 @@
+"""Compiled and scripted models at stage 3, and parameters from before the sharding."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import shardq8
+from tests import ranks
+from tests.models import assert_identical, mlp
+
+pytestmark = pytest.mark.keeps_ranks
+
+
+def _compiled_wrapper():
+    results, first = [], mlp(64, 64, 64)
+    for compiles in (False, True):
+        module = copy.deepcopy(first)
+        earlier = module[0].weight
+        model, optimizer = shardq8.shard(module, torch.optim.AdamW(module.parameters()), stage=3)
+        model = torch.compile(model, backend="eager") if compiles else model
+        for _ in range(2):
+            model(torch.ones(2, 64, device=ranks.device())).sum().backward()
+            optimizer.step()
+        with shardq8.moments(optimizer, earlier if compiles else module[0].weight) as state:
+            results.append(dict(state))
+    assert_identical(*results)
+
+
+def test_the_wrapper_compiles_and_moments_takes_an_earlier_parameter(on_devices):
+    on_devices(_compiled_wrapper, 2)
+
+
+def _scripted():
+    module = nn.Sequential(nn.Linear(64, 64), torch.jit.script(nn.Linear(64, 64)))
+    optimizer = torch.optim.AdamW(module.parameters())
+    with pytest.raises(TypeError, match=r"'1', which TorchScript holds.*stage=2"):
+        shardq8.shard(module, optimizer, stage=3)
+    model, _ = shardq8.shard(module, optimizer, stage=2, overlap_step=True)
+    for _ in range(2):
+        model(torch.ones(64)).sum().backward()
+        optimizer.step()
+        ranks.assert_same_on_all_ranks([module[1](torch.ones(64))])
+
+
+def test_a_scripted_module_is_refused_and_can_train_at_stage_2(run_ranks):
+    run_ranks(_scripted, 2)
