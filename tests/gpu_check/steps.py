@@ -18,6 +18,8 @@ ON_RANKS = {
     "the demo's model at each stage": ("integrations/lightning/test_main_job.py", "every_stage"),
     "gradients": ("parallel/zero2/test_gradients.py", ""),
     "the bits of one process": ("parallel/test_same_bits.py", ""),
+    "collectives in place": ("parallel/wires/test_in_place.py", ""),
+    "an overlapped step": ("parallel/overlap/test_between_steps.py", "not each_layer and not past"),
     "stage 3": ("parallel/fsdp/test_training.py", ""),
     "habits at stage 3": ("parallel/fsdp/test_habits.py", ""),
     "side streams in the model": ("parallel/test_side_branches.py", ""),
