@@ -53,6 +53,8 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(repository, tm
     site = tmp_path / "site"
     from_git = _install(f"git+{repository.as_uri()}", tmp_path / "other site")
     assert _install(_wheel_from_sdist(repository, tmp_path), site) == from_git
+    modules = {file.relative_to(repository) for file in (repository / "shardq8").rglob("*.py")}
+    assert modules - from_git.keys() == set(), "list their packages in pyproject.toml"
 
     shutil.copytree(programs.ROOT / "examples", tmp_path / "examples")
     # An editable install would otherwise fill in whatever the package lacks.

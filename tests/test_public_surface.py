@@ -51,7 +51,7 @@ PASSED_ON = (
 )
 OF_THE_JOB = (
     "step_in_backward=False, clip_value=None, compress=False, shard_size=None, blocks=None, "
-    "activation_checkpointing=False"
+    "activation_checkpointing=False, overlap_step=False"
 )
 KEYWORDS = f"codec=None, {PASSED_ON}, fp32_state=(), {OF_THE_JOB}, **ddp_options"
 STRATEGY = (
