@@ -1,5 +1,6 @@
 """Brings stage 3's weights to rank 0 through two small buffers: one fills while one is written."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,7 +67,8 @@ class RowSupply:
         stand_ins: dict[object, _ShardedWeight] = {}
         for name, each in self._sharded.items():
             key = safetensors.identity(dtensor.local(each)), each.shape
-            stand_in = _ShardedWeight(self, name, each.dtype, each.shape)
+            # In a cycle, the buffers would outlive the save.
+            stand_in = _ShardedWeight(weakref.proxy(self), name, each.dtype, each.shape)
             self.weights[name] = stand_ins.setdefault(key, stand_in)
         total = sum(model_folder.size_of(self.weights[name]) + 8 for name in self._sharded)
         size = min(total, model_folder.CHUNK_BYTES)
