@@ -1,6 +1,6 @@
 // The CPU kernel's entry point. Threads take chunks from a shared counter, and a block's result
 // never depends on who computes it.
-#include "cpu/adam_avx2.h"
+#include "cpu/adam_passes.h"
 #include "cpu/batch.h"
 #include "cpu/block.h"
 #include "cpu/threads.h"
@@ -95,11 +95,11 @@ __attribute__((noinline)) void measure_blocks(CpuBlock block, i64 blocks,
 template <class Rule>
 void run_blocks(const CpuBlock& start, i64 blocks, const Prepared<Rule>& prepared, Tally* tally) {
   if (tally) return measure_blocks(start, blocks, prepared, *tally);
-#if SQ_LANES == 8
-  if constexpr (avx2::kSuitsVariant) {
+#if SQ_LANES >= 8
+  if constexpr (passes::kSuitsVariant) {
     const auto step_rare = [&](CpuBlock block) { step_blocks(block, 1, prepared); };
-    if (avx2::is_ordinary(prepared.scalars))
-      return avx2::step_blocks(start, blocks, prepared, step_rare);
+    if (passes::is_ordinary(prepared.scalars))
+      return passes::step_blocks(start, blocks, prepared, step_rare);
   }
 #endif
   step_blocks(start, blocks, prepared);

@@ -1,4 +1,4 @@
-"""The passes of csrc/cpu/adam_avx2.h give the same bits as the general step."""
+"""The passes of csrc/cpu/adam_passes.h give the same bits as the general step."""
 
 import pytest
 import torch
@@ -10,9 +10,7 @@ from tests.kernels.harness import CPU, assert_same_bits, contents, new_segment, 
 
 BLOCKS, BLOCK = 203, 128
 
-pytestmark = pytest.mark.skipif(
-    compiler.instruction_set() not in compiler.ISA_FLAGS, reason="the processor lacks AVX2"
-)
+_RUNS_HERE = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(compiler.instruction_set(), [])
 
 
 def gradient(step):
@@ -28,12 +26,13 @@ def gradient(step):
     return grad.view(-1)
 
 
+@pytest.mark.parametrize("instruction_set", _RUNS_HERE)
 @over([ADAMW, HALF_WEIGHTS[0], CORRECTED[0], EACH_DTYPE[-1]])
 @pytest.mark.parametrize(
     "options", [{}, {"eps": 1e-18}, {"betas": (0, 0)}, {"lr": 1e9, "weight_decay": 0}], ids=str
 )
-def test_a_block_gets_the_same_bits_either_way(case, options, monkeypatch):
-    monkeypatch.setattr(compiler, "instruction_set", lambda: "AVX2")
+def test_a_block_gets_the_same_bits_either_way(case, options, instruction_set, monkeypatch):
+    monkeypatch.setattr(compiler, "instruction_set", lambda: instruction_set)
     kernel = cpu.load(case.variant, CPU)
     weight = random((BLOCKS, BLOCK), 0) * torch.logspace(-14, 20, 7).repeat(BLOCKS // 7)[:, None]
     edges = [0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-39, 1e-32, 3.38e38, 1]

@@ -1,6 +1,6 @@
-// A faster way to the bits of step.h for the default step, Adam on the lattice, with AVX2.
+// A faster way to the bits of step.h for the default step, Adam on the lattice, on x86.
 //
-// AVX2 has too few registers to hold a block, and no masks to make rare cases free. So this takes
+// step.h pays for its rare cases in every element, and for its scales in every block. This takes
 // eight blocks in short passes through the cache, and leaves every block with a rare case to
 // step.h.
 #pragma once
@@ -8,61 +8,19 @@
 #include "cpu/block.h"
 #include "rules/adam.h"
 
-#if SQ_LANES == 8
-namespace sq::avx2 {
+#if SQ_LANES >= 8
+#include "cpu/pairs.h"
+
+namespace sq::passes {
+
+using namespace pairs;
 
 constexpr bool kSuitsVariant =
     kSame<Rule, Adam<false>> && kSame<Codec, Lattice> && !kSame<Grad, fp16> &&
     (kSame<Weight, fp32> || (kSame<Weight, bf16> && (kStochastic || kCorrected)));
 
-// Sixteen elements fill two registers, in the order in which x86 widens and narrows them: the
-// first holds elements 0-3 and 8-11, and the second 4-7 and 12-15.
-constexpr int kPair = 2 * kLanes;
-typedef u16 Words __attribute__((vector_size(32)));
-
-SQ_FN constexpr int element(int j, int lane = 0) {
-  return j / 2 * kPair + j % 2 * 4 + lane / 4 * 8 + lane % 4;
-}
-
-// The lanes of the pair's register j, from their lower and upper 16 bits.
-SQ_FN U widen(int j, __m256i lower, __m256i upper) {
-  return U(j % 2 ? _mm256_unpackhi_epi16(lower, upper) : _mm256_unpacklo_epi16(lower, upper));
-}
-
-// x >> 16, as a shuffle, for which AMD's processors have more units.
-SQ_FN U upper_half(U x) {
-  const U order = each_lane<U>([](u32 lane) { return 0x80800302u + lane % 4 * 0x404; });
-  return U(_mm256_shuffle_epi8(__m256i(x), __m256i(order)));
-}
-
-SQ_FN __m256i upper_halves(U first, U second) {
-  return _mm256_packus_epi32(__m256i(upper_half(first)), __m256i(upper_half(second)));
-}
-
-SQ_FN F get(const float* from, int j) {
-  return _mm256_insertf128_ps(_mm256_castps128_ps256(read<__m128>(from + element(j))),
-                              read<__m128>(from + element(j, 4)), 1);
-}
-SQ_FN F get(const bf16* from, int j) {
-  return from_bits(widen(j, __m256i{}, read<__m256i>(from + j / 2 * kPair)));
-}
-// Signed integers come out 2^16 times too large.
-SQ_FN F get(const i16* from, int j) {
-  return to_float(as_signed(widen(j, __m256i{}, read<__m256i>(from + j / 2 * kPair))));
-}
-
-// The value must be in a register by this point. Without that, the compiler would put off sums and
-// minima until a pass ends, and keep their terms in memory.
-template <class Value>
-SQ_FN void settle(Value& value) {
-  asm volatile("" : "+x"(value));
-}
-
-SQ_FN __m128i shift_count(u32 places) {
-  __m128i count = _mm_cvtsi32_si128(places);
-  settle(count);
-  return count;
-}
+// This is also how far ahead a block prefetches, so each batch brings in the next.
+constexpr int kBlocks = 8;
 
 // Within these limits, and those on blocks, a finite weight can neither overflow nor become NaN.
 SQ_FN bool is_ordinary(const Adam<false>::Scalars& k) {
@@ -82,7 +40,7 @@ SQ_FN bool are_ordinary(const bf16* weights) {
     least = min(least, (words - 1) & u16(kHighExponent >> 16));
     most = max(most, words + words - kLeast);
   }
-  return !_mm256_movemask_epi8(__m256i(kCorrected ? most >= kSpan : least == 0));
+  return !any_word(kCorrected ? most >= kSpan : least == 0);
 }
 
 SQ_FN bool are_ordinary(const float* weights) {
@@ -90,7 +48,7 @@ SQ_FN bool are_ordinary(const float* weights) {
   SQ_UNROLL
   for (int at = 0; at < Lattice::kBlock; at += kLanes)
     least = min(least, magnitude_class(load(weights + at)));
-  return !_mm256_movemask_ps(F(least == 0u));
+  return !lanes_where(least == 0u);
 }
 
 // The noise of a block's registers, one after another.
@@ -112,7 +70,7 @@ class Noise {
   U coming_;
 };
 
-// The passes over eight blocks. Block is a parameter so that other variants compile none of this.
+// The passes over several blocks. Block is a parameter so that other variants compile none of this.
 template <class Block>
 class Passes {
   using Rule = Adam<false>;
@@ -129,7 +87,8 @@ class Passes {
   SQ_FN void update_moments(const Block& block, int b, const Prepared<Rule>& prepared) {
     const auto grid = Lattice::Grid::unpack(block.scale(1));
     const U origin = splat(grid.low - (1u << grid.shift));
-    const __m128i shift = shift_count(grid.shift);
+    const U floor = splat(kFloorBits);
+    const Shift shift(grid.shift);
     const float unit = from_bits(u32(block.scale(0)) << 16) * (1.0f / 127) * 0x1p-16f;
 
     // A root is taken a turn late, when v is ready, and put away at the end of that turn.
@@ -138,16 +97,17 @@ class Passes {
     SQ_UNROLL
     for (int first = 0; first < kValues; first += 2) {
       const int at = first * kLanes;
-      const __m256i ratio_codes = _mm256_cvtepi8_epi16(read<__m128i>(block.values[0] + at));
-      const __m256i root_codes = _mm256_cvtepu8_epi16(read<__m128i>(block.values[1] + at));
+      const Packed ratio_codes = SQ_X86(cvtepi8_epi16)(read<HalfPacked>(block.values[0] + at));
+      const Packed root_codes = SQ_X86(cvtepu8_epi16)(read<HalfPacked>(block.values[1] + at));
       SQ_UNROLL
       for (int j = 0; j < 2; ++j) {
         F earlier_root{};
         if (first) settle(earlier_root = root(v[j]));
-        const U code = widen(j, root_codes, __m256i{});
-        const U point = U(_mm256_sll_epi32(__m256i(code), shift)) + origin;
-        const F s = from_bits(max(unless_zero(code, point), splat(kFloorBits)));
-        F state[2] = {to_float(as_signed(widen(j, __m256i{}, ratio_codes))) * unit * s, s * s};
+        const U code = widen(j, root_codes, Packed{});
+        const U point = shift.left(code) + origin;
+        const F s = from_bits(
+            SQ_BY_WIDTH(code == 0u ? floor : point, max(unless_zero(code, point), floor)));
+        F state[2] = {to_float(as_signed(widen(j, Packed{}, ratio_codes))) * unit * s, s * s};
         const F grad = get(block.grads + at, j) * prepared.grad_factor;
         Rule::update_moments(grad, state, prepared.scalars);
         kept.moments[first + j] = state[0];
@@ -166,7 +126,10 @@ class Passes {
     F earlier{};
     SQ_UNROLL
     for (int j = 0; j < kValues; ++j) {
-      if (j % 8 == 0) block.prefetch(j * kLanes, 8 * kLanes);  // this pass has the time to spare
+      if (const int at = j * kLanes; at % 64 == 0) {  // this pass has the time to spare
+        Block::prefetch_after(block.grads + at, 64);
+        for (int slot = 0; slot < 2; ++slot) Block::prefetch_after(block.values[slot] + at, 64);
+      }
       const U point = bits(kept.roots[j]);
       kept.ratios[j] = divide(kept.moments[j], from_bits(max(point, splat(kFloorBits))));
       settle(most = max(most, point));
@@ -195,8 +158,8 @@ class Passes {
     to_fixed_ = divide(splat(127.0f * 65536), from_bits(headers_[0] << 16));
     // A root at the floor must come out at code 0 or below, where it saturates.
     origins_ = is_empty ? low : low - (splat(1u) << shifts_);
-    return _mm256_movemask_ps(F((most < bits(0x1p63f)) & (peak < bits(0x1p32f)) &
-                                (shifts_ < Lattice::kCoarsest) & (origins_ >= kFloorBits)));
+    return lanes_where((most < bits(0x1p63f)) & (peak < bits(0x1p32f)) &
+                       (shifts_ < Lattice::kCoarsest) & (origins_ >= kFloorBits));
   }
 
   // Writes the weights and the state of block b.
@@ -206,36 +169,36 @@ class Passes {
     for (int slot = 0; slot < 2; ++slot) block.set_scale(slot, headers_[slot][b]);
     const U origin = splat(origins_[b]);
     const F to_fixed = splat(to_fixed_[b]);
-    const __m128i shift = shift_count(shifts_[b]), spare = shift_count(32 - shifts_[b]);
+    const Shift shift(shifts_[b]), spare(32 - shifts_[b]);
     Noise<kWeightIndexStride> weight_noise(block.first, prepared.weight_phase);
     Noise<Lattice::kIndexStride> state_noise(block.first, prepared.state_phase);
 
     SQ_ROLLED
     for (int first = 0; first < kValues; first += 4) {
-      __m256i ratio_codes[2], root_codes[2];
+      // These come now, or the memory would idle throughout this pass.
+      Block::prefetch_after(block.weights + first * kLanes, 4 * kLanes);
+      if (kCorrected) Block::prefetch_after(block.corrections + first * kLanes, 4 * kLanes);
+      Packed ratio_codes[2], root_codes[2];
       SQ_UNROLL
       for (int pair = 0; pair < 2; ++pair) {
         F directions[2];
         U fixed[2];
-        __m256i codes[2];
+        Packed codes[2];
         SQ_UNROLL
         for (int i = 0; i < 2; ++i) {
           const int j = first + 2 * pair + i;
           directions[i] = divide(kept.moments[j], Rule::denominator(kept.roots[j], k));
           settle(directions[i]);
-          const U noise = state_noise.next(i), dither = U(_mm256_srl_epi32(__m256i(noise), spare));
+          const U noise = state_noise.next(i), dither = spare.right(noise);
           fixed[i] = as_unsigned(nearest(kept.ratios[j] * to_fixed)) + upper_half(noise);
-          codes[i] = _mm256_sra_epi32(__m256i(bits(kept.roots[j]) - origin + dither), shift);
+          codes[i] = Packed(shift.right(as_signed(bits(kept.roots[j]) - origin + dither)));
         }
         ratio_codes[pair] = upper_halves(fixed[0], fixed[1]);
-        root_codes[pair] = _mm256_packs_epi32(codes[0], codes[1]);
+        root_codes[pair] = SQ_X86(packs_epi32)(codes[0], codes[1]);
         move_pair(block, (first + 2 * pair) * kLanes, directions, k, weight_noise);
       }
-      const __m256i bytes[2] = {_mm256_packs_epi16(ratio_codes[0], ratio_codes[1]),
-                                _mm256_packus_epi16(root_codes[0], root_codes[1])};
-      SQ_UNROLL
-      for (int slot = 0; slot < 2; ++slot)
-        write(block.values[slot] + first * kLanes, _mm256_permute4x64_epi64(bytes[slot], 0xD8));
+      put(block.values[0] + first * kLanes, SQ_X86(packs_epi16)(ratio_codes[0], ratio_codes[1]));
+      put(block.values[1] + first * kLanes, SQ_X86(packus_epi16)(root_codes[0], root_codes[1]));
     }
   }
 
@@ -256,29 +219,28 @@ class Passes {
 
     if constexpr (kCorrected) {
       U rounded[2];
-      __m256i units[2];
+      Packed units[2];
       SQ_UNROLL
       for (int j = 0; j < 2; ++j) {
         rounded[j] = (bits(exact[j]) + (kHalfway >> 16)) & 0xFFFF0000u;
         const F inverse_unit = from_bits(((254u + 23) << 23) - (rounded[j] & kBinade));
-        units[j] = __m256i(nearest((exact[j] - from_bits(rounded[j])) * inverse_unit));
+        units[j] = Packed(nearest((exact[j] - from_bits(rounded[j])) * inverse_unit));
       }
       write(block.weights + at, upper_halves(rounded[0], rounded[1]));
-      write(block.corrections + at, _mm256_packs_epi32(units[0], units[1]));
+      write(block.corrections + at, SQ_X86(packs_epi32)(units[0], units[1]));
     } else if constexpr (kStochastic) {
       // A NaN weight has come from bf16, so it has no low bits for the noise to carry.
       const U first = bits(exact[0]) + upper_half(noise.next(0));
       write(block.weights + at, upper_halves(first, bits(exact[1]) + upper_half(noise.next(1))));
     } else {
-      write(block.weights + at, _mm256_permute2f128_ps(exact[0], exact[1], 0x20));
-      write(block.weights + at + kLanes, _mm256_permute2f128_ps(exact[0], exact[1], 0x31));
+      put(block.weights + at, exact);
     }
   }
 
   struct Kept {
     F moments[kValues], roots[kValues], ratios[kValues];
   };
-  Kept kept_[kLanes];
+  Kept kept_[kBlocks];
   U peaks_[kLanes] = {}, mosts_[kLanes] = {}, leasts_[kLanes] = {};
   U headers_[2], origins_, shifts_;
   F to_fixed_;
@@ -290,8 +252,8 @@ __attribute__((noinline)) void step_blocks(Block block, i64 blocks, const Prepar
                                            StepRare step_rare) {
   const Prepared<Rule> prepared = shared;
   Passes<Block> passes;
-  for (; blocks > 0; blocks -= kLanes) {
-    const int count = int(min<i64>(blocks, kLanes));
+  for (; blocks > 0; blocks -= kBlocks) {
+    const int count = int(min<i64>(blocks, kBlocks));
     unsigned ordinary = 0;
     Block ahead = block;
     for (int b = 0; b < count; ++b, ahead.advance()) {
@@ -307,5 +269,5 @@ __attribute__((noinline)) void step_blocks(Block block, i64 blocks, const Prepar
   }
 }
 
-}  // namespace sq::avx2
+}  // namespace sq::passes
 #endif
