@@ -20,7 +20,8 @@ REQUESTS_AT_ONCE = 8
 """An object store is fast only when several requests are under way."""
 _CACHED_BYTES = 1 << 19
 """This much of a file stays in the processor's cache between being read and being cast."""
-_MADV_POPULATE_WRITE = 23
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_HUGE_PAGE_BYTES = 1 << 21
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
@@ -119,9 +120,12 @@ class _PageCache:
         flat, size, is_direct = target.view(-1), saved.dtype.itemsize, target.dtype == saved.dtype
         landing = flat if is_direct else self._buffer.view(saved.dtype)
         memory = landing.view(torch.uint8).numpy().data
+        if self._targets_are_new and flat.nbytes > _HUGE_PAGE_BYTES:
+            _advise(flat.data_ptr(), flat.nbytes, _MADV_HUGEPAGE)
         for start, stop in _rowmajor.spans(0, len(flat), _CACHED_BYTES // size):
             if self._targets_are_new:
-                _map_pages(flat.data_ptr() + start * flat.itemsize, (stop - start) * flat.itemsize)
+                address = flat.data_ptr() + start * flat.itemsize
+                _advise(address, (stop - start) * flat.itemsize, _MADV_POPULATE_WRITE)
             into = (
                 memory[start * size : stop * size] if is_direct else memory[: (stop - start) * size]
             )
@@ -132,12 +136,11 @@ class _PageCache:
         return len(flat)
 
 
-def _map_pages(address: int, size: int) -> None:
-    """Asks Linux for new pages in one call, which is faster than a fault at each of them."""
+def _advise(address: int, size: int, advice: int) -> None:
+    """Tells Linux how to provide new memory, which takes long a small page at a time."""
     if _madvise and size > mmap.PAGESIZE:
         before = address % mmap.PAGESIZE
-        span = ctypes.c_void_p(address - before), ctypes.c_size_t(size + before)
-        _madvise(*span, _MADV_POPULATE_WRITE)
+        _madvise(ctypes.c_void_p(address - before), ctypes.c_size_t(size + before), advice)
 
 
 class _Requests:
