@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import random
 import re
 import shutil
 import statistics
@@ -142,11 +143,11 @@ def _compare(
     folder, output = parent / "in", parent / "out"
     count, figures = _write_llama(folder, millions), {}
     expected = by_from_pretrained(folder, torch.bfloat16).lm_head.weight[-1].clone()
-    for _ in range(repeats):
+    for turn in range(repeats):
         for label, dtype in DTYPES.items():
-            for name, (build, load) in loads.items():
-                # A virtual machine is slow to get back memory that it has left unused. Without
-                # this, whoever comes first would pay for that alone.
+            # A virtual machine is slow to get back memory that it has left unused. So the order
+            # changes from turn to turn, and each contender starts on memory that was just used.
+            for name, (build, load) in random.Random(turn).sample(list(loads.items()), len(loads)):
                 torch.ones(count // dist.get_world_size(), dtype=dtype)
                 model, found = _measured(build, folder, dtype)
                 figures.setdefault((count, f"build and load as {label}", name), []).append(found)
@@ -196,7 +197,7 @@ def main() -> None:
         details = Path(parent), args.millions, args.repeats, args.contenders
         results = ranks.run(on_each_rank, args.ranks, *details, timeout=3600)
     rows = [["params", "what", "contender", "seconds", "memory"]]
-    for key in sorted(results[0], key=lambda key: key[:2]):
+    for key in sorted(results[0], key=lambda key: (*key[:2], names.index(key[2]))):
         turns = list(zip(*(each[key] for each in results), strict=True))
         seconds, peak = (
             statistics.median(max(r[at] for r in turn) for turn in turns) for at in (0, 1)
