@@ -3,15 +3,20 @@
 The collector knows nothing of a tensor's size, and large jobs often turn it off.
 """
 
+import contextlib
 import functools
 import gc
+import itertools
+import os
+import resource
 
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.distributed as dist
 
 import shardq8
-from shardq8.parallel.fsdp.tensors import Replaced
+from shardq8.integrations.lightning.saving.preemption import StopVote
 from tests import ranks
 from tests.integrations.lightning.common import Plain, fit
 from tests.parallel.fsdp import harness
@@ -27,23 +32,34 @@ SETTINGS = [
 
 
 def _bytes_left_in_cycles(action):
-    """The first call may end what an earlier model left behind, so the second one counts."""
+    """A leak grows with every call. What one sets up, or gloo holds for a moment, does not."""
     action()
+    with _without_the_collector():
+        alive = [_bytes_alive()]
+        for _ in range(3):
+            action()
+            alive.append(_bytes_alive())
+    return max(min(after - before for before, after in itertools.pairwise(alive)), 0)
+
+
+@contextlib.contextmanager
+def _without_the_collector():
     gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.disable()
     try:
-        action()
-        gc.collect()
-        held = filter(torch.is_tensor, gc.get_referents(*gc.garbage))
-        return sum(each.nbytes for each in held if not isinstance(each, Replaced))  # no memory
+        yield
     finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
+        gc.enable()
+
+
+def _bytes_alive():
+    """Only what was made since `gc.freeze` counts, which keeps this quick."""
+    return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor)
 
 
 def _in_a_plain_loop(folder, options):
     harness.quieten()
-    gc.freeze()  # which makes the collections quick
+    gc.freeze()
     net = harness.Net().to(ranks.device())
     optimizer = torch.optim.AdamW(net.parameters())
     model, optimizer = shardq8.shard(net, optimizer, min_8bit_size=0, **options)
@@ -84,6 +100,56 @@ def test_steps_saves_and_loads_leave_none(on_ranks, tmp_path, options):
     assert on_ranks(_in_a_plain_loop, 2, tmp_path, options) == [{}, {}]
 
 
+def _failing(folder, stage):
+    harness.quieten()
+    gc.freeze()
+    net = torch.nn.Linear(harness.WIDTH, 1 << 16).to(ranks.device())
+    model, optimizer = shardq8.shard(net, torch.optim.AdamW(net.parameters()), stage)
+    harness.train(model, optimizer, steps=1)
+    shardq8.save(damaged := folder / "damaged", model, optimizer, "sharded")
+    if dist.get_rank() == 0:
+        with max(damaged.rglob("*.safetensors")).open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(b"junk")
+    dist.barrier()
+
+    def save(*arguments, **options):
+        with _full_disk():
+            if later := shardq8.save(folder / "new", model, *arguments, **options):
+                later.result()
+
+    def fail(call):
+        with pytest.raises((OSError, shardq8.CheckpointError)) as caught:
+            call()
+        caught.value.itself = caught  # so that whatever the error holds is counted
+
+    calls = {
+        "single": lambda: save(optimizer),
+        "sharded": lambda: save(optimizer, "sharded"),
+        "background": lambda: save(optimizer, "sharded", background=True),
+        "safetensors": lambda: save(layout="safetensors"),
+        "load": lambda: shardq8.load(damaged, model, optimizer),
+    }
+    left = {name: _bytes_left_in_cycles(functools.partial(fail, calls[name])) for name in calls}
+    return {name: size for name, size in left.items() if size}
+
+
+@contextlib.contextmanager
+def _full_disk():
+    """Python ignores the signal that comes with this limit, so a write raises."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 19, limits[1]))  # the ranks' store is smaller
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_nor_do_those_that_fail(on_ranks, tmp_path, stage):
+    assert on_ranks(_failing, 2, tmp_path, stage) == [{}, {}]
+
+
 def _under_lightning(folder):
     left = []
 
@@ -95,6 +161,9 @@ def _under_lightning(folder):
     for name, stage in (("single", 1), ("sharded", 2), ("single", 3), ("sharded", 3)):
         strategy = shardq8.ShardQ8Strategy(stage=stage, checkpoint_layout=name)
         fit(Plain(), strategy, max_epochs=1, callbacks=[Saves()])
+    with _without_the_collector():
+        fit(Plain(), shardq8.ShardQ8Strategy(), max_epochs=1)
+        assert StopVote not in map(type, gc.get_objects()), "it has a connection to the store"
     return left
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from shardq8._log import log
+from shardq8.checkpoint.failures import dropping_locals
 
 # Two, so that saving a checkpoint and then `last.ckpt` does not stall training.
 _MOST_SNAPSHOTS = 2
@@ -85,9 +86,12 @@ class Background:
         done = _Outcome()
         done.set_running_or_notify_cancel()  # the other ranks need it, so it has no cancel
 
+        actions = [action]  # which `run` empties, since its frame stays in an error's traceback
+
         def run() -> None:
             try:
-                action()
+                with dropping_locals():
+                    actions.pop()()
             except BaseException as error:
                 log.error("A background checkpoint failed: %r", error)  # nobody may ever ask
                 done.set_exception(error)

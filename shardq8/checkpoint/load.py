@@ -12,6 +12,7 @@ from shardq8._log import log
 from shardq8.checkpoint import pretrained, reading, restoring
 from shardq8.checkpoint.arguments import Optimizers, all_ranks, listed
 from shardq8.checkpoint.background import BACKGROUND
+from shardq8.checkpoint.failures import dropping_locals
 from shardq8.checkpoint.format import pretrained as pretrained_files
 from shardq8.checkpoint.format import sealed
 from shardq8.checkpoint.format.pretrained import Weights
@@ -28,6 +29,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".json")
 
 
+@dropping_locals()
 def load(
     path: PathLike | Mapping[str, Any],
     model: nn.Module,

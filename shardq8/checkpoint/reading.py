@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 from shardq8._log import log
 from shardq8.checkpoint import peers
 from shardq8.checkpoint.background import BACKGROUND
+from shardq8.checkpoint.failures import dropping_locals
 from shardq8.checkpoint.format import sealed, sharded_read
 from shardq8.checkpoint.format.manifest import Manifest
 from shardq8.checkpoint.format.sharded_read import Progress
@@ -52,6 +53,7 @@ class _Sighting(NamedTuple):
     identity: tuple[int, int] | None = None
 
 
+@dropping_locals()
 def read(
     path: PathLike,
     group: Group,

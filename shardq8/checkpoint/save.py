@@ -14,6 +14,7 @@ from shardq8.checkpoint import tree
 from shardq8.checkpoint.arguments import Optimizers, all_ranks, listed
 from shardq8.checkpoint.background import BACKGROUND, finished
 from shardq8.checkpoint.export import saving as export
+from shardq8.checkpoint.failures import dropping_locals
 from shardq8.checkpoint.format import model_folder, sharded_write, single
 from shardq8.checkpoint.store import folders
 from shardq8.checkpoint.store.location import Location, PathLike
@@ -33,6 +34,7 @@ EVERY_RANK_SAVES = (
 )
 
 
+@dropping_locals()
 def save(
     path: PathLike,
     model: nn.Module,
@@ -137,6 +139,7 @@ def _as_under_ddp(optimizer: Any, group: Group) -> dict[str, Any]:
     return saved
 
 
+@dropping_locals()
 def write(
     content: Any,
     path: PathLike,

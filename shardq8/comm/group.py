@@ -314,7 +314,10 @@ class Group:
             self.report(error)
             raise
         if (error_there := self._first_error(None)) is not None:
-            raise error_there
+            try:
+                raise error_there
+            finally:
+                del error_there  # or its traceback would keep the callers' tensors in a cycle
 
     def report(self, error: BaseException) -> None:
         """Tells the ranks that are waiting at the end of `together`."""

@@ -18,6 +18,7 @@ from shardq8._compat import transformers_saving
 from shardq8._log import log
 from shardq8.checkpoint.export import model_files
 from shardq8.checkpoint.export.rows import RowSupply
+from shardq8.checkpoint.failures import dropping_locals
 from shardq8.checkpoint.format import model_folder, safetensors
 from shardq8.checkpoint.store.location import Location, PathLike
 from shardq8.comm.group import Group
@@ -33,7 +34,7 @@ _NEED_WHOLE_WEIGHTS = (
     "distributed_checkpoint",
     "path_initial_model_for_weight_conversion",
 )
-_EVERY_RANK_SAVES = (
+EVERY_RANK_SAVES = (
     "At stage 3 each holds some rows of every weight. Move the call out of any block such as "
     "`if rank == 0:`. Only rank 0 writes."
 )
@@ -87,6 +88,7 @@ def route_save_pretrained(root: nn.Module) -> None:
             vars(module).setdefault("save_pretrained", types.MethodType(save_pretrained, module))
 
 
+@dropping_locals()
 def save_pretrained(model: Any, save_directory: PathLike, *args: Any, **kwargs: Any) -> Any:
     """Saves as the model's class does. While the weights are sharded, call it on every rank."""
     own = type(model).save_pretrained
@@ -97,7 +99,7 @@ def save_pretrained(model: Any, save_directory: PathLike, *args: Any, **kwargs: 
     if group is None:
         return own(model, save_directory, *args, **kwargs)
     is_main = str(bool(options.pop("is_main_process", True)))
-    if "True" not in group.meet("save_pretrained", is_main, _EVERY_RANK_SAVES):
+    if "True" not in group.meet("save_pretrained", is_main, EVERY_RANK_SAVES):
         return None
     path = os.path.abspath(save_directory)  # the libraries know neither URLs nor `~`
     if obstacle := _obstacle(model, options):

@@ -74,8 +74,11 @@ class _Sealer:
 def write(content: Any, file: IO[bytes]) -> int:
     """Saves as torch.save does, adds the seal, and returns the checksum."""
     sealer: Any = _Sealer(file)
-    torch.save(content, sealer)
-    return sealer.seal()
+    try:
+        torch.save(content, sealer)
+        return sealer.seal()
+    finally:
+        sealer.error = None  # its cycle runs through torch's C++, where no collector finds it
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from shardq8._compat.transformers_private import (
 from shardq8._log import log
 from shardq8._text import printable
 from shardq8.checkpoint import load, reading, restoring, save
+from shardq8.checkpoint.export import saving as export
 from shardq8.comm.group import Group
 from shardq8.config import Config
 from shardq8.errors import CheckpointError
@@ -212,6 +213,10 @@ class ShardedTrainer(_Common):
         model, args = self.model, self.args
         if not whole_weights.is_sharded(model):
             return None
+        self._ranks.meet("trainer.save_model", way_out=export.EVERY_RANK_SAVES)
+        with self._ranks.together():  # the Trainer would raise on the rank that writes alone
+            if args.should_save:
+                Path(output_dir).mkdir(parents=True, exist_ok=True)
         if args.save_on_each_node or not saves_as_pretrained(model):
             return whole_weights.on_the_host(model.state_dict(), args.should_save)
         if not args.should_save:  # the Trainer makes this call only on the rank that writes

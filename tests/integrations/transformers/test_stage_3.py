@@ -58,6 +58,8 @@ def _trains_and_saves(folder):
         assert _is_sharded(ours.model)
         loss, expected = (each.evaluate()["eval_loss"] for each in (ours, plain))
         assert loss == pytest.approx(expected, abs=1e-5)
+        with pytest.raises(NotADirectoryError):  # on every rank, so that the next save pairs up
+            ours.save_model(out / "checkpoint-2/trainer_state.json/final")
         ours.save_model(out / "final")
         dist.barrier()
         if is_lora:

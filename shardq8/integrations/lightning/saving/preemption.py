@@ -80,6 +80,7 @@ class Preemption(LeftOutOfCopies):
     def _close_vote(self) -> None:
         if self._vote:
             self._vote.close()
+            self._vote = None  # which closes its connection
 
     def _got_a_signal(self) -> bool:
         return self._got_requeue or self._got_sigterm
