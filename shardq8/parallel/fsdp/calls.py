@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardq8._compat import fsdp_private
+from shardq8._compat import fsdp_private, torch_private
 from shardq8.parallel.fsdp.backward import Backward
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.stand_ins import NarrowStandIn, StandIn
@@ -132,6 +132,7 @@ class Call:
             self._hooks.__exit__()
             self._hooks = None
 
+    @torch_private.eager  # torch 2.11 would compile it when a compiled graph saves a tensor
     def _pack(self, tensor: Tensor) -> Any:
         with fsdp_private.without_overrides():
             if self._by_storage and fsdp_private.has_storage(tensor):

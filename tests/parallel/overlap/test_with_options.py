@@ -119,7 +119,8 @@ def _compiled(how, most_graphs):
         (_in_place, 1, True),
         (_wrapped, 1, True),
         (_as_a_function, 1, None),
-        (_called_directly, 2, False),
+        # torch 2.11 finds no reason to compile it again, so the overlap goes on there.
+        (_called_directly, 2, False if torch.__version__ >= "2.13" else None),
         (None, 2, False),
     ],
 )
