@@ -76,14 +76,19 @@ def test_other_mistakes_are_named(folders, tmp_path):
     with pytest.raises(shardq8.CheckpointError, match="do not fit this LlamaForCausalLM"):
         shardq8.load(folders / "t5", module, strict=False)
     save_file(nn.Linear(4, 4).state_dict(), path := tmp_path / "a.safetensors")
-    shardq8.load(path, scripted := torch.jit.script(nn.Linear(4, 4)))
-    assert_identical(
-        dict(scripted.state_dict()), {k: load_file(path)[k] for k in ("weight", "bias")}
-    )
     shardq8.load(path, late := nn.Linear(4, 4, device="meta"))
     path.write_bytes(path.read_bytes() + b"more")
     with pytest.raises(shardq8.CheckpointError, match="overwritten before all of it had been read"):
         late(torch.ones(4))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_module_loads(tmp_path):
+    save_file(nn.Linear(4, 4).state_dict(), path := tmp_path / "a.safetensors")
+    shardq8.load(path, scripted := torch.jit.script(nn.Linear(4, 4)))
+    assert_identical(
+        dict(scripted.state_dict()), {k: load_file(path)[k] for k in ("weight", "bias")}
+    )
 
 
 def test_to_empty_after_a_load_is_refused_and_drops_nothing(folders):

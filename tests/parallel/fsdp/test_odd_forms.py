@@ -44,5 +44,6 @@ def _scripted():
         ranks.assert_same_on_all_ranks([module[1](torch.ones(64))])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module_is_refused_and_can_train_at_stage_2(run_ranks):
     run_ranks(_scripted, 2)
