@@ -8,7 +8,6 @@ import functools
 import gc
 import itertools
 import os
-import resource
 
 import lightning.pytorch as pl
 import pytest
@@ -18,6 +17,7 @@ import torch.distributed as dist
 import shardq8
 from shardq8.integrations.lightning.saving.preemption import StopVote
 from tests import ranks
+from tests.checkpoint.common import full_disk
 from tests.integrations.lightning.common import Plain, fit
 from tests.parallel.fsdp import harness
 
@@ -114,7 +114,7 @@ def _failing(folder, stage):
     dist.barrier()
 
     def save(*arguments, **options):
-        with _full_disk():
+        with full_disk(1 << 19):  # the file of the ranks' store is smaller
             if later := shardq8.save(folder / "new", model, *arguments, **options):
                 later.result()
 
@@ -132,17 +132,6 @@ def _failing(folder, stage):
     }
     left = {name: _bytes_left_in_cycles(functools.partial(fail, calls[name])) for name in calls}
     return {name: size for name, size in left.items() if size}
-
-
-@contextlib.contextmanager
-def _full_disk():
-    """Python ignores the signal that comes with this limit, so a write raises."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 19, limits[1]))  # the ranks' store is smaller
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

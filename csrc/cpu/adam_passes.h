@@ -48,7 +48,7 @@ SQ_FN bool are_ordinary(const float* weights) {
   SQ_UNROLL
   for (int at = 0; at < Lattice::kBlock; at += kLanes)
     least = min(least, magnitude_class(load(weights + at)));
-  return !lanes_where(least == 0u);
+  return !any(least == 0u);
 }
 
 // The noise of a block's registers, one after another.

@@ -1,5 +1,8 @@
+import contextlib
 import copy
 import pickle
+import resource
+import signal
 
 import pytest
 import torch
@@ -9,6 +12,18 @@ from shardq8.optim.state.param_state import stored_in
 from tests.models import Awkward, assert_identical, train
 
 both_layouts = pytest.mark.parametrize("layout", ["single", "sharded"])
+
+
+@contextlib.contextmanager
+def full_disk(most_bytes):
+    """Writing any file beyond this size raises."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def sharded_run(steps=0, seed=0, **options):

@@ -1,8 +1,6 @@
 import contextlib
 import errno
 import os
-import resource
-import signal
 from unittest import mock
 
 import pytest
@@ -13,7 +11,7 @@ from shardq8.checkpoint.store import atomic, folders
 from shardq8.checkpoint.store.location import Location
 from tests import ranks
 from tests.checkpoint import kills
-from tests.checkpoint.common import both_layouts, sharded_run, snapshot
+from tests.checkpoint.common import both_layouts, full_disk, sharded_run, snapshot
 from tests.models import assert_identical
 
 
@@ -33,17 +31,6 @@ def test_a_kill_of_another_rank_before_it_has_written_leaves_the_old(new, tmp_pa
     assert kills.kill(*case, len(kills.lines_of_a_save(*case)) // 2) == "old"
 
 
-@contextlib.contextmanager
-def _full_disk():
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20000, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 def _failing_saves(path, layout, background):
     def save(*run, target=path, extra=None):
         done = shardq8.save(target, *run, layout, extra, background=background)
@@ -54,7 +41,7 @@ def _failing_saves(path, layout, background):
     save(*old)
     files = sorted(path.parent.rglob("*"))
     victim = dist.get_rank() == (layout == "sharded")
-    with _full_disk() if victim else contextlib.nullcontext(), pytest.raises(OSError) as caught:  # noqa: PT011
+    with full_disk(20000) if victim else contextlib.nullcontext(), pytest.raises(OSError) as caught:  # noqa: PT011
         save(*new)
     assert caught.value.errno == errno.EFBIG
     assert str(path.parent) in str(caught.value)

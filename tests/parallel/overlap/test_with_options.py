@@ -120,7 +120,7 @@ def _compiled(how, most_graphs):
         (_wrapped, 1, True),
         (_as_a_function, 1, None),
         # torch 2.11 finds no reason to compile it again, so the overlap goes on there.
-        (_called_directly, 2, False if torch.__version__ >= "2.13" else None),
+        (_called_directly, 2, torch.__version__ < "2.13"),
         (None, 2, False),
     ],
 )
