@@ -21,7 +21,7 @@ from shardq8.checkpoint.store import atomic
 from shardq8.cli import convert, main
 from tests import ranks
 from tests.checkpoint import s3
-from tests.checkpoint.test_crashes import _full_disk
+from tests.checkpoint.common import full_disk
 from tests.models import assert_identical
 
 INDEX = "model.safetensors.index.json"
@@ -117,7 +117,7 @@ def _failures(folder):
     old, new = (_sharded(nn.Linear(200, 200))[0] for _ in range(2))
     export(folder, old)
     (folder / "tokenizer.json").write_text("mine")
-    with _full_disk(), pytest.raises(OSError, match=str(folder)) as caught:
+    with full_disk(20000), pytest.raises(OSError, match=str(folder)) as caught:
         export(folder, new)
     assert caught.value.errno == errno.EFBIG
     with pytest.raises(ValueError, match="like '5GB', not 'large'"):
