@@ -20,6 +20,7 @@ _LOADING = "loading pretrained weights"
 
 PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
 """PEFT puts these into the names of the base model's weights."""
+_PEFT_PARTS = re.compile(r"(?<![^.])(base_layer|lora_A|lora_embedding_A|prompt_encoder)\.")
 
 
 def _is_a(module: object, package: str, class_name: str) -> bool:
@@ -112,6 +113,13 @@ def without_harmless(
         [name for name in missing if name in names.missing_keys],
         [name for name in unexpected if name in names.unexpected_keys],
     )
+
+
+def adapter_weight(names: Collection[str]) -> str | None:
+    """Returns a name that shows these to be the weights of a model with PEFT's default adapter."""
+    if not any(map(_PEFT_PARTS.search, names)):
+        return None
+    return next((name for name in names if "default" in name.split(".")), None)
 
 
 def adapter_modules(layer: Any) -> list[nn.Module]:

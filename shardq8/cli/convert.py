@@ -49,7 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
     export = weights_export.WeightsExport(arguments) if arguments.to == "safetensors" else None
     if not export and any(vars(arguments)[name] is not None for name in weights_export.OPTIONS):
-        raise ValueError("--submodule, --config and --max-shard-size need --to safetensors.")
+        raise ValueError(
+            "--submodule, --config, --adapter and --max-shard-size need --to safetensors."
+        )
     if not arguments.force and (export.would_replace() if export else output.kind()):
         raise FileExistsError(f"{output} exists. Pass --force to replace it.")
     if export:

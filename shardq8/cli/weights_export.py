@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from shardq8._compat import hugging_face
 from shardq8._on_disk import OnDisk
 from shardq8._text import printable
 from shardq8.checkpoint.export import model_files
@@ -21,11 +22,11 @@ from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.store import folders
 from shardq8.checkpoint.store.folders import MODEL_CONFIG
 from shardq8.checkpoint.store.location import Location
-from shardq8.cli import limits, reading
+from shardq8.cli import adapter_export, limits, reading
 from shardq8.errors import CheckpointError
 from shardq8.optim.state_dict.matching import without_wrappers
 
-OPTIONS = ("submodule", "config", "max_shard_size")
+OPTIONS = ("submodule", "config", "adapter", "max_shard_size")
 _GENERATION_CONFIG = "generation_config.json"
 
 
@@ -44,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: the config.json that is in the output folder)",
     )
     options.add_argument(
+        "--adapter",
+        metavar="PATH",
+        help="an adapter_config.json or its folder, to write only that PEFT adapter "
+        "(it needs the base model's --config)",
+    )
+    options.add_argument(
         "--max-shard-size",
         metavar="SIZE",
         help=f"of each file (default: {model_folder.DEFAULT_FILE_SIZE})",
@@ -56,8 +63,10 @@ class WeightsExport:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments, self._output = arguments, Location.of(arguments.output)
         self._is_one_file = self._output.name.endswith(".safetensors")
-        if self._is_one_file and (arguments.config or arguments.max_shard_size):
-            raise ValueError("--config and --max-shard-size need a folder as the output.")
+        if self._is_one_file and any(vars(arguments)[name] for name in OPTIONS[1:]):
+            raise ValueError(
+                "--config, --adapter and --max-shard-size need a folder as the output."
+            )
         if self._output.resolved() == Location.of(arguments.path).resolved():
             raise ValueError(
                 "The weights alone would replace the checkpoint. Choose another output."
@@ -79,10 +88,18 @@ class WeightsExport:
         self._config = (
             _transformers_config(self._config_file) if self._is_for_transformers else None
         )
+        self._adapter = adapter_export.Adapter(arguments.adapter) if arguments.adapter else None
+        if self._adapter and self._config is None:
+            raise ValueError(
+                "--adapter needs the --config of a base model that transformers itself has. For "
+                "any other, load the checkpoint into the model and call its save_pretrained."
+            )
 
     def would_replace(self) -> bool:
         if self._is_one_file or self._output.is_file():
             return self._output.kind() is not None
+        if self._adapter:
+            return self._adapter.would_replace(self._output)
         has_config = self._arguments.config and (self._output / MODEL_CONFIG).is_file()
         return bool(has_config) or model_folder.has_weights(self._output)
 
@@ -95,7 +112,10 @@ class WeightsExport:
             prefixes = [prefix := f"{chosen.strip('.')}.".lstrip(".")]
         if not _under(prefix, everything):
             raise ValueError(f"{origin} has no submodule {chosen!r}. {_pick_one(everything)}")
-        found = self._matching_model(everything, prefixes) if chosen != "." else None
+        is_checked = chosen != "." or self._adapter is not None
+        if is_checked and self._is_for_transformers and not self._adapter:
+            _require_no_adapter(_under(prefix, everything), origin)
+        found = self._matching_model(everything, prefixes) if is_checked else None
         model, prefix = found or (None, prefix)
         weights = _under(prefix, everything)
         with reading.blaming(origin):
@@ -103,6 +123,9 @@ class WeightsExport:
                 raise CheckpointError(f"safetensors cannot hold {name!r}. Use --to single")
             if not self._arguments.trust:
                 limits.check_growth(stored_bytes, sum(map(model_folder.size_of, weights.values())))
+        if self._adapter:
+            adapter_export.write(self._arguments.output, model, weights)
+            return
         small_files = self._config_files(model, weights) if self._arguments.config else {}
         self._write(model_files.saved_weights(model, weights) if model else weights, small_files)
         if prefix:
@@ -120,9 +143,12 @@ class WeightsExport:
         It raises if none has, since from_pretrained would make up the weights that it misses.
         """
         misfits = []
-        for model in () if self._config is None else _empty_models(self._config):
+        models = () if self._config is None else _empty_models(self._config)
+        for model in self._adapter.attached_to(models) if self._adapter else models:
             shapes = {name: each.shape for name, each in model.state_dict().items()}
-            optional = getattr(model, "all_tied_weights_keys", {})
+            optional = set(getattr(model, "all_tied_weights_keys", ()))
+            if self._adapter:
+                optional |= adapter_export.optional_names(model)
             for prefix in prefixes:
                 found = {n: getattr(w, "shape", ()) for n, w in _under(prefix, weights).items()}
                 wrong = [f"has no {n!r}" for n in shapes if n not in found and n not in optional]
@@ -139,9 +165,10 @@ class WeightsExport:
         if not misfits:
             return None
         _, name, cause = min(misfits, key=lambda each: each[0])
+        files = [self._config_file, *([self._adapter.config_file] if self._adapter else ())]
         raise ValueError(
-            f"The weights do not fit the {name} of {self._config_file}: the checkpoint {cause}. "
-            f"Pass the config that it was trained with. {_pick_one(weights)}"
+            f"The weights do not fit the {name} of {' and '.join(map(str, files))}: the checkpoint "
+            f"{cause}. Pass the config that it was trained with. {_pick_one(weights)}"
         )
 
     def _config_files(self, model: Any, weights: Mapping[str, Weight]) -> dict[str, bytes]:
@@ -172,6 +199,16 @@ def _weights_in(content: Any) -> dict[str, Any]:
     if not isinstance(weights, Mapping) or not weights:
         raise CheckpointError(f"it has no weights under any of {list(WEIGHT_KEYS)}")
     return {without_wrappers(str(name)): values for name, values in weights.items()}
+
+
+def _require_no_adapter(weights: Mapping[str, Any], origin: Location) -> None:
+    """from_pretrained would not know these names, and would make up the weights."""
+    if name := hugging_face.adapter_weight(weights):
+        raise ValueError(
+            f"{origin} holds a PEFT adapter, as its {name!r} shows. Pass --adapter with the "
+            "adapter's config and --config with the base model's, or --submodule . to keep all "
+            "weights under their own names."
+        )
 
 
 def _common_prefixes(weights: Mapping[str, Any]) -> list[str]:

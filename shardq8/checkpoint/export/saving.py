@@ -52,7 +52,7 @@ def save(path: PathLike, module: nn.Module, group: Group, max_shard_size: int | 
             inner[0][0],
         )
     if _has_adapter(model):
-        _save_adapter(path, model, group, {})
+        save_adapter(path, model, group, {})
     else:
         _save_weights(path, model, group, {"max_shard_size": max_shard_size})
 
@@ -111,7 +111,7 @@ def save_pretrained(model: Any, save_directory: PathLike, *args: Any, **kwargs: 
             if group.rank == 0:
                 own(model, save_directory, *args, **kwargs)
     elif _has_adapter(model):
-        _save_adapter(path, model, group, options)
+        save_adapter(path, model, group, options)
     else:
         _save_weights(path, model, group, {"max_shard_size": "50GB"} | options)
     return None
@@ -127,7 +127,7 @@ def _obstacle(model: Any, options: Mapping[str, Any]) -> str | None:
     return next((f"the option {name}" for name in _NEED_WHOLE_WEIGHTS if options.get(name)), None)
 
 
-def _save_adapter(path: PathLike, model: Any, group: Group, options: Mapping[str, Any]) -> None:
+def save_adapter(path: PathLike, model: Any, group: Group, options: Mapping[str, Any]) -> None:
     """PEFT picks and gathers the adapter's weights, and writes them into a scratch folder."""
     with tempfile.TemporaryDirectory() as scratch:
         with group.together():
@@ -157,7 +157,7 @@ def _write_added_adapter(folder: Path, model: Any, options: Mapping[str, Any]) -
     prefix = "base_model.model." * bool(options.get("save_peft_format", True))
     adapter = model.get_adapter_state_dict(state_dict=options.get("state_dict"))
     weights = {prefix + name: values for name, values in adapter.items()}
-    with (folder / "adapter_model.safetensors").open("wb") as file:
+    with (folder / model_folder.ADAPTER_WEIGHTS).open("wb") as file:
         safetensors.write(model_folder.entries(weights), file, checksums=False)
     model.peft_config[active[0]].save_pretrained(str(folder))
     if model.can_generate():

@@ -22,7 +22,8 @@ from shardq8.checkpoint.store import atomic, folders
 from shardq8.checkpoint.store.folders import MODEL_CONFIG, MODEL_INDEX
 from shardq8.checkpoint.store.location import Location
 
-ONE_FILE, ADAPTER_CONFIG = "model.safetensors", "adapter_config.json"
+ONE_FILE = "model.safetensors"
+ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 DEFAULT_FILE_SIZE = "5GB"
 CHUNK_BYTES = 1 << 24
 _NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")

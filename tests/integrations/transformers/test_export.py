@@ -15,67 +15,31 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardq8
-from shardq8.cli import main
-from tests import ranks
 from tests.checkpoint.test_safetensors import export, exported
 from tests.integrations.transformers import common as hf
+from tests.integrations.transformers.exports import (
+    MODELS,
+    TOKENS,
+    build,
+    content,
+    on_rank_0,
+    sharded,
+)
 from tests.models import assert_identical
 from tests.optim.placement.common import logged
-
-_SIZES = {"vocab_size": 67, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-_LLAMA = {**_SIZES, "intermediate_size": 24, "num_key_value_heads": 2}
-_T5 = {"vocab_size": 67, "d_model": 16, "d_ff": 24, "d_kv": 8, "num_layers": 1, "num_heads": 2}
-MODELS = {
-    "GPT2LMHeadModel": {**_SIZES, "bos_token_id": 0, "eos_token_id": 0},
-    "T5ForConditionalGeneration": {**_T5, "decoder_start_token_id": 0},
-    "LlamaForCausalLM": _LLAMA,
-    "MixtralForCausalLM": {**_LLAMA, "num_local_experts": 3},
-}
-TOKENS = torch.arange(1, 13).view(2, 6)
-
-
-def _build(name="LlamaForCausalLM", seed=0, **changes):
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(seed)
-    cls = getattr(transformers, name)
-    model = cls(cls.config_class(**MODELS[name] | changes)).eval()
-    model.generation_config.max_new_tokens = 5
-    return model
-
-
-def _sharded(module, stage=3):
-    trained = [param for param in module.to(ranks.device()).parameters() if param.requires_grad]
-    return shardq8.shard(module, torch.optim.AdamW(trained), stage)
-
-
-def _content(folder):
-    return {
-        str(path.relative_to(folder)): (
-            load_file(path) if path.suffix == ".safetensors" else path.read_text()
-        )
-        for path in folder.rglob("*.*")
-    }
-
-
-def _on_rank_0(action, *arguments):
-    if dist.get_rank() == 0:
-        action(*arguments)
-    dist.barrier()
 
 
 def _saves_as_transformers_does(root, names):
     for name in names:
-        plain, theirs, ours = _build(name), root / f"{name}-theirs", root / name
-        _on_rank_0(plain.save_pretrained, theirs)
+        plain, theirs, ours = build(name), root / f"{name}-theirs", root / name
+        on_rank_0(plain.save_pretrained, theirs)
         for stage in (2, 3):
-            wrapper = nn.ModuleDict({"net": (net := _build(name))})
-            model, _ = _sharded(wrapper, stage)
+            wrapper = nn.ModuleDict({"net": (net := build(name))})
+            model, _ = sharded(wrapper, stage)
             export(ours / str(stage), model)
-            assert_identical(_content(ours / str(stage)), _content(theirs))
+            assert_identical(content(ours / str(stage)), content(theirs))
         net.save_pretrained(ours / "method", is_main_process=dist.get_rank() == 0)
-        assert_identical(_content(ours / "method"), _content(theirs))
+        assert_identical(content(ours / "method"), content(theirs))
         net.save_pretrained(ours / "several", max_shard_size="3KB")
         assert len(os.listdir(ours / "several")) > 6
         assert_identical(exported(ours / "several"), exported(theirs))
@@ -93,7 +57,7 @@ def test_the_files_are_those_of_save_pretrained(tmp_path):
 def _with_adapters(kind):
     import peft
 
-    model, lora = _build(), {"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    model, lora = build(), {"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
     if kind == "prompt":
         return peft.get_peft_model(
             model, peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=3)
@@ -112,10 +76,10 @@ def _saves_as_peft_does(root, kinds):
         for folder in (theirs, ours) if dist.get_rank() == 0 else ():
             folder.mkdir(parents=True)
             (folder / "README.md").write_text("---\nlicense: mit\n---\nMy own words.\n")
-        _on_rank_0(_with_adapters(kind).save_pretrained, theirs)
-        model, _ = _sharded(net := _with_adapters(kind))
+        on_rank_0(_with_adapters(kind).save_pretrained, theirs)
+        model, _ = sharded(net := _with_adapters(kind))
         net.save_pretrained(ours)
-        assert_identical(_content(ours), _content(theirs))
+        assert_identical(content(ours), content(theirs))
         assert "My own words." in (ours / "README.md").read_text()
         export(root / kind / "saved", model)
         weights = (
@@ -140,12 +104,12 @@ def test_both_are_saved_from_gpus(tmp_path):
 
 
 def _other_calls(root):
-    plain, is_first = _build(), dist.get_rank() == 0
-    _on_rank_0(plain.save_pretrained, root / "theirs")
-    expected = _content(root / "theirs")
-    net = _build()
+    plain, is_first = build(), dist.get_rank() == 0
+    on_rank_0(plain.save_pretrained, root / "theirs")
+    expected = content(root / "theirs")
+    net = build()
     net.model.layers[0] = torch.compile(net.model.layers[0], backend="eager")
-    model, optimizer = _sharded(net)
+    model, optimizer = sharded(net)
     if is_first:
         with pytest.raises(shardq8.LoneCallError, match="save_pretrained must be called on every"):
             net.save_pretrained(root / "alone")
@@ -153,20 +117,20 @@ def _other_calls(root):
     net.save_pretrained(root / "nobody", False)
     assert os.listdir(root) == ["theirs"]
     net.save_pretrained(root / "compiled")
-    assert_identical(_content(root / "compiled"), expected)
+    assert_identical(content(root / "compiled"), expected)
 
-    model, optimizer = _sharded(net := _build())
+    model, optimizer = sharded(net := build())
     average = copy.deepcopy(net)
     tokens = TOKENS + dist.get_rank()
     model(tokens, labels=tokens).loss.backward()
     optimizer.step()
     average.save_pretrained(root / "copy")
-    assert_identical(_content(root / "copy"), expected)
+    assert_identical(content(root / "copy"), expected)
     head = {"lm_head.weight": average.state_dict()["lm_head.weight"]}
     net.save_pretrained(root / "head", state_dict=head)
     assert_identical(exported(root / "head"), {"lm_head.weight": plain.lm_head.weight.detach()})
-    _on_rank_0(lambda: net.save_pretrained(root / "whole", state_dict=plain.state_dict()))
-    assert_identical(_content(root / "whole"), expected)
+    on_rank_0(lambda: net.save_pretrained(root / "whole", state_dict=plain.state_dict()))
+    assert_identical(content(root / "whole"), expected)
     with logged() as lines:
         average.save_pretrained(root / "variant", variant="fp32")
     assert len(lines) == is_first
@@ -175,14 +139,14 @@ def _other_calls(root):
         unpickled = pickle.loads(pickle.dumps(net))
     assert unpickled.save_pretrained.__func__ is type(net).save_pretrained
 
-    outer = nn.ModuleDict({"net": _build(), "head": nn.Linear(2, 2)})
-    model, _ = _sharded(outer)
+    outer = nn.ModuleDict({"net": build(), "head": nn.Linear(2, 2)})
+    model, _ = sharded(outer)
     with logged() as lines:
         export(root / "outer", model)
     assert len(lines) == is_first
     assert {"net.lm_head.weight", "head.bias"} < exported(root / "outer").keys()
     export(root / "inner", outer.net)
-    assert_identical(_content(root / "inner"), expected)
+    assert_identical(content(root / "inner"), expected)
 
 
 def test_save_pretrained_follows_copies_and_options(tmp_path):
@@ -208,7 +172,7 @@ def _states_during(folder, save, copies):
 
 
 def _killed_anywhere(root, old_size, new_size, changes):
-    old, new, folder = _build(num_hidden_layers=1), _build(seed=1, **changes), root / "model"
+    old, new, folder = build(num_hidden_layers=1), build(seed=1, **changes), root / "model"
     old.save_pretrained(folder, max_shard_size=old_size)
     (folder / "tokenizer.json").write_text("mine")
 
@@ -249,60 +213,20 @@ def test_from_pretrained_finds_one_whole_model_wherever_a_kill_lands(old, new, e
 def _keeps_what_is_not_the_models(root):
     (root / "config.json").write_text('{"learning_rate": 0.1}')
     with logged() as lines:
-        export(root, _build())
+        export(root, build())
     (kept,) = root.glob("config.json.previous-*")
     assert (kept.read_text(), kept.name in lines[0]) == ('{"learning_rate": 0.1}', True)
 
     export(folder := root / "adapter", model := _with_adapters("added"))
-    before = _content(folder)
+    before = content(folder)
     model.peft_config["default"].lora_alpha = 64
     nn.init.ones_(model.model.layers[0].self_attn.q_proj.lora_A["default"].weight)
     states = _states_during(folder, lambda: export(folder, model), root / "states")
     for state in filter(lambda each: (each / "adapter_config.json").exists(), states):
         is_new = json.loads((state / "adapter_config.json").read_text())["lora_alpha"] == 64
         name = "adapter_model.safetensors"
-        assert_identical(load_file(state / name), (_content(folder) if is_new else before)[name])
+        assert_identical(load_file(state / name), (content(folder) if is_new else before)[name])
 
 
 def test_a_users_config_is_kept_and_an_adapter_never_gets_anothers_scale(tmp_path):
     hf.call(_keeps_what_is_not_the_models, tmp_path)
-
-
-def _checkpoints(root):
-    for name in ("GPT2LMHeadModel", "MixtralForCausalLM"):
-        _on_rank_0(_build(name).save_pretrained, root / name)
-        model, optimizer = _sharded(nn.ModuleDict({"net": _build(name)}))
-        for layout in ("single", "sharded"):
-            shardq8.save(root / f"{name}.{layout}", model, optimizer, layout)
-    shardq8.save(root / "two", nn.ModuleDict({"net": _build(), "reference": _build(seed=1)}))
-
-
-def _converts(root):
-    def convert(source, out, *options):
-        with mock.patch("sys.stderr") as errors:
-            status = main(["convert", str(root / source), str(out), "--to=safetensors", *options])
-        return "".join(call.args[0] for call in errors.write.call_args_list) if status else None
-
-    for name in ("GPT2LMHeadModel", "MixtralForCausalLM"):
-        for layout in ("single", "sharded"):
-            out = root / f"out-{name}-{layout}"
-            assert convert(f"{name}.{layout}", out, "--config", str(root / name)) is None
-            assert_identical(_content(out), _content(root / name))
-
-    _build().config.save_pretrained(out := root / "beside")  # it names no class
-    config = (out / "config.json").read_text()
-    assert "--submodule takes 'net', 'reference'" in convert("two", out)
-    assert "do not fit" in convert("GPT2LMHeadModel.single", out)
-    assert os.listdir(out) == ["config.json"]
-    assert convert("two", out / "model.safetensors", "--submodule", "reference") is None
-    loaded, expected = (type(m := _build(seed=1)).from_pretrained(out), m)
-    assert_identical(dict(loaded.state_dict()), dict(expected.state_dict()))
-    assert (out / "config.json").read_text() == config
-    _build(vocab_size=70).config.save_pretrained(root / "wider")
-    options = "--submodule=net", f"--config={root / 'wider/config.json'}"
-    assert "in shape [67, 16], and not [70, 16]" in convert("two", root / "unused", *options)
-
-
-def test_convert_writes_what_save_pretrained_would_or_refuses(tmp_path):
-    hf.run(_checkpoints, 2, tmp_path)
-    hf.call(_converts, tmp_path)
