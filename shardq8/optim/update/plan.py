@@ -83,8 +83,14 @@ class StepPlan:
 
     def live_buckets(self) -> list[int]:
         """Leaves frozen buckets out, but not unused ones, on which the ranks could disagree."""
-        live = (s for s in self.shards if s.param.requires_grad or s.param.grad is not None)
-        return sorted({shard.placement.bucket for shard in live})
+        return [bucket for bucket, params in self._by_bucket if any(map(_is_live, params))]
+
+    @functools.cached_property
+    def _by_bucket(self) -> list[tuple[int, list[Tensor]]]:
+        grouped = defaultdict(list)
+        for shard in self.shards:
+            grouped[shard.placement.bucket].append(shard.param)
+        return sorted(grouped.items())
 
     def bind(self, states: States, capturing: bool, check: Callable[[], None]) -> BoundPlan:
         """Checks this step's tensors, and calls `check` before it makes or changes any state."""
@@ -149,6 +155,10 @@ class StepPlan:
                 ranges[bucket] = ranges.get(bucket, (row,))[0], row + 1
             batches.append(Batch(kernel.plan(rows), rows[0][0].weight.device, members, ranges))
         return batches
+
+
+def _is_live(param: Tensor) -> bool:
+    return param.requires_grad or param.grad is not None
 
 
 def _bind(

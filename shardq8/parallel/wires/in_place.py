@@ -1,6 +1,7 @@
 """The wire for large tensors on GPUs: NCCL reads each gradient and writes each weight directly."""
 
 import functools
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -31,7 +32,8 @@ class InPlaceWire(Wire):
             pending = self.group.all_gather_each(wholes, shards)
         yield
         pending.wait()
-        copy_each(pair for pair in zip(params, wholes, strict=True) if pair[0] is not pair[1])
+        if any(map(operator.is_not, params, wholes)):
+            copy_each(pair for pair in zip(params, wholes, strict=True) if pair[0] is not pair[1])
 
     def reduce(self, grads: Grads, dtype: torch.dtype) -> Collectives[Reduced]:
         averages = self.group.averages_safely(dtype)

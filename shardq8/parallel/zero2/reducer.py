@@ -9,9 +9,11 @@ nothing to learn from them. So on a GPU all ranks read only in a bucket's first 
 on only if that pass was irregular.
 """
 
+import contextlib
 import functools
 import itertools
 import math
+import operator
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -32,7 +34,7 @@ from shardq8.parallel.wires.base import Reduced
 from shardq8.parallel.zero2 import landing
 from shardq8.parallel.zero2.in_backward import BackwardStepper, SteppingPass
 from shardq8.parallel.zero2.pass_facts import PassFacts, sum_over_ranks
-from shardq8.parallel.zero2.sharded_grad import GradShard, Norm, ShardedGrad, nothing
+from shardq8.parallel.zero2.sharded_grad import GradShard, ShardedGrad, nothing
 
 _AFTER_ITS_STEP = (
     "A gradient came after step_in_backward=True had stepped its weight. If the model runs again "
@@ -45,6 +47,7 @@ _ON_SOME_RANKS_ONLY = (
     "to be reduced. Under reentrant activation checkpointing, pass use_reentrant=False. Use a "
     "gradient-cached loss on every rank, or stage=1."
 )
+_expected = operator.attrgetter("expected")
 
 
 @dataclass(eq=False, slots=True)
@@ -54,12 +57,9 @@ class _Watched:
     bucket: Bucket
     span: tuple[int, int]
     hooks: list[RemovableHandle]
-    expected: int | None = None
-    """The most gradients that one pass has brought it, once that is known."""
-
-    @property
-    def awaited(self) -> int:
-        return 1 if self.expected is None else self.expected
+    expected: int = 1
+    """The most gradients that one pass has brought it. Until that is known, one is assumed."""
+    is_known: bool = False
 
 
 @dataclass
@@ -199,20 +199,25 @@ class Reducer:
         backward = self._backward or self._begin(param)
         arrivals = backward.arrivals[watched] = backward.arrivals.get(watched, 0) + 1
         backward.completed_at[watched.bucket] = backward.clock = backward.clock + 1
-        if arrivals <= watched.awaited:
+        if arrivals <= watched.expected:
             backward.missing[watched.bucket] -= 1
         backward.nested |= torch_private.backward_id() != backward.task
         if backward.nested and not backward.all_listen:
             return  # a gradient may come twice, and the others would not hear of it
         if has_hooks_to_come:
             return
+        waiting = backward.waiting
+        if (waiting and not backward.missing[waiting[0]]) or self._scheduler.has_unsent:
+            # Gradients are on only under create_graph, and no_grad takes longer than a launch.
+            with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
+                self._send_complete_buckets(backward)
+
+    def _send_complete_buckets(self, backward: _Backward) -> None:
         scheduler, waiting = self._scheduler, backward.waiting
-        if scheduler.has_unsent or (waiting and not backward.missing[waiting[0]]):
-            with torch.no_grad():
-                scheduler.send(backward.clock)
-                while waiting and not backward.missing[waiting[0]]:
-                    self._queue(backward, waiting.popleft())
-                    scheduler.send(backward.clock)
+        scheduler.send(backward.clock)
+        while waiting and not backward.missing[waiting[0]]:
+            self._queue(backward, waiting.popleft())
+            scheduler.send(backward.clock)
 
     def _begin(self, first: Tensor) -> _Backward:
         if self.before_pass:
@@ -229,7 +234,7 @@ class Reducer:
         is_in_doubt = self._is_irregular or not self._unobserved.isdisjoint(buckets)
         if self.stepper and is_in_doubt:
             _hold_doubtful(self.stepper, {bucket: trainable[bucket] for bucket in buckets})
-        missing = {bucket: sum(w.awaited for w in found) for bucket, found in trainable.items()}
+        missing = {bucket: sum(map(_expected, found)) for bucket, found in trainable.items()}
         task = torch_private.backward_id()
         backward = _Backward(buckets, deque(buckets), missing, first.is_cpu or is_in_doubt, task)
         if self.stepper and not self.stepper.is_accumulating:
@@ -400,7 +405,7 @@ class Reducer:
                 if not users:
                     watched.param.grad = None
         for index, shard in enumerate(shards.values()):
-            shard.norm = Norm(norms, index)
+            shard.norm = norms, index
         return []
 
     def _learn(self, backward: _Backward, sums: PassFacts, arrivals: list[int]) -> None:
@@ -411,7 +416,8 @@ class Reducer:
         self._unused = set(backward.buckets) - {watched.bucket for watched in used}
         self._is_irregular |= bool(sums.irregular)
         for watched, count in zip(backward.shards, arrivals, strict=True):
-            watched.expected = max(count, watched.expected or 0)
+            watched.expected = max(count, watched.expected) if watched.is_known else count
+            watched.is_known = True
 
 
 def _laid_out_like(param: Tensor, flat: Tensor) -> Tensor:
@@ -424,7 +430,7 @@ def _hold_doubtful(stepper: BackwardStepper, trainable: Mapping[Bucket, list[_Wa
     every = [watched for found in trainable.values() for watched in found]
     for watched in every:
         # Waiting for it would keep all later gradients whole, in a job that has no room for them.
-        if watched.expected is None and stepper.seems_unused(watched.param):
-            watched.expected = 0
+        if not watched.is_known and stepper.seems_unused(watched.param):
+            watched.expected, watched.is_known = 0, True
     stepper.note_uses((watched.name, watched.param) for watched in every)
     stepper.agree_on_held(list(trainable), {w.bucket for w in every if w.expected == 0})

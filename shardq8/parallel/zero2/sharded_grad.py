@@ -11,12 +11,8 @@ from torch import Tensor
 from shardq8._compat import torch_private
 from shardq8.comm.group import Group
 
-
-class Norm(NamedTuple):
-    """One of the norms of a whole pass, which are scaled and converted together."""
-
-    vector: Tensor
-    at: int
+Norm = tuple[Tensor, int]
+"""A vector of the norms of a whole pass, which are scaled together, and one norm's index in it."""
 
 
 class Spent(NamedTuple):
@@ -157,7 +153,7 @@ def _zero(grad: ShardedGrad, _: str) -> None:
         shard.values, shard.spent = shard.values.new_zeros(1).expand(shard.count), None
     shard.values.zero_()
     shard.is_zeroed = True
-    shard.norm, shard.unreduced = Norm(shard.values.new_zeros(1, dtype=torch.float32), 0), None
+    shard.norm, shard.unreduced = (shard.values.new_zeros(1, dtype=torch.float32), 0), None
 
 
 def _scale(grad: ShardedGrad, name: str, factor: Tensor | float) -> None:
@@ -167,7 +163,7 @@ def _scale(grad: ShardedGrad, name: str, factor: Tensor | float) -> None:
         getattr(shard.values, name)(factor)
     if shard.norm is not None:
         vector, at = shard.norm
-        shard.norm = Norm(getattr(vector[at : at + 1].clone(), name)(abs(factor)), 0)
+        shard.norm = getattr(vector[at : at + 1].clone(), name)(abs(factor)), 0
 
 
 def _multiply_all(grads: Sequence[ShardedGrad], factor: Tensor | float) -> None:
@@ -177,14 +173,14 @@ def _multiply_all(grads: Sequence[ShardedGrad], factor: Tensor | float) -> None:
         torch_private.foreach_mul_(filled, factor)
     known = [(shard, shard.norm) for shard in shards if shard.norm is not None]
     scaled = _once_per_vector([norm for _, norm in known], lambda vector: (vector * factor).abs_())
-    for (shard, norm), vector in zip(known, scaled, strict=True):
-        shard.norm = Norm(vector, norm.at)
+    for (shard, (_, at)), vector in zip(known, scaled, strict=True):
+        shard.norm = vector, at
 
 
 def _once_per_vector(norms: Sequence[Norm], change: Callable[[Tensor], Any]) -> list[Any]:
-    vectors = {id(norm.vector): norm.vector for norm in norms}
+    vectors = {id(vector): vector for vector, _ in norms}
     changed = {key: change(vector) for key, vector in vectors.items()}
-    return [changed[id(norm.vector)] for norm in norms]
+    return [changed[id(vector)] for vector, _ in norms]
 
 
 def _each_element(grad: ShardedGrad, name: str, *arguments: Any, **options: Any) -> None:
@@ -216,7 +212,7 @@ def _all_norms(grads: Sequence[ShardedGrad], order: Any = 2, dtype: Any = None) 
         return [_norm(grad, "norm", order) for grad in grads]
     (dtype,), norms = dtypes, [_known_norm(grad, is_l2=order == 2) for grad in grads]
     copies = _once_per_vector(norms, lambda vector: vector.to(dtype, copy=True).unbind())
-    return [scalars[norm.at] for scalars, norm in zip(copies, norms, strict=True)]
+    return [scalars[at] for scalars, (_, at) in zip(copies, norms, strict=True)]
 
 
 def _unscale(grads: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
