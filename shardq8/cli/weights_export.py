@@ -1,11 +1,8 @@
 """`convert --to safetensors`, which writes one model of a checkpoint for `from_pretrained`."""
 
 import argparse
-import copy
-import importlib.util
 import itertools
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,9 +17,10 @@ from shardq8.checkpoint.format import model_folder, safetensors
 from shardq8.checkpoint.format.model_folder import Weight
 from shardq8.checkpoint.restoring import WEIGHT_KEYS
 from shardq8.checkpoint.store import folders
-from shardq8.checkpoint.store.folders import MODEL_CONFIG
+from shardq8.checkpoint.store.folders import MODEL_CONFIG, WeightFiles
 from shardq8.checkpoint.store.location import Location
 from shardq8.cli import adapter_export, limits, reading
+from shardq8.cli.model_config import ModelConfig
 from shardq8.errors import CheckpointError
 from shardq8.optim.state_dict.matching import without_wrappers
 
@@ -82,14 +80,11 @@ class WeightsExport:
                 "`hf download NAME config.json generation_config.json` prints."
             )
         # A config does not describe a file of any other name.
-        self._is_for_transformers = (
-            not self._is_one_file or self._output.name == model_folder.ONE_FILE
-        )
-        self._config = (
-            _transformers_config(self._config_file) if self._is_for_transformers else None
-        )
+        usual_names = [each.single for each in WeightFiles]
+        self._is_for_from_pretrained = not self._is_one_file or self._output.name in usual_names
+        self._config = ModelConfig(self._config_file if self._is_for_from_pretrained else None)
         self._adapter = adapter_export.Adapter(arguments.adapter) if arguments.adapter else None
-        if self._adapter and self._config is None:
+        if self._adapter and self._config.of_transformers is None:
             raise ValueError(
                 "--adapter needs the --config of a base model that transformers itself has. For "
                 "any other, load the checkpoint into the model and call its save_pretrained."
@@ -101,7 +96,7 @@ class WeightsExport:
         if self._adapter:
             return self._adapter.would_replace(self._output)
         has_config = self._arguments.config and (self._output / MODEL_CONFIG).is_file()
-        return bool(has_config) or model_folder.has_weights(self._output)
+        return bool(has_config) or model_folder.has_weights(self._output, self._config.names)
 
     def write(self, content: Any, origin: Location, stored_bytes: int) -> None:
         with reading.blaming(origin):
@@ -113,7 +108,7 @@ class WeightsExport:
         if not _under(prefix, everything):
             raise ValueError(f"{origin} has no submodule {chosen!r}. {_pick_one(everything)}")
         is_checked = chosen != "." or self._adapter is not None
-        if is_checked and self._is_for_transformers and not self._adapter:
+        if is_checked and self._is_for_from_pretrained and not self._adapter:
             _require_no_adapter(_under(prefix, everything), origin)
         found = self._matching_model(everything, prefixes) if is_checked else None
         model, prefix = found or (None, prefix)
@@ -130,9 +125,9 @@ class WeightsExport:
         self._write(model_files.saved_weights(model, weights) if model else weights, small_files)
         if prefix:
             print(printable(f"Took the submodule {prefix[:-1]!r}."))
-        if self._is_for_transformers and not self._config_file.is_file():
+        if self._is_for_from_pretrained and not self._config_file.is_file():
             print("from_pretrained also needs a config.json: --config checks and copies one.")
-        elif self._is_for_transformers and model is None:
+        elif self._is_for_from_pretrained and model is None:
             print(f"The weights were not checked against {self._config_file}.")
 
     def _matching_model(
@@ -143,7 +138,7 @@ class WeightsExport:
         It raises if none has, since from_pretrained would make up the weights that it misses.
         """
         misfits = []
-        models = () if self._config is None else _empty_models(self._config)
+        models = self._config.empty_models()
         for model in self._adapter.attached_to(models) if self._adapter else models:
             shapes = {name: each.shape for name, each in model.state_dict().items()}
             optional = set(getattr(model, "all_tied_weights_keys", ()))
@@ -186,7 +181,8 @@ class WeightsExport:
         total = sum(map(model_folder.size_of, weights.values()))
         with tqdm(desc="writing", total=total, unit="B", unit_scale=True, disable=None) as bar:
             if not self._is_one_file:
-                model_folder.write(self._output, weights, small_files, self._most_bytes, bar.update)
+                layout = self._most_bytes, self._config.names
+                model_folder.write(self._output, weights, small_files, *layout, bar.update)
                 return
             with folders.replacing_with_file(self._output) as file:
                 safetensors.write(model_folder.entries(weights, bar.update), file, checksums=False)
@@ -225,36 +221,3 @@ def _under(prefix: str, weights: Mapping[str, Any]) -> dict[str, Any]:
 def _pick_one(weights: Mapping[str, Any]) -> str:
     names = dict.fromkeys(name.partition(".")[0] for name in weights if "." in name)
     return f"--submodule takes {', '.join([*map(repr, names), 'or . for all, unchecked'])}."
-
-
-def _transformers_config(file: Location) -> Any:
-    """Returns None unless transformers is installed and knows the model. It runs no custom code."""
-    if not file.is_file() or not importlib.util.find_spec("transformers"):
-        return None
-    try:
-        settings = dict(json.loads(file.read()))
-    except (RecursionError, TypeError, ValueError) as error:
-        raise ValueError(f"{file} is no config in JSON ({error}).") from None
-    if "auto_map" in settings or not isinstance(kind := settings.get("model_type"), str):
-        return None
-    from transformers import CONFIG_MAPPING
-
-    try:
-        return CONFIG_MAPPING[kind].from_dict(settings) if kind in CONFIG_MAPPING else None
-    except Exception as error:
-        raise ValueError(f"transformers cannot read {file} ({error}).") from None
-
-
-def _empty_models(config: Any) -> Iterator[Any]:
-    """Yields on the meta device each model that takes this config, first those that it names."""
-    name = type(config).__module__.replace(".configuration_", ".modeling_")
-    members = vars(importlib.import_module(name)).values() if importlib.util.find_spec(name) else ()
-    classes = [each for each in members if getattr(each, "config_class", None) is type(config)]
-    for cls in sorted(classes, key=lambda each: each.__name__ not in (config.architectures or ())):
-        try:
-            with torch.device("meta"):
-                model = cls(copy.deepcopy(config))
-        except Exception:  # a head may need settings or packages that this model has no use for
-            continue
-        if next(model.parameters(), None) is not None:
-            yield model

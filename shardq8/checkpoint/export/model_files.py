@@ -22,11 +22,21 @@ from shardq8._on_disk import OnDisk
 from shardq8.checkpoint import tree
 from shardq8.checkpoint.format import model_folder, safetensors
 from shardq8.checkpoint.format.model_folder import Weight
+from shardq8.checkpoint.store.folders import MODEL_CONFIG
 
 
 def transformers_base(model: object) -> Any:
     """Returns PreTrainedModel if the model is one, and otherwise None. It imports nothing."""
     return _base(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def diffusers_base(model: object) -> Any:
+    return _base(model, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+def library_base(model: object) -> Any:
+    """Returns the class of a Hugging Face library from which the model has `save_pretrained`."""
+    return peft_base(model) or transformers_base(model) or diffusers_base(model)
 
 
 def peft_base(model: object) -> Any:
@@ -48,6 +58,8 @@ def first_unstorable(weights: Mapping[str, Any]) -> str | None:
 
 def config_files(model: Any, dtype: torch.dtype) -> dict[str, bytes]:
     """Returns the config, the generation config and any custom code, by their files' names."""
+    if diffusers_base(model):
+        return {MODEL_CONFIG: model.to_json_string().encode()}
     from transformers.dynamic_module_utils import custom_object_save
 
     config = copy.deepcopy(model.config)
@@ -69,6 +81,8 @@ def saved_weights(
     model: Any, weights: Mapping[str, Weight], original_format: bool = True
 ) -> dict[str, Weight]:
     """Takes weights under the model's names, and returns those of its files."""
+    if diffusers_base(model):
+        return dict(weights)
     left_out = transformers_saving.keys_never_saved(model)
     for name, tied_to in getattr(model, "all_tied_weights_keys", {}).items():
         if name in weights and tied_to in weights and _is_same(weights[name], weights[tied_to]):

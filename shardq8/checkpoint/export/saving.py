@@ -20,6 +20,7 @@ from shardq8.checkpoint.export import model_files
 from shardq8.checkpoint.export.rows import RowSupply
 from shardq8.checkpoint.failures import dropping_locals
 from shardq8.checkpoint.format import model_folder, safetensors
+from shardq8.checkpoint.store.folders import WeightFiles
 from shardq8.checkpoint.store.location import Location, PathLike
 from shardq8.comm.group import Group
 from shardq8.optim.placement import dtensor
@@ -31,6 +32,7 @@ from shardq8.parallel.gathered import gathered
 _NEED_WHOLE_WEIGHTS = (
     "variant",
     "push_to_hub",
+    "use_flashpack",
     "distributed_checkpoint",
     "path_initial_model_for_weight_conversion",
 )
@@ -72,7 +74,7 @@ def require_stage_3(weights: Iterable[Any]) -> None:
 
 
 def _is_hugging_face(module: nn.Module) -> bool:
-    return bool(model_files.peft_base(module) or model_files.transformers_base(module))
+    return bool(model_files.library_base(module))
 
 
 def _has_adapter(model: nn.Module) -> bool:
@@ -113,17 +115,20 @@ def save_pretrained(model: Any, save_directory: PathLike, *args: Any, **kwargs: 
     elif _has_adapter(model):
         save_adapter(path, model, group, options)
     else:
-        _save_weights(path, model, group, {"max_shard_size": "50GB"} | options)
+        usual_size = inspect.signature(own).parameters["max_shard_size"].default
+        _save_weights(path, model, group, {"max_shard_size": usual_size} | options)
     return None
 
 
 def _obstacle(model: Any, options: Mapping[str, Any]) -> str | None:
     """Names what only the class's own method can do, if anything."""
-    base = model_files.peft_base(model) or model_files.transformers_base(model)
+    base = model_files.library_base(model)
     if base is None or type(model).save_pretrained is not base.save_pretrained:
         return f"{type(model).__name__}'s own save_pretrained"
     if getattr(model, "hf_quantizer", None) and not _has_adapter(model):
         return "its quantized weights"
+    if model_files.diffusers_base(model) and not options.get("safe_serialization", True):
+        return "safe_serialization=False"
     return next((f"the option {name}" for name in _NEED_WHOLE_WEIGHTS if options.get(name)), None)
 
 
@@ -184,14 +189,16 @@ def _save_weights(path: PathLike, model: Any, group: Group, options: Mapping[str
             return
         try:
             small_files = {}
-            if model_files.transformers_base(model):
+            if model_files.library_base(model):
                 if getattr(model, "hf_quantizer", None):
                     raise ValueError("This model is quantized. Call its save_pretrained.")
                 small_files = model_files.config_files(model, model.dtype)
                 is_original = options.get("save_original_format", True)
                 weights = model_files.saved_weights(model, weights, is_original)
             rows.expect(model_folder.in_file_order(weights).values())
-            model_folder.write(target, weights, small_files, most_bytes)
+            is_diffusers = model_files.diffusers_base(model)
+            names = WeightFiles.DIFFUSERS if is_diffusers else WeightFiles.TRANSFORMERS
+            model_folder.write(target, weights, small_files, most_bytes, names)
         finally:
             rows.dismiss()
 

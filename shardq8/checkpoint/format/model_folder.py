@@ -19,15 +19,15 @@ from shardq8._log import log
 from shardq8._on_disk import OnDisk
 from shardq8.checkpoint.format import safetensors
 from shardq8.checkpoint.store import atomic, folders
-from shardq8.checkpoint.store.folders import MODEL_CONFIG, MODEL_INDEX
+from shardq8.checkpoint.store.folders import MODEL_CONFIG, WeightFiles
 from shardq8.checkpoint.store.location import Location
 
-ONE_FILE = "model.safetensors"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 DEFAULT_FILE_SIZE = "5GB"
 CHUNK_BYTES = 1 << 24
-_NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 _WEIGHTS_FILE = "transformers_weights"  # the key by which a config overrides the usual names
+DIFFUSERS_CLASS = "_class_name"  # the key by which a config of diffusers names its model
+_PROVENANCE = ("_name_or_path", "_diffusers_version")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 Weight = Tensor | OnDisk
@@ -69,8 +69,8 @@ def entries(
     return [entry(*each) for each in in_file_order(weights).items()]
 
 
-def has_weights(folder: Location) -> bool:
-    return (folder / ONE_FILE).is_file() or (folder / MODEL_INDEX).is_file()
+def has_weights(folder: Location, names: WeightFiles) -> bool:
+    return (folder / names.single).is_file() or (folder / names.index).is_file()
 
 
 def write(
@@ -78,15 +78,18 @@ def write(
     weights: Mapping[str, Weight] | None,
     small_files: Mapping[str, bytes],
     most_bytes: int = 0,
+    names: WeightFiles = WeightFiles.TRANSFORMERS,
     progress: Progress = lambda _: None,
 ) -> None:
     """Puts the weights, in files of up to `most_bytes`, and the other files into the folder."""
     target = target.resolved()
     _require_usable(target)
-    files = {} if weights is None else _divide(weights, most_bytes)
+    if weights is not None:
+        _require_no_rival(target, names)
+    files = {} if weights is None else _divide(weights, most_bytes, names)
     with contextlib.ExitStack() as claims:
         draft = folders.claim_folder(target, True, claims)
-        change = _Change(target, draft.tag)
+        change = _Change(target, draft.tag, names)
         # An object store renames by copying, which is needless while no older file is in the way.
         is_direct = len(files) > 1 and not target.is_local and not change.numbered_files()
         for name, its_weights in files.items():
@@ -114,7 +117,19 @@ def _require_usable(target: Location) -> None:
         )
 
 
-def _divide(weights: Mapping[str, Weight], most_bytes: int) -> dict[str, dict[str, Weight]]:
+def _require_no_rival(target: Location, names: WeightFiles) -> None:
+    """The other library's `from_pretrained` would go on reading its old weights."""
+    for other in set(WeightFiles) - {names}:
+        if has_weights(target, other):
+            raise FileExistsError(
+                f"Cannot save to {target}: it holds a model in {other.name.lower()}' files, which "
+                "these weights would not replace. Save that kind of model, or choose another path."
+            )
+
+
+def _divide(
+    weights: Mapping[str, Weight], most_bytes: int, names: WeightFiles
+) -> dict[str, dict[str, Weight]]:
     """Returns the weights of each file. One that is too large gets a file to itself."""
     files: list[dict[str, Weight]] = [{}]
     filled = 0
@@ -125,19 +140,19 @@ def _divide(weights: Mapping[str, Weight], most_bytes: int) -> dict[str, dict[st
         files[-1][name] = weight
         filled += size_of(weight)
     if len(files) == 1:
-        return {ONE_FILE: files[0]}
-    return {f"model-{n:05}-of-{len(files):05}.safetensors": f for n, f in enumerate(files, 1)}
+        return {names.single: files[0]}
+    return {names.numbered(number, len(files)): each for number, each in enumerate(files, 1)}
 
 
 class _Change:
     """The new files of one save, and the order in which they replace the old ones."""
 
-    def __init__(self, folder: Location, tag: str) -> None:
-        self._folder, self._tag = folder, tag
+    def __init__(self, folder: Location, tag: str, names: WeightFiles) -> None:
+        self._folder, self._tag, self._names = folder, tag, names
         self._written: dict[str, Location] = {}
 
     def numbered_files(self) -> list[str]:
-        return list(filter(_NUMBERED.fullmatch, self._folder.names()))
+        return list(filter(self._names.is_numbered, self._folder.names()))
 
     def _pending(self, name: str) -> Location:
         return self._folder / folders.pending_name(self._tag, name)
@@ -151,21 +166,22 @@ class _Change:
     def commit(
         self, files: Mapping[str, Mapping[str, Weight]], small_files: Mapping[str, bytes]
     ) -> None:
-        folder = self._folder
+        folder, single, index = self._folder, self._names.single, self._names.index
         folder.refresh()
-        is_redirected = bool(files) and self._redirect_config(files, small_files.get(MODEL_CONFIG))
-        if ADAPTER_CONFIG in small_files:
-            self._withdraw_adapter_config(small_files[ADAPTER_CONFIG])
+        can_redirect = bool(files) and self._names is WeightFiles.TRANSFORMERS
+        is_redirected = can_redirect and self._redirect_config(files, small_files.get(MODEL_CONFIG))
+        for name in filter(_is_config, () if can_redirect else small_files):
+            self._withdraw_config(name, small_files[name])
         if len(files) > 1:
-            if has_index := (folder / MODEL_INDEX).is_file():
-                self._put(MODEL_INDEX, _index(files, self._written))
+            if has_index := (folder / index).is_file():
+                self._put(index, _index(files, self._written))
             for name in files:
                 self._place(name, keep=has_index or is_redirected)
-            self._put(MODEL_INDEX, _index(files, {name: folder / name for name in files}))
-            folder.delete_files([ONE_FILE] * (folder / ONE_FILE).is_file())  # it would be preferred
+            self._put(index, _index(files, {name: folder / name for name in files}))
+            folder.delete_files([single] * (folder / single).is_file())  # it may be preferred
         elif files:
-            self._place(ONE_FILE, keep=is_redirected)
-            folder.delete_files([MODEL_INDEX] * (folder / MODEL_INDEX).is_file())
+            self._place(single, keep=is_redirected)
+            folder.delete_files([index] * (folder / index).is_file())
         for name in sorted(self._written.keys() - files.keys(), key=_is_config):
             self._place(name, keep=False)
         if files:
@@ -185,20 +201,26 @@ class _Change:
             with self.create(MODEL_CONFIG) as file:
                 file.write(new := _as_json(before))
         elif "model_type" not in before:
-            self._put(kept := f"{MODEL_CONFIG}.previous-{self._tag}", old)
-            log.warning("%s was no model's config. It has been kept as %s.", place, kept)
-        first = self._written.get(ONE_FILE) or self._pending(MODEL_INDEX)
+            self._keep_users_config(old)
+        first = self._written.get(self._names.single) or self._pending(self._names.index)
         if len(files) > 1:
             with first.create() as file:
                 file.write(_index(files, self._written))
         self._put(MODEL_CONFIG, _as_json(_as_dict(new) | {_WEIGHTS_FILE: first.name}))
         return True
 
-    def _withdraw_adapter_config(self, new: bytes) -> None:
-        """New weights under an old config could load without an error, at the wrong scale."""
-        place = self._folder / ADAPTER_CONFIG
-        if place.is_file() and _unordered(place.read()) != _unordered(new):
+    def _withdraw_config(self, name: str, new: bytes) -> None:
+        """New weights under an old config could load without an error, as at the wrong scale."""
+        place = self._folder / name
+        if place.is_file() and _settings(old := place.read()) != _settings(new):
+            if name == MODEL_CONFIG and DIFFUSERS_CLASS not in _as_dict(old):
+                self._keep_users_config(old)
             place.delete()
+
+    def _keep_users_config(self, content: bytes) -> None:
+        self._put(kept := f"{MODEL_CONFIG}.previous-{self._tag}", content)
+        place = self._folder / MODEL_CONFIG
+        log.warning("%s was no model's config. It has been kept as %s.", place, kept)
 
     def _put(self, name: str, content: bytes) -> None:
         with (draft := self._pending("next")).create(like=self._folder / name) as file:
@@ -238,7 +260,8 @@ def _as_dict(text: bytes) -> dict[str, object]:
         return {}
 
 
-def _unordered(text: bytes) -> dict[str, object]:
-    """PEFT writes its sets as lists, whose order differs from process to process."""
-    items = _as_dict(text).items()
-    return {k: sorted(map(repr, v)) if isinstance(v, list) else v for k, v in items}
+def _settings(text: bytes) -> dict[str, object]:
+    """Leaves out what does not change the model, and the order of PEFT's sets, which varies."""
+    items = [each for each in _as_dict(text).items() if each[0] not in _PROVENANCE]
+    is_adapter = any(key == "peft_type" for key, _ in items)
+    return {k: sorted(map(repr, v)) if is_adapter and isinstance(v, list) else v for k, v in items}

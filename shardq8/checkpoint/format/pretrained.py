@@ -32,8 +32,12 @@ FILE_NAMES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin",
 )
-"""transformers looks for them in this order."""
+"""transformers looks for the first four in this order, and diffusers for the others."""
 _LOCAL_REQUEST_BYTES, _REMOTE_REQUEST_BYTES = 1 << 21, 1 << 23
 
 

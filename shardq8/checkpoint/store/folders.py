@@ -1,6 +1,7 @@
 """Prepares, clears and removes a checkpoint's path. A user's own files are never deleted."""
 
 import contextlib
+import enum
 import functools
 import os
 import re
@@ -12,10 +13,30 @@ from shardq8.checkpoint.store.location import Location
 from shardq8.errors import CheckpointError
 
 MANIFEST = "manifest.json"
-MODEL_INDEX, MODEL_CONFIG = "model.safetensors.index.json", "config.json"
+MODEL_CONFIG = "config.json"
 _DATA_FILE = re.compile(r"rank-\d+-([0-9a-f]{8})\.safetensors|rest-([0-9a-f]{8})\.pt")
 _PENDING = re.compile(r"shardq8-([0-9a-f]{8})-pending-")
 SIGNATURE = b'{"format":"shardq8"'
+
+
+class WeightFiles(enum.Enum):
+    """What a library calls the files of a model's weights."""
+
+    TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"
+
+    @property
+    def single(self) -> str:
+        return f"{self.value}.safetensors"
+
+    @property
+    def index(self) -> str:
+        return f"{self.single}.index.json"
+
+    def numbered(self, number: int, count: int) -> str:
+        return f"{self.value}-{number:05}-of-{count:05}.safetensors"
+
+    def is_numbered(self, name: str) -> bool:
+        return bool(re.fullmatch(rf"{self.value}-\d{{5}}-of-\d{{5}}\.safetensors", name))
 
 
 def is_data_file(name: str) -> bool:
@@ -173,7 +194,8 @@ def clear_inside(folder: Location, saving: bool = False) -> bool:
         # before the claim is gone. So a tag that is in neither place will never be needed.
         tags = {name: tag for name in folder.names() if (tag := _tag_of(name))}
         claimed = atomic.claimed_tags(folder)
-        lists = [MANIFEST, *[MODEL_INDEX, MODEL_CONFIG] * any(map(_PENDING.match, tags))]
+        of_models = [MODEL_CONFIG, *(each.index for each in WeightFiles)]
+        lists = [MANIFEST, *of_models * any(map(_PENDING.match, tags))]
         needed = claimed | committed_tags(folder, lists)
         folder.delete_files([name for name, tag in tags.items() if tag not in needed])
     except OSError:

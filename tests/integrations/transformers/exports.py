@@ -1,10 +1,16 @@
 """Tiny transformers models, and what the tests of exports do with them."""
 
+import os
+import shutil
+import sys
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
 import shardq8
+from shardq8.cli import main
 from tests import ranks
 
 _SIZES = {"vocab_size": 67, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -49,3 +55,27 @@ def on_rank_0(action, *arguments):
     if dist.get_rank() == 0:
         action(*arguments)
     dist.barrier()
+
+
+def states_during(folder, save, copies):
+    """Copies the folder whenever a file operation has changed it, as a kill would leave it."""
+    seen = {}
+
+    def watch(frame, event, function):
+        if event == "c_return" and function.__name__ in {"replace", "unlink", "remove", "fsync"}:
+            state = frozenset((each.name, each.stat().st_ino) for each in os.scandir(folder))
+            if state not in seen:
+                seen[state] = shutil.copytree(folder, copies / str(len(seen)))
+
+    sys.setprofile(watch)
+    try:
+        save()
+    finally:
+        sys.setprofile(None)
+    return list(seen.values())
+
+
+def error_of_convert(root, source, out, *options):
+    with mock.patch("sys.stderr") as errors:
+        status = main(["convert", str(root / source), str(out), "--to=safetensors", *options])
+    return "".join(call.args[0] for call in errors.write.call_args_list) if status else None

@@ -11,16 +11,16 @@ from torch import nn
 
 import shardq8
 from shardq8 import _on_disk
-from shardq8.cli import main
 from tests.integrations.transformers import common as hf
-from tests.integrations.transformers.exports import TOKENS, build, content, on_rank_0, sharded
+from tests.integrations.transformers.exports import (
+    TOKENS,
+    build,
+    content,
+    error_of_convert,
+    on_rank_0,
+    sharded,
+)
 from tests.models import assert_identical
-
-
-def _error_of_convert(root, source, out, *options):
-    with mock.patch("sys.stderr") as errors:
-        status = main(["convert", str(root / source), str(out), "--to=safetensors", *options])
-    return "".join(call.args[0] for call in errors.write.call_args_list) if status else None
 
 
 def _checkpoints(root):
@@ -33,7 +33,7 @@ def _checkpoints(root):
 
 
 def _converts(root):
-    convert = functools.partial(_error_of_convert, root)
+    convert = functools.partial(error_of_convert, root)
     for name in ("GPT2LMHeadModel", "MixtralForCausalLM"):
         for layout in ("single", "sharded"):
             out = root / f"out-{name}-{layout}"
@@ -121,7 +121,7 @@ def _converts_adapters(root):
         torch.save({"state_dict": trained}, its / "trained")  # as many modules cut their saves
         theirs, options = content(its / "theirs"), _options(its)
         for source in ("single", "sharded", "trained"):
-            error = _error_of_convert(its, source, out := its / f"of {source}", *options)
+            error = error_of_convert(its, source, out := its / f"of {source}", *options)
             if (kind, source) == ("added", "trained"):
                 assert "the checkpoint has no" in error
                 continue
@@ -151,7 +151,7 @@ def test_an_adapter_is_written_as_peft_writes_it(adapters):
 
 def _reads_no_base_weight(its, out):
     with mock.patch("shardq8.parallel.unread.copy_all", side_effect=_on_disk.copy_all) as reads:
-        assert _error_of_convert(its, "sharded", out, *_options(its)) is None
+        assert error_of_convert(its, "sharded", out, *_options(its)) is None
     written = content(out)["adapter_model.safetensors"].values()
     read = [copy.target for call in reads.call_args_list for copy in call.args[0]]
     assert sum(map(torch.numel, read)) == sum(map(torch.numel, written))
@@ -167,10 +167,10 @@ def _refuses(root, scratch):
     its, out = root / "lora", scratch / "out"
 
     def error(*more, to=out, **options):
-        return _error_of_convert(its, "sharded", to, *_options(its, **options), *more)
+        return error_of_convert(its, "sharded", to, *_options(its, **options), *more)
 
     for kind in ADAPTERS:
-        assert "Pass --adapter" in _error_of_convert(root / kind, "single", out, "--submodule=net")
+        assert "Pass --adapter" in error_of_convert(root / kind, "single", out, "--submodule=net")
     assert "Pass --adapter" in error(adapter=None)
     assert "needs the --config" in error(config=None)
     assert "save_pretrained(FOLDER)" in error(adapter=scratch)

@@ -4,8 +4,6 @@ import copy
 import json
 import os
 import pickle
-import shutil
-import sys
 from unittest import mock
 
 import pytest
@@ -24,6 +22,7 @@ from tests.integrations.transformers.exports import (
     content,
     on_rank_0,
     sharded,
+    states_during,
 )
 from tests.models import assert_identical
 from tests.optim.placement.common import logged
@@ -153,24 +152,6 @@ def test_save_pretrained_follows_copies_and_options(tmp_path):
     hf.run(_other_calls, 2, tmp_path)
 
 
-def _states_during(folder, save, copies):
-    """Copies the folder whenever a file operation has changed it, as a kill would leave it."""
-    seen = {}
-
-    def watch(frame, event, function):
-        if event == "c_return" and function.__name__ in {"replace", "unlink", "remove", "fsync"}:
-            state = frozenset((each.name, each.stat().st_ino) for each in os.scandir(folder))
-            if state not in seen:
-                seen[state] = shutil.copytree(folder, copies / str(len(seen)))
-
-    sys.setprofile(watch)
-    try:
-        save()
-    finally:
-        sys.setprofile(None)
-    return list(seen.values())
-
-
 def _killed_anywhere(root, old_size, new_size, changes):
     old, new, folder = build(num_hidden_layers=1), build(seed=1, **changes), root / "model"
     old.save_pretrained(folder, max_shard_size=old_size)
@@ -184,7 +165,7 @@ def _killed_anywhere(root, old_size, new_size, changes):
         return "new" if model is new else "old"
 
     versions = []
-    for state in _states_during(folder, lambda: export(folder, new, new_size), root / "states"):
+    for state in states_during(folder, lambda: export(folder, new, new_size), root / "states"):
         versions.append(version_in(state))
         with (
             mock.patch("os.fsync", side_effect=KeyboardInterrupt),
@@ -221,7 +202,7 @@ def _keeps_what_is_not_the_models(root):
     before = content(folder)
     model.peft_config["default"].lora_alpha = 64
     nn.init.ones_(model.model.layers[0].self_attn.q_proj.lora_A["default"].weight)
-    states = _states_during(folder, lambda: export(folder, model), root / "states")
+    states = states_during(folder, lambda: export(folder, model), root / "states")
     for state in filter(lambda each: (each / "adapter_config.json").exists(), states):
         is_new = json.loads((state / "adapter_config.json").read_text())["lora_alpha"] == 64
         name = "adapter_model.safetensors"
