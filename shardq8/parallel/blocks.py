@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from shardq8._compat import torch_private
 from shardq8._text import format_bytes
@@ -52,7 +53,8 @@ def _repeated(module: nn.Module, name: str = "", is_optional: bool = False) -> I
     parts of their own is cut into blocks, as in a student and its teacher.
     """
     named = dict(module.named_children())
-    kinds = Counter(map(type, named.values()) if isinstance(module, _CONTAINERS) else ())
+    siblings = named.values() if isinstance(module, _CONTAINERS) else ()
+    kinds = Counter(map(type_before_parametrizations, siblings))
     is_keyed = isinstance(module, nn.ModuleDict) and not all(map(str.isdigit, named))
     is_named_so = bool(_ALTERNATIVES.search(name))
     is_choice = is_keyed or (
@@ -60,8 +62,8 @@ def _repeated(module: nn.Module, name: str = "", is_optional: bool = False) -> I
     )
     is_optional |= is_named_so
     for child_name, child in named.items():
-        is_repeated = kinds[type(child)] > 1 and _can_be_called(child)
-        has_children = next(child.children(), None) is not None
+        is_repeated = kinds[type_before_parametrizations(child)] > 1 and _can_be_called(child)
+        has_children = any(name != "parametrizations" for name, _ in child.named_children())
         if is_repeated and not is_choice and (has_children or not is_optional):
             yield child
         else:

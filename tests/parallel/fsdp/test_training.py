@@ -297,3 +297,5 @@ def test_blocks_are_the_outermost_repeated_modules_that_share_no_weight():
     assert find_blocks(module, None) == [module.blocks[0]]
     stages = nn.ModuleList(nn.ModuleList([Block(), Block()]) for _ in range(2))
     assert find_blocks(stages, None) == [*stages[0], *stages[1]]
+    normed = nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)) for _ in "ab"))
+    assert find_blocks(normed, None) == list(normed)  # each has a class of its own
