@@ -1,6 +1,7 @@
 """Parameters that change in mid-run are still stepped on the mean gradient."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -81,7 +82,8 @@ def _habits(stage):
     optimizer.__init__(module.parameters(), lr=0.1)
     assert (len(optimizer.state), bytes_after_a_step()) == (0, sharded)
 
-    for export in () if stage == 1 else (lambda g: g.cpu().numpy(), lambda g: g.tolist()):
+    assert module.share_memory()[0].weight.is_shared()
+    for export in (lambda g: g.cpu().numpy(), lambda g: g.tolist(), pickle.dumps) * (stage == 2):
         with pytest.raises(RuntimeError, match="At stage 2 p.grad holds only"):
             export(module[0].weight.grad)
 

@@ -104,7 +104,11 @@ class ShardedGrad(Tensor):
         self.numpy()
 
     # These never reach the dispatcher.
-    tolist = __dlpack__ = __array__
+    tolist = __dlpack__ = __reduce_ex__ = __array__
+
+    def share_memory_(self) -> "ShardedGrad":
+        """torch's method would follow the null pointer of the storage that this tensor lacks."""
+        return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedGrad(shape={list(self.shape)}, held={self.shard.values.numel()})"
