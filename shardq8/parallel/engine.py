@@ -47,6 +47,8 @@ class ModelEngine(Engine, ABC):
     stage: int
     shards_weights = False
     """Such an engine stays with its model for good, since the sharding cannot be undone."""
+    tolerates_others = False
+    """Whether it can train a parameter that another such engine trains too."""
     sharded = "shardq8 does not shard its state"
     """What the engine leaves undone for an unconverted optimizer, in the words of a warning."""
 
@@ -76,12 +78,25 @@ class ModelEngine(Engine, ABC):
         self._names = self.synchronised()
         self._wrapper: weakref.ref[nn.Module] | None = None
         self._checkpointed: list[CheckpointedForward] = []
+        self.rivals: weakref.WeakKeyDictionary[ModelEngine, set[Tensor]]
+        self.rivals = weakref.WeakKeyDictionary()
+        """The engines that would get in this one's way, with the parameters that both have."""
 
     def wrap(self) -> nn.Module:
         self._checkpoint_blocks(named_blocks(self.module, self.config))
         wrapper = self._new_wrapper()
         self._wrapper, _kept_by_wrapper[wrapper], _engines[self] = weakref.ref(wrapper), self, None
         return wrapper
+
+    def note_rivals(self, rivals: Mapping["ModelEngine", set[Tensor]]) -> None:
+        for rival, shared in rivals.items():
+            self.rivals[rival] = rival.rivals[self] = shared
+
+    def release_rivals(self) -> None:
+        """Takes over the shared parameters that were frozen at first, and no longer are."""
+        for rival, shared in list(self.rivals.items()):
+            if not rival.is_released and any(param.requires_grad for param in shared):
+                rival.release()
 
     def _checkpoint_blocks(self, blocks: Mapping[str, nn.Module]) -> None:
         for each in self._checkpointed:
@@ -95,6 +110,10 @@ class ModelEngine(Engine, ABC):
     def wrapper(self) -> Any:
         """What `wrap` returned, until it is released or its user drops it."""
         return self._wrapper and self._wrapper()
+
+    @property
+    def is_released(self) -> bool:
+        return self._wrapper is None
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         """Converts the optimizers in place. Call it on every rank."""
@@ -251,6 +270,21 @@ class ModelEngine(Engine, ABC):
 
 def _live_engines() -> list[ModelEngine]:
     return [each for each in _engines if each.shards_weights or each.wrapper is not None]
+
+
+def make_way(module: nn.Module, new: type[ModelEngine]) -> dict[ModelEngine, set[Tensor]]:
+    """Releases the engines that a new one replaces. Returns those that share frozen weights."""
+    params, rivals = set(module.parameters()), {}
+    for each in [each for each in _engines if not each.is_released]:
+        if unwrapped(each.module) is unwrapped(module):
+            each.release()
+        elif not (each.shards_weights or (each.tolerates_others and new.tolerates_others)):
+            shared = params.intersection(each.module.parameters())
+            if any(param.requires_grad for param in shared):
+                each.release()
+            elif shared:
+                rivals[each] = shared
+    return rivals
 
 
 def engine_of(holder: object) -> ModelEngine | None:

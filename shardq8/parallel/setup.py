@@ -14,7 +14,7 @@ from shardq8.comm.group import Group, device_of, require_initialized_if_launched
 from shardq8.config import Config, shows_options
 from shardq8.optim.placement import dtensor
 from shardq8.parallel import activation_checkpointing, agreement
-from shardq8.parallel.engine import ModelEngine, engine_of
+from shardq8.parallel.engine import ModelEngine, make_way
 from shardq8.parallel.wrappers import LocalModel
 from shardq8.parallel.zero1.engine import Zero1Engine
 from shardq8.parallel.zero2.engine import Zero2Engine
@@ -71,9 +71,9 @@ def wrap(
     agreement.require_same(agreement.model_facts(module, config), group)
     groups = hybrid.split(group, config.shard_size)
     connections.open_for(module, groups)
-    if (earlier := engine_of(module)) and earlier.wrapper is not None:
-        earlier.release()
+    rivals = make_way(module, engine_class)
     engine = engine_class.create(module, config, groups)
+    engine.note_rivals(rivals)
     for hook in after_sharding_weights if engine.shards_weights else ():
         hook(module)
     return engine.wrap(), engine

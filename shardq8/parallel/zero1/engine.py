@@ -37,12 +37,16 @@ from shardq8.parallel.wrappers import LocalModel
 from shardq8.parallel.zero1.ddp import GradientGuard, Stage1Model
 
 SHARDED_WITHOUT_AN_ENGINE = (
-    "Stage 3 has sharded this module's weights, or those that it was copied from. "
-    "Make a deepcopy inside `with shardq8.gathered(model):`, and use that."
+    "Stage 3 has sharded these weights. Only stage 3 can train them further, and only all "
+    "together. To train a part or a copy, make a deepcopy inside `with shardq8.gathered(model):`."
 )
 _NOT_REDUCED = (
     "DDP has not averaged those of the last backward pass. Run its forward pass through the model "
     "that shard returned, outside no_sync(), and run one backward pass for each forward pass."
+)
+TAKEN_OVER = (
+    "This optimizer's job has ended, or a later shardq8.shard has taken its parameters. Call shard "
+    "once, with all the optimizers in a list, and with models that share weights in one module."
 )
 # Cutting where every codec can lets a codec change, and two optimizers share a parameter.
 _BLOCK = max(codec.block for codec in CODECS.values())
@@ -65,6 +69,7 @@ class Zero1Engine(ModelEngine):
     """Holds one model's buckets, which its optimizers share. A parameter never changes owners."""
 
     stage = 1
+    tolerates_others = True
 
     @classmethod
     def check(
@@ -185,16 +190,19 @@ class Zero1Engine(ModelEngine):
 
     def require_reduced(self, params: Iterable[Tensor]) -> None:
         """Each rank would step its shards with its own gradients, and the gather would hide it."""
-        unreduced = self._guard.unreduced if self._guard else set()
-        if not (
-            unreduced
-            and (grads := [p.grad for p in params if p in unreduced and p.grad is not None])
-        ):
+        if self._guard is None or not (self.is_released or self._guard.unreduced):
             return
-        # The user may have averaged them by hand, which DDP allows.
+        if not self.is_released:
+            params = filter(self._guard.unreduced.__contains__, params)
+        if not (grads := [param.grad for param in params if param.grad is not None]):
+            return
+        reason = TAKEN_OVER if self.is_released else _NOT_REDUCED
+        if any(type(grad) is not Tensor for grad in grads):  # a later stage 2 has sharded them
+            raise RuntimeError(reason)
+        # The user may have averaged them by hand, which DDP allows, and so may a later wrapper.
         norm = float(torch.nn.utils.get_total_norm([g.to_dense().float() for g in grads], 1))
-        if len(set(self.group.meet("optimizer.step()", repr(norm), _NOT_REDUCED))) > 1:
-            raise RuntimeError(f"The ranks' gradients differ. {_NOT_REDUCED}")
+        if len(set(self.group.meet("optimizer.step()", repr(norm), reason))) > 1:
+            raise RuntimeError(f"The ranks' gradients differ. {reason}")
 
     def step(self, updater: Updater) -> None:
         """DDP has left whole mean gradients, of which the updater reads this rank's shards."""

@@ -31,7 +31,7 @@ from shardq8.parallel.engine import require_outside_backward
 from shardq8.parallel.sparse import sparse_parameters
 from shardq8.parallel.wires import compressed
 from shardq8.parallel.wrappers import WithoutDdp
-from shardq8.parallel.zero1.engine import Zero1Engine
+from shardq8.parallel.zero1.engine import TAKEN_OVER, Zero1Engine
 from shardq8.parallel.zero2 import in_backward
 from shardq8.parallel.zero2.in_backward import BackwardStepper
 from shardq8.parallel.zero2.reducer import Reducer
@@ -67,6 +67,7 @@ class _WithItsGradient(Placement):
 
 class Zero2Engine(Zero1Engine):
     stage = 2
+    tolerates_others = False
     sharded = "shardq8 does not shard its state and its gradients"
 
     def __init__(self, module: nn.Module, config: Config, groups: Groups) -> None:
@@ -123,8 +124,10 @@ class Zero2Engine(Zero1Engine):
         """Returns what must surround the forward pass, if anything must."""
         if self.stepper:
             self.stepper.note_forward(self.reducer.has_unobserved)
-        if not torch.is_grad_enabled():
+        if self.is_released or not torch.is_grad_enabled():
             return None
+        if self.rivals:
+            self.release_rivals()
         self.reducer.abandon_failed_pass()
         self.reducer.home.move_to_current(device_of(self.module))
         self._follow_parameters()
@@ -161,6 +164,11 @@ class Zero2Engine(Zero1Engine):
         require_outside_backward()
         self.reducer.require_idle()
         super().require_ready()
+
+    def require_reduced(self, params: Iterable[Tensor]) -> None:
+        """Another engine's reducer may cut the gradients at other places than our state."""
+        if self.is_released and any(param.grad is not None for param in params):
+            raise RuntimeError(TAKEN_OVER)
 
     def _in_order_of_need(self, buckets: Iterable[int]) -> list[int]:
         """What gets its gradients last is used first, in whatever order the model lists it."""
