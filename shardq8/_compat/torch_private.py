@@ -25,6 +25,7 @@ needed_for = _torch.needed_for
 
 disabled_torch_function: Any = nn.Parameter.__torch_function__
 UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"
+FLATTEN_RNN_OP = "_cudnn_rnn_flatten_weight"
 
 
 def eager(function: _Function) -> _Function:
@@ -75,6 +76,11 @@ def without_overrides() -> AbstractContextManager[Any]:
 def forbid_access(tensor: Tensor, message: str) -> None:
     """Frees the tensor's memory, and has any read of it raise. Only CUDA builds can do this."""
     torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+
+
+def script_callables() -> list[Any]:
+    """Returns the classes of TorchScript's functions and methods, if this torch still has it."""
+    return list(filter(None, map(vars(torch._C).get, ("ScriptFunction", "ScriptMethod"))))
 
 
 @needed_for("overlap_step")

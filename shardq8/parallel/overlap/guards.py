@@ -231,6 +231,17 @@ def _lifting_first(method: Callable[..., Any]) -> Callable[..., Any]:
     return lifting
 
 
+def _waiting_for_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def waiting(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for guards in list(_raised):
+            for tensor in functions.tensors_in((args, kwargs)):
+                guards.before_use(tensor)
+        return method(script, *args, **kwargs)
+
+    return waiting
+
+
 def _noting_forks(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def noting(stream: torch.Stream, *args: Any, **kwargs: Any) -> Any:
@@ -243,9 +254,11 @@ def _noting_forks(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _watch_the_process() -> None:
-    """Graphs, streams and child processes read weights unseen. Other ranks need ours at exit."""
+    """Graphs, scripts, streams and forks read weights unseen. Other ranks need ours at exit."""
     for name in ("capture_begin", "replay"):
         setattr(torch.cuda.CUDAGraph, name, _lifting_first(getattr(torch.cuda.CUDAGraph, name)))
+    for script in torch_private.script_callables():
+        script.__call__ = _waiting_for_arguments(script.__call__)
     for name in ("wait_stream", "wait_event"):
         setattr(torch.cuda.Stream, name, _noting_forks(getattr(torch.cuda.Stream, name)))
     os.register_at_fork(before=_lift_quietly)

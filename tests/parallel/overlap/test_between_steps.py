@@ -96,6 +96,16 @@ def extension(job):
     return _unseen(job.module.blocks[1].down.weight)
 
 
+def _halve(params: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [param.mul_(0.5).clone() for param in params]
+
+
+@habit
+def scripted_function(job):
+    with torch.no_grad():
+        return getattr(torch.jit, "script", lambda plain: plain)(_halve)(job.params)
+
+
 @habit
 def validation(job):
     job.model.eval()
