@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
@@ -54,6 +55,13 @@ def require_trainer_internals(trainer_class: type) -> None:
         *("_load_from_checkpoint", "_load_best_model", "_issue_warnings_after_load"),
         feature="shardq8.transformers",
     )
+
+
+def usual_param_groups() -> AbstractContextManager[Any]:
+    """Inside, the Trainer does not give DTensors and plain parameters groups of their own."""
+    trainer = sys.modules["transformers.trainer"]
+    Library("transformers").require(trainer, "has_mixed_dtensor", feature="shardq8.transformers")
+    return mock.patch.object(trainer, "has_mixed_dtensor", return_value=False)
 
 
 def saves_as_pretrained(model: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from shardq8._compat.transformers_private import (
     TrainerInternals,
     require_trainer_internals,
     saves_as_pretrained,
+    usual_param_groups,
 )
 from shardq8._log import log
 from shardq8._text import printable
@@ -187,6 +188,11 @@ class ShardedTrainer(_Common):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             copies.clear()
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Makes the same groups whether or not the model is sharded yet, so that it can resume."""
+        with usual_param_groups():
+            return super().create_optimizer(*args, **kwargs)
 
     @contextlib.contextmanager
     def _around_run(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ A handler that returns NotImplemented leaves its function to operations.py.
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -99,14 +99,38 @@ def _register_hook(sharded: Sharded, hook: Callable[..., Any], after_accumulatin
     return owner.add_hook(hook, after_accumulating)
 
 
+def _is_gathered(sharded: Sharded) -> bool:
+    return (owner := owner_of(sharded)) is not None and owner.stand_in is not None
+
+
 def _refuse_memory(sharded: Sharded, *_: Any, **__: Any) -> Any:
-    owner = owner_of(sharded)
-    if owner is not None and owner.stand_in is not None:
-        return NotImplemented
+    return NotImplemented if _is_gathered(sharded) else _no_memory()
+
+
+def _no_memory(*_: Any) -> NoReturn:
     raise RuntimeError(
         "At stage 3 a weight has its whole memory only in the forward pass of its own block, and "
         f"this code needs that memory. {USE_GATHERED} If it is an optimizer's code, use stage=2."
     )
+
+
+class ShardedAddress:
+    """Stands for `data_ptr()`, which libraries compare to find tied weights. It is no number."""
+
+    def __init__(self, sharded: Sharded) -> None:
+        self._rows = fsdp_private.rows_in(sharded)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardedAddress) and other._rows is self._rows
+
+    def __hash__(self) -> int:
+        return id(self._rows)
+
+    __index__ = __add__ = __radd__ = __sub__ = __mod__ = __and__ = __lt__ = __gt__ = _no_memory
+
+
+def _address(sharded: Sharded) -> Any:
+    return NotImplemented if _is_gathered(sharded) else ShardedAddress(sharded)
 
 
 def differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -143,7 +167,8 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "_has_compatible_shallow_copy_type": lambda *_: True,
     "record_stream": lambda sharded, stream: fsdp_private.rows_in(sharded).record_stream(stream),
     "__format__": lambda sharded, spec: format(sharded, spec),
-    **dict.fromkeys(("data_ptr", "untyped_storage", "storage", "set_", "resize_"), _refuse_memory),
+    "data_ptr": _address,
+    **dict.fromkeys(("untyped_storage", "storage", "set_", "resize_"), _refuse_memory),
 }
 
 

@@ -70,12 +70,14 @@ class FsdpEngine(ModelEngine):
     ) -> None:
         """Refuses a model or optimizer before sharding, which could not be undone."""
         device = cls.device_for(module, config, group)
-        if isinstance(earlier := engine_of(module), FsdpEngine):
+        if earlier := _engine_to_continue(module):
             if config.streams_through(device) != bool(earlier.split.bus):
                 raise ValueError(
                     'offload="all" must be the same as when this model was first sharded. To '
                     "change it, save a checkpoint and load that into a new model."
                 )
+            if earlier is not engine_of(module):
+                earlier.check_next_model(module, config)
             return
         if any(map(dtensor.is_stage_3, module.parameters())) and any(
             each.group.size > 1 for each in engines_with(module.modules())
@@ -114,6 +116,9 @@ class FsdpEngine(ModelEngine):
         if (earlier := engine_of(module)) is not None:
             earlier.module, earlier.config = module, config  # it may have been compiled anew
             return earlier
+        if (earlier := _engine_to_continue(module)) is not None:
+            earlier.change_model(module, config)
+            return earlier
         if not config.keeps_rows(groups.world.size == 1, device):
             meta_init.FirstValues(module).fill_all(device)
             engine = AloneEngine(module.to(device), config, groups)
@@ -136,6 +141,23 @@ class FsdpEngine(ModelEngine):
             self._sharding.shard(checked_blocks(module, config.blocks), config.shares_buffers)
         super().__init__(module, config, groups)
         self._forward.hook_modules(module)
+
+    def check_next_model(self, module: nn.Module, config: Config) -> None:
+        if self._forward.loans:
+            raise RuntimeError("Call shardq8.shard outside of `with shardq8.gathered(model):`.")
+        sharding.refuse_scripted(module)
+        checked_blocks(module, config.blocks)
+        meta_init.FirstValues(module)
+
+    def change_model(self, module: nn.Module, config: Config) -> None:
+        """Follows the weights into or out of a wrapper, as with PEFT's adapters."""
+        self.release()
+        self.module, self.config = module, config
+        with torch.inference_mode(False):
+            blocks = checked_blocks(module, config.blocks)
+            self._sharding.change_model(module, blocks, config.shares_buffers)
+        self._forward.hook_modules(module)
+        self._names = self.synchronised()
 
     def _new_wrapper(self) -> nn.Module:
         """Begins each job that the model runs, such as each `fit`."""
@@ -305,6 +327,15 @@ class FsdpEngine(ModelEngine):
 
     def without_hooks(self, module: nn.Module) -> AbstractContextManager[None]:
         return self._forward.without_hooks(module)
+
+
+def _engine_to_continue(module: nn.Module) -> FsdpEngine | None:
+    """Returns the engine that has sharded this model, or one whose parameters are all in it."""
+    if isinstance(own := engine_of(module), FsdpEngine):
+        return own
+    params = set(module.parameters())
+    found = [each for each in engines_with(params) if isinstance(each, FsdpEngine)]
+    return found[0] if len(found) == 1 and params.issuperset(found[0].module.parameters()) else None
 
 
 def _bucket_of(unit: Unit) -> int:

@@ -29,6 +29,8 @@ class Forward:
         self.split, self.backward = gatherer.split, backward
         self._sharding, self._gatherer = sharding, gatherer
         self._handles: dict[nn.Module, list[Any]] = {}
+        self._limited: set[nn.Module] = set()
+        """These are the embeddings whose `max_norm` has its hook."""
         self._open_blocks: list[tuple[nn.Module, Call | None]] = []
         self._opener: int | None = None
         """The id of the outermost running module in no block, for which the root is gathered."""
@@ -37,15 +39,18 @@ class Forward:
         """How many blocks of `gathered` are open."""
 
     def hook_modules(self, model: nn.Module) -> None:
+        """Passes over the modules that it has hooked as part of an earlier model."""
         blocks, root = self._sharding.blocks, self.backward.root
         in_root = {weight.param for weight in root.weights} if root else set()
-        for module in model.modules():
+        for module in (each for each in model.modules() if each not in self._handles):
             has_root_weights = any(param in in_root for param in module.parameters())
             can_generate = hasattr(type(module), "generate")
             if module in blocks or module is model or has_root_weights or can_generate:
                 self._hook(module)
+        for module in (each for each in model.modules() if each not in self._limited):
             is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
             if is_embedding and module.max_norm is not None and (weight := owner_of(module.weight)):
+                self._limited.add(module)
                 self.backward.max_norms.append(limit := MaxNorm(module, weight))  # type: ignore[arg-type]
                 module.register_forward_pre_hook(_Hook(limit.note_lookup), with_kwargs=True)
 

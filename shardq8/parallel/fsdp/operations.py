@@ -51,6 +51,8 @@ def run(function: Any, args: Arguments, kwargs: Options) -> Any:
     handler = attributes.HANDLERS.get(name) if args and isinstance(args[0], Sharded) else None
     if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
+    if name == torch_private.FLATTEN_RNN_OP:  # it would only move a gathered copy
+        return None
     if is_lookup(function, args):
         return True
     if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):

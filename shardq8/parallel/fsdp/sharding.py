@@ -34,7 +34,9 @@ def device_for(module: nn.Module, config: Config, group: Group) -> torch.device:
     named = torch.device(device_ids[0]) if isinstance(device_ids[0], str) else device_ids[0]
     if isinstance(named, int):
         return torch.device("cuda", named)
-    if named.index is None and named.type != "cpu":
+    if named.type == "cpu":  # Accelerate says "cpu:0", which equals no tensor's device
+        return torch.device("cpu")
+    if named.index is None:
         return torch.device(named.type, torch.accelerator.current_device_index())
     return named
 
@@ -65,16 +67,31 @@ class Sharding:
         self._examples: dict[tuple[torch.Size, torch.dtype], Sharded] = {}
 
     def shard(self, blocks: Sequence[nn.Module], shares_buffers: bool) -> None:
-        """Shards one block at a time, so that a model from the meta device is never whole."""
-        model, split, chosen = self._model, self._split, {self._model, *blocks}
         attributes.guard_plain_tensors()
         _guard_ddp()
+        self._shard_parts([*blocks, self._model], shares_buffers)
+
+    def change_model(
+        self, model: nn.Module, blocks: Sequence[nn.Module], shares_buffers: bool
+    ) -> None:
+        """Goes on with a model that has all the last one's weights, and shards its new blocks."""
+        self._model = model
+        new = [block for block in blocks if all(map(self._is_new, block.parameters()))]
+        self._shard_parts(new, shares_buffers)
+
+    def _is_new(self, param: Tensor) -> bool:
+        return _is_whole(param) and param not in self._watched
+
+    def _shard_parts(self, parts: Sequence[nn.Module], shares_buffers: bool) -> None:
+        """Shards one block at a time, so that a model from the meta device is never whole."""
+        model, split, chosen = self._model, self._split, set(parts)
         first_values = meta_init.FirstValues(model)
-        first_rows = FirstRows(list(filter(_needs_rows, model.parameters())), split)
+        inside = {param for part in parts for param in part.parameters() if _needs_rows(param)}
+        first_rows = FirstRows([param for param in model.parameters() if param in inside], split)
         # In the order in which a forward pass will probably need them.
         numbers = {m: split.itinerary.new_number() for m in model.modules() if m in chosen}
         names = {each: name for name, each in torch_private.uncompiled(model).named_modules()}
-        for module in (*blocks, model):
+        for module in parts:
             first_values.fill(inner_first(module), split.device)
             prefix = names.get(module, "")
             if not (weights := self._shard_parameters(module, prefix, first_rows)):
@@ -84,6 +101,8 @@ class Sharding:
             else:
                 unit = self._add_unit(f"the layer {prefix!r}", weights, numbers[module])
                 self.blocks[module] = unit
+        if model not in chosen:
+            first_values.fill(inner_first(model), split.device)
         broadcast_tensors(model.buffers() if shares_buffers else (), split.world, BROADCAST_BYTES)
         self.move_the_rest()
         self._adopt_parameters()
@@ -182,8 +201,11 @@ class Sharding:
 
 def _needs_rows(param: Tensor) -> bool:
     """Says whether a parameter is whole and is to be sharded. Scalars and empty ones stay whole."""
-    is_whole = not isinstance(param, Sharded) and not owner_of(param)
-    return is_whole and param.dim() > 0 and param.numel() > 0
+    return _is_whole(param) and param.dim() > 0 and param.numel() > 0
+
+
+def _is_whole(param: Tensor) -> bool:
+    return not isinstance(param, Sharded) and not owner_of(param)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Stage 3 under the Trainer, TRL and Accelerate, and one optimizer over several models."""
 
 import dataclasses
+import functools
 import itertools
 
 import pytest
@@ -102,6 +103,56 @@ def _resumes_experts(folder):
 
 def test_a_mixture_of_experts_resumes_with_its_experts(tmp_path):
     hf.run(_resumes_experts, 2, tmp_path)
+
+
+def _resumes_with_a_scalar(folder):
+    """It stays whole, as CLIP's logit scale does, and the Trainer groups such ones apart."""
+
+    def trainer(stage, **options):
+        model = _model()
+        model.scale = nn.Parameter(torch.ones(()))
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits * model.scale)
+        plain = hf.trainer_for(folder, model, save_strategy="steps", save_steps=2)
+        return shard(plain, stage=stage, codec="fp32", **options) if stage else plain
+
+    expected = _trained(trainer(0))
+    assert expected["scale"] != 1
+    for stage, options in ((3, {}), (3, {"offload": "all"}), (2, {})):
+        (saving := trainer(3)).evaluate()  # which shards it before there is an optimizer
+        saving.train()
+        assert_close(_trained(trainer(stage, **options), folder / "checkpoint-2"), expected)
+
+
+def test_a_model_with_a_scalar_parameter_resumes_at_any_stage(tmp_path):
+    hf.run(_resumes_with_a_scalar, 2, tmp_path)
+
+
+def _tunes_adapts_and_merges(folder, options):
+    from peft import LoraConfig, get_peft_model
+
+    def run(adapt, saves_head):
+        def tuned(model):
+            adapt(hf.trainer_for(folder, model, max_steps=2)).train()
+            return model
+
+        model = tuned(_model())
+        torch.manual_seed(0)
+        lora = LoraConfig(r=4, fan_in_fan_out=True, modules_to_save=["lm_head"] * saves_head)
+        model = tuned(get_peft_model(model, lora)).merge_and_unload()
+        assert model.config.tie_word_embeddings != saves_head
+        return snapshot(tuned(model.requires_grad_()))
+
+    for saves_head in (False, True):
+        expected = run(lambda trainer: trainer, saves_head)
+        assert_close(run(functools.partial(shard, **STAGE_3, **options), saves_head), expected)
+
+
+@pytest.mark.parametrize(
+    ("transport", "options"),
+    [("gloo", {}), pytest.param("nccl", {"offload": "all"}, marks=pytest.mark.nccl)],
+)
+def test_a_tuned_model_takes_an_adapter_merges_it_and_trains_on(transport, options, tmp_path):
+    hf.run(_tunes_adapts_and_merges, 2, tmp_path, options, transport=transport)
 
 
 def _under_trl(folder):

@@ -26,7 +26,8 @@ def _whole_weights_are_not_saved_or_addressed():
         lambda: pickle.dumps(net),
         lambda: save(net.state_dict()),
         lambda: copy.deepcopy(model),
-        net.first.weight.data_ptr,
+        lambda: hex(net.first.weight.data_ptr()),
+        lambda: net.first.weight.data_ptr() % 16,
     ):
         with pytest.raises(RuntimeError, match="shardq8.gathered"):
             attempt()

@@ -8,7 +8,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parametrizations, 
 
 from tests import ranks
 from tests.parallel.fsdp.habits.table import UNUSED, habit
-from tests.parallel.fsdp.harness import WIDTH, Layer, Net, batch, step, train
+from tests.parallel.fsdp.harness import WIDTH, Layer, Net, batch, snapshot, step, train
 
 
 @habit()
@@ -155,3 +155,41 @@ def a_block_has_two_dtypes(job):
 
     train(*job.wrap(net := Net(Mixed)), steps=1)
     return {name: param for name, param in net.named_parameters() if "scale" not in name}
+
+
+@habit()
+def a_trained_model_is_wrapped_trained_unwrapped_and_trained(job):
+    """As when an adapter is added to a tuned model, and then merged into it."""
+
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.head = inner, nn.Linear(WIDTH, WIDTH)
+            self.more = nn.Sequential(Layer(), Layer())
+
+        def forward(self, x):
+            return self.head(self.more(self.inner.forward(x)))  # PEFT also passes the hooks by
+
+    jobs = [job.wrap(net := Net())]
+    train(*jobs[-1])
+    net.layers[0].requires_grad_(False)
+    torch.manual_seed(dist.get_rank())
+    outer = Wrapper(net)
+    jobs.append(job.wrap(outer, [p for p in outer.parameters() if p.requires_grad]))
+    train(*jobs[-1])
+    wrapped = snapshot(outer)
+    if job.stage == 3:
+        assert all(p.to_local().numel() < p.numel() for p in outer.more.parameters())
+    del outer.head, outer.more
+    train(*job.wrap(net.requires_grad_()))
+    return wrapped, net
+
+
+@habit()
+def ties_are_found_by_address(job):
+    net = Net().to(ranks.device())
+    net.last.weight = net.first.weight
+    train(*job.wrap(net), steps=1)
+    weights = [*net.state_dict().values(), net.first.weight, net.first.weight.data]
+    addresses = [weight.data_ptr() for weight in weights]
+    return len(set(addresses)), [each != addresses[-1] for each in addresses]
