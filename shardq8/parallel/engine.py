@@ -274,7 +274,7 @@ def _live_engines() -> list[ModelEngine]:
 
 def make_way(module: nn.Module, new: type[ModelEngine]) -> dict[ModelEngine, set[Tensor]]:
     """Releases the engines that a new one replaces. Returns those that share frozen weights."""
-    params, rivals = set(module.parameters()), {}
+    params, rivals = set[Tensor](module.parameters()), {}
     for each in [each for each in _engines if not each.is_released]:
         if unwrapped(each.module) is unwrapped(module):
             each.release()
