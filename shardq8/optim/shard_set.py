@@ -88,6 +88,7 @@ class ShardSet:
         self.blank_names: dict[str, str] = {}
         """The very strings that blank entries got as their codec. A load puts others there."""
         self._admitted: dict[int, int] | None = None
+        self._kept_names: dict[Tensor, str] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -136,7 +137,12 @@ class ShardSet:
         for group in self.optimizer.param_groups:
             names |= dict(zip(group["params"], group.get("param_names", ()), strict=False))
             names |= {p: name for p in group["params"] if (name := self.engine.name(p))}
+        names |= {param: name for param, name in self._kept_names.items() if param in names}
         return names if len(set(names.values())) == len(names) else {}
+
+    def keep_names(self) -> None:
+        """Its checkpoints go on using today's names, although the engine takes another model."""
+        self._kept_names = self.names()
 
     def complete(self, group: dict[str, Any]) -> None:
         """Fills in and checks a new param group."""
@@ -178,6 +184,7 @@ class ShardSet:
 
     def use(self, engine: Engine) -> None:
         self.engine, self._admitted, self._outline = engine, None, object()
+        self._kept_names = {}
 
     def admit(self) -> None:
         """Tells the engine if parameters have come, gone or been resized."""

@@ -1,6 +1,8 @@
 """Two calls of `shard` whose models have weights in common."""
 
+import gc
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from torch import nn
 
 import shardq8
 from tests import ranks
+from tests.models import assert_identical
+from tests.parallel.fsdp.harness import WIDTH, Job, Layer, snapshot, train
 
 BOTH_STAGES = list(itertools.product((1, 2), repeat=2))
 
@@ -72,3 +76,51 @@ def _shares_a_frozen_body():
 
 def test_models_that_share_only_frozen_weights_both_train_at_stage_2(on_devices):
     on_devices(_shares_a_frozen_body, 2)
+
+
+def _saves_the_earlier_job(folder, layout):
+    def started():
+        net = nn.Sequential(Layer(), Layer(), nn.Linear(WIDTH, WIDTH))
+        net.scale = nn.Parameter(torch.ones(()))
+        net.register_forward_hook(lambda module, _, output: output * module.scale)
+        return net, *job.wrap(net)
+
+    job = Job(3)
+    net, model, optimizer = started()
+    train(model, optimizer)
+    train(*job.wrap(nn.Sequential(net[1], net[0])))  # where each has the other's name
+    shardq8.save(folder / "both", model, optimizer, layout)
+    shardq8.save(folder / "weights", model, layout=layout)
+    saved = snapshot(net)
+    train(model, optimizer)
+    ranks.assert_same_on_all_ranks([net.scale])
+
+    resumed, model, optimizer = started()
+    shardq8.load(folder / "weights", model)
+    assert_identical(snapshot(resumed), saved)
+    shardq8.load(folder / "both", model, optimizer)
+    train(model, optimizer)
+    torch.testing.assert_close(snapshot(resumed), snapshot(net))
+
+
+@pytest.mark.parametrize("layout", ["single", "sharded"])
+def test_at_stage_3_the_earlier_job_still_trains_saves_and_resumes(on_devices, layout, tmp_path):
+    on_devices(_saves_the_earlier_job, 2, tmp_path, layout)
+
+
+def _frees_the_earlier_job(stage):
+    job = Job(stage)
+    net = nn.Sequential(Layer(), Layer(), nn.Linear(WIDTH, WIDTH))
+    model, net.optimizer = job.wrap(net)  # as a LightningModule holds it, through its Trainer
+    train(model, net.optimizer)
+    later = job.wrap(net[:2])
+    earlier = weakref.ref(net.optimizer)
+    del net, model
+    gc.collect()
+    assert earlier() is None
+    train(*later)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_later_job_does_not_keep_the_earlier_optimizer_alive(on_ranks, stage):
+    on_ranks(_frees_the_earlier_job, 2, stage)

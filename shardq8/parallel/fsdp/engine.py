@@ -48,7 +48,11 @@ from shardq8.parallel.fsdp.rows import RowSplit
 from shardq8.parallel.fsdp.tensors import Sharded, owner_of
 from shardq8.parallel.fsdp.units import Unit, Weight
 from shardq8.parallel.fsdp.wrapper import Stage3Model
-from shardq8.parallel.zero1.engine import SHARDED_WITHOUT_AN_ENGINE
+
+_SHARDED_APART = (
+    "Stage 3 has sharded parts of this model in separate jobs, which cannot be joined. Shard them "
+    "together from the start, or use a deepcopy of each, made inside shardq8.gathered."
+)
 
 
 class FsdpEngine(ModelEngine):
@@ -82,7 +86,7 @@ class FsdpEngine(ModelEngine):
         if any(map(dtensor.is_stage_3, module.parameters())) and any(
             each.group.size > 1 for each in engines_with(module.modules())
         ):
-            raise ValueError(SHARDED_WITHOUT_AN_ENGINE)
+            raise ValueError(_SHARDED_APART)
         select_all(module, config.fp32_state if given else ())
         members = dict.fromkeys(module.parameters())
         for each in given:
@@ -150,12 +154,15 @@ class FsdpEngine(ModelEngine):
         meta_init.FirstValues(module)
 
     def change_model(self, module: nn.Module, config: Config) -> None:
-        """Follows the weights into or out of a wrapper, as with PEFT's adapters."""
+        """Follows the weights into another model, as with PEFT's adapters or a new head."""
         self.release()
+        for shard_set in self.shard_sets:
+            shard_set.keep_names()
+        earlier = self.synchronised()
         self.module, self.config = module, config
         with torch.inference_mode(False):
             blocks = checked_blocks(module, config.blocks)
-            self._sharding.change_model(module, blocks, config.shares_buffers)
+            self._sharding.change_model(module, blocks, config.shares_buffers, earlier)
         self._forward.hook_modules(module)
         self._names = self.synchronised()
 
@@ -234,7 +241,8 @@ class FsdpEngine(ModelEngine):
 
     def synchronised(self) -> dict[Tensor, str]:
         named = super().synchronised().items()
-        return {self.parameter_for(param): name for param, name in named}
+        own = {self.parameter_for(param): name for param, name in named}
+        return self._sharding.left_behind | own
 
     def has_replaced(self, param: Tensor) -> bool:
         return (owner := owner_of(param)) is not None and owner.split is self.split
@@ -330,12 +338,11 @@ class FsdpEngine(ModelEngine):
 
 
 def _engine_to_continue(module: nn.Module) -> FsdpEngine | None:
-    """Returns the engine that has sharded this model, or one whose parameters are all in it."""
+    """Returns the engine that has sharded this model or a part of it, if only one has."""
     if isinstance(own := engine_of(module), FsdpEngine):
         return own
-    params = set(module.parameters())
-    found = [each for each in engines_with(params) if isinstance(each, FsdpEngine)]
-    return found[0] if len(found) == 1 and params.issuperset(found[0].module.parameters()) else None
+    found = [each for each in engines_with(module.parameters()) if isinstance(each, FsdpEngine)]
+    return found[0] if len(found) == 1 else None
 
 
 def _bucket_of(unit: Unit) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,7 +29,8 @@ class Forward:
         """The model holds the hooks, and through this they keep its engine alive."""
         self.split, self.backward = gatherer.split, backward
         self._sharding, self._gatherer = sharding, gatherer
-        self._handles: dict[nn.Module, list[Any]] = {}
+        self._handles: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
+        """An earlier model that is held here would keep its Trainer's optimizer state alive."""
         self._limited: set[nn.Module] = set()
         """These are the embeddings whose `max_norm` has its hook."""
         self._open_blocks: list[tuple[nn.Module, Call | None]] = []

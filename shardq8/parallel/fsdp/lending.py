@@ -34,7 +34,7 @@ class _Lent:
             self._accumulator: Any = get_gradient_edge(self.whole).node
             self._accumulator.register_prehook(self._before_accumulating)
         # A tied weight may also be outside the module.
-        self._slots = self.weight.slots if self.weight else slots
+        self._slots = list(dict.fromkeys([*slots, *(self.weight.slots if self.weight else ())]))
         for module, name in self._slots:
             setattr(module, name, self.whole)
         if self.weight:

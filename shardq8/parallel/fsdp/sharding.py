@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,14 @@ from shardq8.parallel.fsdp.backward import Backward
 from shardq8.parallel.fsdp.first_rows import FirstRows
 from shardq8.parallel.fsdp.gathering import Gatherer
 from shardq8.parallel.fsdp.itinerary import Event, Kind
-from shardq8.parallel.fsdp.tensors import ORIGINAL, Offloaded, Replaced, Sharded, owner_of
+from shardq8.parallel.fsdp.tensors import (
+    ORIGINAL,
+    Offloaded,
+    Replaced,
+    Sharded,
+    as_parameter,
+    owner_of,
+)
 from shardq8.parallel.fsdp.units import Slots, Unit, Weight, slots_in
 from shardq8.parallel.hooks import on_each_gradient
 
@@ -59,6 +66,8 @@ class Sharding:
         self._gatherer, self._backward = gatherer, backward
         self.units: list[Unit] = []
         self.blocks: dict[nn.Module, Unit] = {}
+        self.left_behind: dict[Tensor, str] = {}
+        """The parameters that only earlier models have, with their names. They can still train."""
         self._servers: list[_Server] = []
         self._watched: set[Tensor] = set()
         self._containers: list[dict[str, Any]] = []
@@ -72,10 +81,15 @@ class Sharding:
         self._shard_parts([*blocks, self._model], shares_buffers)
 
     def change_model(
-        self, model: nn.Module, blocks: Sequence[nn.Module], shares_buffers: bool
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        shares_buffers: bool,
+        earlier: Mapping[Tensor, str],
     ) -> None:
-        """Goes on with a model that has all the last one's weights, and shards its new blocks."""
-        self._model = model
+        """Goes on with a model that has some `earlier` weights, and shards its new blocks."""
+        self._model, kept = model, set(model.parameters())
+        self.left_behind = {param: name for param, name in earlier.items() if param not in kept}
         new = [block for block in blocks if all(map(self._is_new, block.parameters()))]
         self._shard_parts(new, shares_buffers)
 
@@ -187,13 +201,14 @@ class Sharding:
                 weight = self._new_weight(name, param, None, slots[param])
                 self._add_unit(name, [weight], self._split.itinerary.new_number())
             else:
-                replicated.append(param)
+                replicated.append(as_parameter(param))
         if new := [param for param in replicated if param not in self._watched]:
             self._split.announce(f"a model with {len(new)} new parameters")
             broadcast_tensors(new, self._split.world, BROADCAST_BYTES)
             on_each_gradient(new, self._backward.note_replicated)
             self._watched.update(new)
-        self._backward.replicated = replicated
+        earlier = (p for p in self.left_behind if p in self._watched and p not in slots)
+        self._backward.replicated = [*replicated, *earlier]
         kinds = fsdp_private.parameters_in, fsdp_private.children_in
         self._containers = [kind(module) for module in self._model.modules() for kind in kinds]
         self._members = self._current_members()

@@ -221,6 +221,15 @@ _ON_THE_OBJECT_ITSELF = {
 }
 
 
+def as_parameter(param: Tensor) -> Tensor:
+    """`nn.Parameter` keeps the class of a `Whole`. This makes that very object ordinary."""
+    if isinstance(param, Whole):
+        for name in ("origin", "is_rank_local", "_is_param"):
+            vars(param).pop(name, None)
+        param.__class__ = nn.Parameter  # type: ignore[assignment]
+    return param
+
+
 class Replaced(nn.Parameter):
     """A parameter that has been taken out of the model. It acts as the sharded one."""
 

@@ -36,9 +36,9 @@ from shardq8.parallel.wires.compressed import Compression
 from shardq8.parallel.wrappers import LocalModel
 from shardq8.parallel.zero1.ddp import GradientGuard, Stage1Model
 
-SHARDED_WITHOUT_AN_ENGINE = (
-    "Stage 3 has sharded these weights. Only stage 3 can train them further, and only all "
-    "together. To train a part or a copy, make a deepcopy inside `with shardq8.gathered(model):`."
+_SHARDED_BY_STAGE_3 = (
+    "Stage 3 has sharded these weights, or those that they were copied from. Pass stage=3, or make "
+    "a deepcopy inside `with shardq8.gathered(model):` and use that."
 )
 _NOT_REDUCED = (
     "DDP has not averaged those of the last backward pass. Run its forward pass through the model "
@@ -81,7 +81,7 @@ class Zero1Engine(ModelEngine):
                 "load it into a new model."
             )
         if any(map(dtensor.is_stage_3, module.parameters())):
-            raise ValueError(SHARDED_WITHOUT_AN_ENGINE)
+            raise ValueError(_SHARDED_BY_STAGE_3)
         if meta_init.has_parameters(module):
             raise ValueError(meta_init.NEEDS_STAGE_3)
         _input_device(module, config)

@@ -34,7 +34,10 @@ def _whole_weights_are_not_saved_or_addressed():
     with pytest.raises(RuntimeError, match="assign it a new nn.Parameter"):
         net.first.weight.data = torch.zeros(3)
     with pytest.raises(ValueError, match="deepcopy inside"):
-        shardq8.shard(net.layers[0], torch.optim.AdamW(net.layers[0].parameters()), 3)
+        shardq8.shard(net.layers[0], torch.optim.AdamW(net.layers[0].parameters()), 2)
+    Job(3).wrap(other := Net())
+    with pytest.raises(ValueError, match="separate jobs.*deepcopy of each"):
+        Job(3).wrap(nn.Sequential(net, other))
     with pytest.raises(RuntimeError, match=r"assign `weight.data.clone\(\)`"):
         torch.zeros(WIDTH).data = net.first.bias.data
     with pytest.raises(RuntimeError, match="Make the copy inside"):

@@ -186,6 +186,42 @@ def a_trained_model_is_wrapped_trained_unwrapped_and_trained(job):
 
 
 @habit()
+def a_trained_part_gets_a_new_head_and_then_the_whole_trains_again(job):
+    train(*job.wrap(net := Net()))
+    torch.manual_seed(dist.get_rank())
+    other = nn.Sequential(net.first, *net.layers, nn.Linear(WIDTH, 3))
+    train(*job.wrap(other))
+    between = snapshot(other)
+    with job.gathered(net.last):
+        old_head = net.last.weight.tolist(), type(net.last.weight) is nn.Parameter
+    train(*job.wrap(net))
+    return between, old_head, net
+
+
+@habit()
+def two_heads_take_turns_on_a_frozen_body(job):
+    body = Net().requires_grad_(False)
+    heads = [nn.Sequential(body, nn.Linear(WIDTH, width)) for width in (3, 4, 5)]
+    jobs = [job.wrap(each, each[1].parameters()) for each in heads]
+    for turn, (model, optimizer) in enumerate(jobs * 3):
+        train(model, optimizer, steps=1, first=turn)
+    sum(model(batch(9)).square().mean() for model, _ in jobs).backward()
+    for _, optimizer in jobs:
+        optimizer.step()
+    return heads
+
+
+@habit()
+def a_new_parameter_starts_from_trained_rows(job):
+    """As PEFT's trainable tokens do."""
+    train(*job.wrap(net := Net()))
+    net.row = nn.Parameter(net.first.weight[2].clone())
+    net.last.register_forward_hook(lambda _, __, output: output * net.row)
+    train(*job.wrap(net))
+    return net
+
+
+@habit()
 def ties_are_found_by_address(job):
     net = Net().to(ranks.device())
     net.last.weight = net.first.weight
