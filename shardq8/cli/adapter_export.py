@@ -6,7 +6,7 @@ two configs on the meta device, and PEFT picks what to write from the checkpoint
 
 import copy
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -52,7 +52,7 @@ class Adapter:
             model.name_or_path = self._config.base_model_name_or_path  # which PEFT copies back
             for attach in (get_peft_model, _add_adapter):
                 try:
-                    attached = attach(copy.deepcopy(model), copy.deepcopy(self._config))
+                    attached = self._attached(attach, copy.deepcopy(model))
                 except Exception as error:  # the adapter may be for another head
                     refusals.append(f"{type(model).__name__}: {error}")
                     continue
@@ -64,6 +64,17 @@ class Adapter:
                 f"({next(iter(refusals), 'it has no class')}). Pass the configs that you trained "
                 "with."
             )
+
+    def _attached(self, attach: Callable[[Any, Any], Any], model: Any) -> Any:
+        """PiSSA and its kin compute their first values from weights that this model lacks."""
+        config = copy.deepcopy(self._config)
+        start = getattr(config, "init_lora_weights", None)
+        if isinstance(start, str):
+            config.init_lora_weights = True
+        model = attach(model, config)
+        if isinstance(start, str):  # from_pretrained must change the base weights in the same way
+            model.peft_config["default"].init_lora_weights = start
+        return model
 
 
 def _add_adapter(model: Any, config: Any) -> Any:
