@@ -31,6 +31,17 @@ def is_model(module: object) -> bool:
     return _is_a(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_diffusers_model(module: object) -> bool:
+    return _is_a(module, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+@Library("diffusers").needed_for(_LOADING)
+def renamed_by_diffusers(model: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives attention layers today's names, which the files of many published models predate."""
+    model._fix_state_dict_keys_on_load(renamed := dict(weights))
+    return renamed
+
+
 def generation_config(model: Any, saved: Mapping[str, Any] | None) -> Any:
     """Returns what `from_pretrained` would make of the file, if the model can generate."""
     if saved is None or not (is_model(model) and model.can_generate()):

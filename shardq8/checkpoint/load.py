@@ -160,8 +160,7 @@ def _explain(error: CheckpointError, location: Location, has_optimizers: bool) -
             found = pretrained_files.find(location, weights_only=True)
         elif location.is_folder() and not (location / folders.MANIFEST).is_file():
             error.add_note(f"Nor does it hold any of {', '.join(pretrained_files.FILE_NAMES)}.")
-            if (location / "adapter_config.json").is_file():
-                error.add_note("It holds an adapter, which PeftModel.from_pretrained loads.")
+            error.add_note(pretrained_files.advice_on(location))
     if found:
         raise CheckpointError(
             f"Cannot load {location}: it holds no optimizer state, only weights. Leave the "

@@ -87,7 +87,8 @@ class _PretrainedLoad(WeightsLoad):
         return self.module.state_dict(keep_vars=True)  # detaching would read an unread weight
 
     def _renamed(self, weights: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        if not hugging_face.is_model(self.module):
+        is_diffusers = hugging_face.is_diffusers_model(self.module)
+        if not (is_diffusers or hugging_face.is_model(self.module)):
             return super()._renamed(weights)
         aliases = collections.defaultdict(list)
         for name in self._live:
@@ -96,6 +97,16 @@ class _PretrainedLoad(WeightsLoad):
             )
         live = {plain: self._live[names[0]] for plain, names in aliases.items()}
         weights = matching.renamed_weights(weights, live)
+        if is_diffusers:
+            found = hugging_face.renamed_by_diffusers(self.module, weights)
+        else:
+            found = self._renamed_by_transformers(weights, live, aliases)
+        return {name: each for plain, each in found.items() for name in aliases.get(plain, [plain])}
+
+    def _renamed_by_transformers(
+        self, weights: Mapping[Any, Any], live: Mapping[str, Any], aliases: Mapping[str, list[str]]
+    ) -> dict[str, Any]:
+        """The names in `live` lack PEFT's parts. `aliases` lists the real names for each."""
         renamed, conversions = hugging_face.map_names(self.module, weights, live)
         found = {new: weights[old] for old, new in renamed.items()}
         for conversion in conversions:
@@ -109,7 +120,7 @@ class _PretrainedLoad(WeightsLoad):
                 found[target] = found[origin] = found.get(origin, found.get(target))
                 if target in live and origin in live and live[target].is_meta:
                     self._tie(aliases[target][0], live[origin])
-        return {name: each for plain, each in found.items() for name in aliases.get(plain, [plain])}
+        return found
 
     def _tie(self, name: str, origin: Tensor) -> None:
         """Restores a tie that was lost, as under accelerate's `init_empty_weights`."""

@@ -87,7 +87,7 @@ class WeightsExport:
         if self._adapter and self._config.of_transformers is None:
             raise ValueError(
                 "--adapter needs the --config of a base model that transformers itself has. For "
-                "any other, load the checkpoint into the model and call its save_pretrained."
+                "any other, load the checkpoint into the model and save its adapter."
             )
 
     def would_replace(self) -> bool:
@@ -109,7 +109,7 @@ class WeightsExport:
             raise ValueError(f"{origin} has no submodule {chosen!r}. {_pick_one(everything)}")
         is_checked = chosen != "." or self._adapter is not None
         if is_checked and self._is_for_from_pretrained and not self._adapter:
-            _require_no_adapter(_under(prefix, everything), origin)
+            _require_no_adapter(_under(prefix, everything), origin, self._config.names)
         found = self._matching_model(everything, prefixes) if is_checked else None
         model, prefix = found or (None, prefix)
         weights = _under(prefix, everything)
@@ -197,13 +197,15 @@ def _weights_in(content: Any) -> dict[str, Any]:
     return {without_wrappers(str(name)): values for name, values in weights.items()}
 
 
-def _require_no_adapter(weights: Mapping[str, Any], origin: Location) -> None:
+def _require_no_adapter(weights: Mapping[str, Any], origin: Location, names: WeightFiles) -> None:
     """from_pretrained would not know these names, and would make up the weights."""
     if name := hugging_face.adapter_weight(weights):
+        way_out = "Pass --adapter with the adapter's config and --config with the base model's"
+        if names is WeightFiles.DIFFUSERS:
+            way_out = "Load it into the model with shardq8.load and call save_lora_adapter"
         raise ValueError(
-            f"{origin} holds a PEFT adapter, as its {name!r} shows. Pass --adapter with the "
-            "adapter's config and --config with the base model's, or --submodule . to keep all "
-            "weights under their own names."
+            f"{origin} holds a PEFT adapter, as its {name!r} shows. {way_out}, or pass "
+            "--submodule . to keep all weights under names that from_pretrained does not know."
         )
 
 

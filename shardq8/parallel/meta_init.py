@@ -24,7 +24,6 @@ NEEDS_STAGE_3 = (
     "This model is on the meta device. Build it on the CPU, fill it with shardq8.load, or use "
     "stage=3."
 )
-_OR_LOAD = "build the model on the CPU, or call shardq8.load before sharding"
 
 _Initialiser = Callable[[], object]
 _Slot = tuple[nn.Module, str]
@@ -134,10 +133,14 @@ class FirstValues:
             self._resets[module] = list(starts)
             self._adapters.update(inner for each in adapters for inner in each.modules())
         is_covered = self._resets[module] or inherited or module in self._adapters
-        if not is_covered and any(each.is_meta for each in _own_tensors(module).values()):
+        blank = [each for each in _own_tensors(module).values() if each.is_meta]
+        if blank and not is_covered:
+            way_out = "call shardq8.load before sharding"
+            if not any(isinstance(each, nn.Parameter) for each in blank):  # files often lack these
+                way_out = "under accelerate.init_empty_weights(), which keeps buffers real"
             raise ValueError(
                 f"{self._describe(module)} has tensors on the meta device and no reset_parameters "
-                f"method to fill them. Give it one, {_OR_LOAD}."
+                f"method to fill them. Give it one, build the model on the CPU, or {way_out}."
             )
         for child in module.children():
             self._find_initialisers(child, inherited, adapter_configs)

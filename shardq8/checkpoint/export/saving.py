@@ -53,6 +53,12 @@ def save(path: PathLike, module: nn.Module, group: Group, max_shard_size: int | 
             "names, which from_pretrained does not know. For that, save the submodule.",
             inner[0][0],
         )
+    if model_files.diffusers_base(model) and hasattr(model, "peft_config") and group.rank == 0:
+        log.warning(
+            "This model's adapter changes its weights' names, so from_pretrained cannot read them. "
+            "For that, call fuse_lora() and unload_lora() first. For the adapter alone, call "
+            "save_lora_adapter inside shardq8.gathered."
+        )
     if _has_adapter(model):
         save_adapter(path, model, group, {})
     else:

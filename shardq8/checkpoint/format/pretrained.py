@@ -8,6 +8,7 @@ import json
 import math
 import os
 import posixpath
+import re
 import weakref
 import zipfile
 import zlib
@@ -38,6 +39,7 @@ FILE_NAMES = (
     "diffusion_pytorch_model.bin",
 )
 """transformers looks for the first four in this order, and diffusers for the others."""
+_INDEX = re.compile(r"\.index(\.[^.]+)?\.json$")  # a variant, such as fp16, goes in the middle
 _LOCAL_REQUEST_BYTES, _REMOTE_REQUEST_BYTES = 1 << 21, 1 << 23
 
 
@@ -60,7 +62,7 @@ def find(location: Location, weights_only: bool) -> Weights | None:
         location.refresh()
         kind = location.kind()
         if kind == "file" and not folders.is_part(location):
-            if location.name.endswith(".index.json"):
+            if _INDEX.search(location.name):
                 file = location
             elif found := _in_file(location):
                 return found
@@ -76,6 +78,19 @@ def find(location: Location, weights_only: bool) -> Weights | None:
         with contextlib.suppress(CheckpointError):  # from_pretrained passes over a bad one too
             return found._replace(generation_config=_json(beside))
     return found
+
+
+def advice_on(folder: Location) -> str:
+    """Says what to load instead of a folder that has no weights under the usual names."""
+    names = sorted(folder.names())
+    if "adapter_config.json" in names:
+        return "It holds an adapter, which PeftModel.from_pretrained loads."
+    if "model_index.json" in names:
+        return "It holds a pipeline of diffusers. Pass the subfolder of one model, such as unet."
+    indexes = list(filter(_INDEX.search, names))
+    if others := indexes or [name for name in names if name.endswith((".safetensors", ".bin"))]:
+        return f"To load a variant or another file, pass its own path, such as {others[0]!r}."
+    return "Pass a checkpoint, or the folder that holds one model's weights."
 
 
 def is_state_dict(content: object) -> bool:

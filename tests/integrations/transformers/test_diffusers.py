@@ -1,10 +1,13 @@
 """A model of diffusers goes from its own kind of folder to its own kind of folder."""
 
+import functools
 import os
+import re
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardq8
@@ -82,6 +85,66 @@ def test_it_loads_trains_exports_and_converts(tmp_path):
     hf.call(_unet_is_imported)
     hf.run(_round_trip, 2, tmp_path)
     hf.call(_converts, tmp_path)
+
+
+def _vae(seed=0, with_adapter=False):
+    from diffusers import AutoencoderKL
+    from peft import LoraConfig
+
+    torch.manual_seed(seed)
+    vae = AutoencoderKL(block_out_channels=[4], norm_num_groups=2)
+    if with_adapter:
+        vae.add_adapter(LoraConfig(r=2, target_modules=["to_q"]))
+    return vae
+
+
+def _with_old_names_and_an_adapter(root):
+    """The autoencoders of Stable Diffusion 1 and 2 were published with these names."""
+    if dist.get_rank() == 0:
+        _vae().save_pretrained(root / "base")
+        weights = load_file(file := root / "base/diffusion_pytorch_model.safetensors")
+        old = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+        rename = functools.partial(re.sub, "|".join(old), lambda found: old[found[0]])
+        save_file({rename(name): each.clone() for name, each in weights.items()}, file)
+    dist.barrier()
+    shardq8.load(root / "base", vae := _vae(seed=1, with_adapter=True))
+    model, _ = exports.sharded(vae)
+    images = torch.randn(1, 3, 4, 4)
+    expected = type(vae).from_pretrained(root / "base")(images).sample
+    torch.testing.assert_close(vae(images).sample, expected)
+
+    shardq8.save(root / "checkpoint", model)
+    with logged() as lines:
+        export(root / "as it is", model)
+    assert ["fuse_lora()" in line for line in lines] == [True] * (dist.get_rank() == 0)
+    with shardq8.gathered(vae):
+        on_rank_0(vae.save_lora_adapter, root / "adapter")
+    vae.fuse_lora()
+    vae.unload_lora()
+    with logged() as lines:
+        export(root / "fused", model)
+    assert not lines
+    torch.testing.assert_close(type(vae).from_pretrained(root / "fused")(images).sample, expected)
+
+
+def _names_a_way_out(root):
+    error = error_of_convert(root, "checkpoint", root / "out", f"--config={root}/base")
+    assert "call save_lora_adapter" in error
+    (root / "model_index.json").write_text("{}")
+    with pytest.raises(shardq8.CheckpointError, match="Pass the subfolder of one model"):
+        shardq8.load(root, _vae())
+    for size in ("1GB", "9KB"):
+        _vae().save_pretrained(root / size, variant="fp16", max_shard_size=size)
+        with pytest.raises(shardq8.CheckpointError, match="its own path, such as") as caught:
+            shardq8.load(root / size, vae := _vae(seed=1))
+        shardq8.load(root / size / caught.value.__notes__[-1].split("'")[1], vae)
+        assert_identical(harness.snapshot(vae), harness.snapshot(_vae()))
+
+
+def test_old_names_adapters_variants_and_pipelines(tmp_path):
+    hf.call(_unet_is_imported)
+    hf.run(_with_old_names_and_an_adapter, 2, tmp_path)
+    hf.call(_names_a_way_out, tmp_path)
 
 
 def _unet_is_imported():

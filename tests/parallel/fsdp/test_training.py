@@ -263,6 +263,8 @@ def _refusals():
     ]:
         assert not any(map(dtensor.is_dtensor, refused(message, **options).parameters()))
     refused("no reset_parameters", Weights(ALIGNED).to("meta"))
+    (positions := nn.Module()).register_buffer("table", torch.ones(3, device="meta"), False)
+    refused("no reset_parameters.*init_empty_weights", nn.Sequential(nn.Linear(3, 3), positions))
     for dtype in (torch.bool, torch.float32):
         with torch.device("meta"):
             (masked := Tied()).blocks[0].linear.register_buffer("mask", torch.ones(3, dtype=dtype))
