@@ -6,7 +6,6 @@ Without enough GPUs it runs on pretend ones, which count torch's tensors alone.
 
 import argparse
 import contextlib
-import gc
 import io
 import json
 import logging
@@ -45,7 +44,7 @@ def _plan(width: int, device: torch.device) -> list[dict[str, Any]]:
 
 def _peak(width: int, device: torch.device, options: dict[str, Any] | None) -> int:
     """In the third step, by which DDP has remade its buckets. No options means DDP."""
-    gc.collect()
+    ranks.free_dropped_models(device)
     before, module = torch.cuda.memory_allocated(device), _model(width, device)
     optimizer = torch.optim.AdamW(module.parameters(), fused=options is None)
     if options is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import io
 import logging
@@ -194,6 +195,13 @@ def _pose_as_a_host(rank):
 
 def _loopback():
     return "lo" if Path("/sys/class/net/lo").exists() else "lo0"
+
+
+def free_dropped_models(device):
+    # Autograd's thread for the device holds the last graph until it has taken up another.
+    torch.zeros((), device=device, requires_grad=True).neg().backward()
+    while gc.collect():  # an engine's finalizers leave more to collect
+        pass
 
 
 def assert_same_on_all_ranks(tensors):

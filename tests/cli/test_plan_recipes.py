@@ -1,7 +1,6 @@
 """`shardq8 plan` follows the blocks in a model's file, and the way that the job trains."""
 
 import contextlib
-import gc
 import io
 import json
 
@@ -41,8 +40,7 @@ def _peaks(recipes):
     """Returns the weights' shapes, and the card's peak under each recipe."""
     peaks = []
     for options, passes in recipes:
-        while gc.collect():  # an engine's finalizers leave more to collect
-            pass
+        ranks.free_dropped_models("cuda")
         before, net = torch.cuda.memory_allocated(), Net()
         shapes = {name: list(param.shape) for name, param in net.named_parameters()}
         with hollow_host.untouched():

@@ -1,6 +1,5 @@
 """Two calls of `shard` whose models have weights in common."""
 
-import gc
 import itertools
 import weakref
 
@@ -116,7 +115,7 @@ def _frees_the_earlier_job(stage):
     later = job.wrap(net[:2])
     earlier = weakref.ref(net.optimizer)
     del net, model
-    gc.collect()
+    ranks.free_dropped_models(ranks.device())
     assert earlier() is None
     train(*later)
 

@@ -1,6 +1,5 @@
 """What stage 3 holds, sends and waits for, on pretend GPUs."""
 
-import gc
 import weakref
 from unittest import mock
 
@@ -52,8 +51,7 @@ def _lets_go():
     train(model, optimizer)
     rows = weakref.ref(model.module.layers[0].linear.weight._local_tensor)
     del model, optimizer
-    for _ in range(3):
-        gc.collect()
+    ranks.free_dropped_models(ranks.device())
     return rows() is None
 
 
@@ -73,8 +71,7 @@ def _peaks_and_bytes(stages):
     harness.quieten()
     found = {}
     for stage, is_mixed in ((stage, mixed) for stage in stages for mixed in (False, True)):
-        while gc.collect():  # an engine's finalizers leave more to collect
-            pass
+        ranks.free_dropped_models("cuda")
         before = torch.cuda.memory_allocated()
         layers = (nn.Linear(WIDTH, WIDTH, bias=False, device="cuda") for _ in range(DEPTH))
         net = nn.Sequential(*layers)

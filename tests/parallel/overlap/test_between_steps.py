@@ -1,7 +1,6 @@
 """Whatever reads or writes a weight after an overlapped step sees what it would without one."""
 
 import copy
-import gc
 import io
 import os
 import pickle
@@ -358,7 +357,7 @@ def _dropped():
     jobs.take_step(job)
     kept, freed = job.params[-2], weakref.ref(job.params[0])
     del job
-    gc.collect()
+    ranks.free_dropped_models(ranks.device())
     assert freed() is None
     assert type(kept) is nn.Parameter
     ranks.assert_same_on_all_ranks([kept])
