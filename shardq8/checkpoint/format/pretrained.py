@@ -23,6 +23,7 @@ from shardq8 import _rowmajor
 from shardq8._compat import module_private
 from shardq8._on_disk import InFile, OnDisk
 from shardq8.checkpoint.format import manifest, sealed
+from shardq8.checkpoint.format.model_folder import ADAPTER_CONFIG
 from shardq8.checkpoint.format.safetensors import DTYPES
 from shardq8.checkpoint.store import folders, reader
 from shardq8.checkpoint.store.location import Location
@@ -83,7 +84,7 @@ def find(location: Location, weights_only: bool) -> Weights | None:
 def advice_on(folder: Location) -> str:
     """Says what to load instead of a folder that has no weights under the usual names."""
     names = sorted(folder.names())
-    if "adapter_config.json" in names:
+    if ADAPTER_CONFIG in names:
         return "It holds an adapter, which PeftModel.from_pretrained loads."
     if "model_index.json" in names:
         return "It holds a pipeline of diffusers. Pass the subfolder of one model, such as unet."

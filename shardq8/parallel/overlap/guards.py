@@ -36,9 +36,7 @@ class Arriving(nn.Parameter):
                 guards.lift(functions.tensors_in((args, kwargs)))
             return func(*args, **kwargs or {})
         if _needs_values(func):
-            for guards in list(_raised):
-                for tensor in functions.tensors_in((args, kwargs)):
-                    guards.before_use(tensor)
+            _wait_for_weights_in((args, kwargs))
         with torch_private.without_overrides():
             return func(*args, **kwargs or {})
 
@@ -206,6 +204,12 @@ def _finish_dropped(weights: dict[int, AwaitedWeight]) -> None:
             weight.param.__class__ = nn.Parameter
 
 
+def _wait_for_weights_in(arguments: object) -> None:
+    for guards in list(_raised):
+        for tensor in functions.tensors_in(arguments):
+            guards.before_use(tensor)
+
+
 def lift_all() -> None:
     for guards in list(_raised):
         guards.lift()
@@ -234,9 +238,7 @@ def _lifting_first(method: Callable[..., Any]) -> Callable[..., Any]:
 def _waiting_for_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def waiting(script: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for guards in list(_raised):
-            for tensor in functions.tensors_in((args, kwargs)):
-                guards.before_use(tensor)
+        _wait_for_weights_in((args, kwargs))
         return method(script, *args, **kwargs)
 
     return waiting
